@@ -1,0 +1,85 @@
+//! Times the CPU kernels on the shapes of a 360M-parameter model, for tuning: `cargo run --release --example speed`.
+
+use std::time::Instant;
+
+use baton_kernels::cpu::{Cpu, Isa};
+use baton_kernels::{Attention, Backend, Dtype, Error, Heads, MatrixSpec, SpanLayout, WeightSource, Write};
+
+const LAYERS: usize = 32;
+const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
+
+struct Constant(usize, usize);
+
+impl WeightSource for Constant {
+    fn shape(&self) -> (usize, usize) {
+        (self.0, self.1)
+    }
+
+    fn dtype(&self) -> Dtype {
+        Dtype::Bf16
+    }
+
+    fn read_bytes(&self, _: usize, out: &mut [u8]) -> std::io::Result<()> {
+        out.fill(0x3c);
+        Ok(())
+    }
+}
+
+fn fastest_seconds(mut work: impl FnMut()) -> f64 {
+    let time = |_| {
+        let start = Instant::now();
+        work();
+        start.elapsed().as_secs_f64()
+    };
+    (0..5).map(time).fold(f64::INFINITY, f64::min)
+}
+
+fn products(cpu: &mut Cpu, quantize: bool) -> Result<(), Error> {
+    let (outputs, inputs, count) = (2560, 960, 4 * LAYERS);
+    let load = |_| cpu.matrix(MatrixSpec { parts: &[&Constant(outputs, inputs)], gated: false, bias: None, quantize });
+    let matrices = (0..count).map(load).collect::<Result<Vec<_>, _>>()?;
+    let weights = (count * outputs * inputs) as f64 / 1e9;
+    print!("  {}, rows: ms", if quantize { "q8_0" } else { "bf16" });
+    for rows in [1, 2, 3, 4, 8, 16, 128] {
+        let (input, mut out) = (cpu.rows(rows, inputs)?, cpu.rows(rows, outputs)?);
+        let time = fastest_seconds(|| matrices.iter().for_each(|m| cpu.project(&input, m, Write::Replace, &mut out)));
+        print!("  {rows}: {:.1}", time * 1e3);
+        match rows {
+            1 => print!(" ({:.0} GB/s)", weights * if quantize { 34.0 / 32.0 } else { 2.0 } / time),
+            128 => println!(" ({:.0} GMAC/s)", weights * 128.0 / time),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn attention(cpu: &mut Cpu) -> Result<(), Error> {
+    let layer = |_| Ok(Attention { cache: cpu.kv_cache(256, HEADS)?, norms: None, window: None, first_key: 0 });
+    let mut layers = (0..LAYERS).map(layer).collect::<Result<Vec<_>, Error>>()?;
+    let mut batch = cpu.batch(vec![0.1; HEADS.dim / 2])?;
+    print!("  attention, positions: ms");
+    for positions in [0..4096, 63..64, 4095..4096, 0..512] {
+        let mut qkv = cpu.rows(positions.len(), (HEADS.query + 2 * HEADS.kv) * HEADS.dim)?;
+        let mut out = cpu.rows(positions.len(), HEADS.query * HEADS.dim)?;
+        cpu.arrange(&[SpanLayout { positions: positions.clone(), pages: (0..256).collect() }], &mut batch);
+        let mut run = || layers.iter_mut().for_each(|layer| cpu.attend(&mut qkv, layer, &batch, &mut out));
+        // The first span only fills the cache.
+        if positions.len() == 4096 { run() } else { print!("  {positions:?}: {:.2}", fastest_seconds(run) * 1e3) }
+    }
+    println!();
+    Ok(())
+}
+
+fn main() -> Result<(), Error> {
+    let sets = Isa::available();
+    for &isa in sets.iter().skip(usize::from(sets.len() > 1)) {
+        for threads in [1, 2] {
+            println!("{}, {threads} threads", isa.name());
+            let cpu = &mut Cpu::new(threads, isa);
+            products(cpu, true)?;
+            products(cpu, false)?;
+            attention(cpu)?;
+        }
+    }
+    Ok(())
+}

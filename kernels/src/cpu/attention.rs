@@ -1,0 +1,103 @@
+//! Causal attention over the paged cache: how it is shared out among threads.
+//!
+//! Keys are taken in segments fixed by absolute position. Each gives a query a partial result, and those are folded in
+//! order. One task may do all of a query's segments or several tasks one each; the arithmetic is the same.
+
+use std::ops::Range;
+
+use super::pool::Disjoint;
+use super::segment::{Partial, Query, SEGMENT_KEYS, Segment};
+use super::simd::dispatch;
+use super::{Batch, Cpu, Rows};
+use crate::{Attention, SpanLayout};
+
+/// The queries of a task share each segment while it is in cache.
+const TASK_QUERIES: usize = 24;
+
+/// Some of the queries that read one KV head in one span. They are numbered by row, then by query head.
+struct Task<'a> {
+    span: &'a SpanLayout,
+    first_row: usize,
+    head: usize,
+    queries: Range<usize>,
+}
+
+pub fn attend(cpu: &mut Cpu, qkv: &Rows, layer: &Attention<Cpu>, batch: &Batch, out: &mut Rows) {
+    let (heads, isa) = (layer.cache.heads, cpu.isa);
+    let group = heads.query / heads.kv;
+    assert_eq!(out.width, heads.query * heads.dim);
+    let out = Disjoint::new(out.resize(qkv.length));
+
+    let (mut tasks, mut first_row) = (Vec::new(), 0);
+    for span in &batch.spans {
+        let count = span.positions.len() * group;
+        for head in 0..heads.kv {
+            let chunks = (0..count).step_by(TASK_QUERIES).map(|first| first..count.min(first + TASK_QUERIES));
+            tasks.extend(chunks.map(|queries| Task { span, first_row, head, queries }));
+        }
+        first_row += span.positions.len();
+    }
+
+    let place = |task: &Task, query: usize| (task.first_row + query / group, task.head * group + query % group);
+    let keys = |task: &Task, query: usize| {
+        let end = task.span.positions.start + query / group + 1;
+        layer.first_key.max(end.saturating_sub(layer.window.unwrap_or(end)))..end
+    };
+    let segments = |task: &Task| {
+        keys(task, task.queries.start).start / SEGMENT_KEYS..keys(task, task.queries.end - 1).end.div_ceil(SEGMENT_KEYS)
+    };
+    let queries = |task: &Task| -> Vec<Query> {
+        let query = |query| {
+            let (row, head) = place(task, query);
+            Query { values: &qkv.row(row)[head * heads.dim..][..heads.dim], keys: keys(task, query) }
+        };
+        task.queries.clone().map(query).collect()
+    };
+    let compute = |task: &Task, queries: &[Query], index: usize, partials: &mut [f32]| {
+        let segment = Segment { cache: &layer.cache, pages: &task.span.pages, head: task.head, index };
+        dispatch!(isa, simd => segment.attend(simd, queries, partials));
+    };
+    let size = Partial::size(heads.dim);
+    let fold = |totals: &mut [f32], partials: &[f32]| {
+        dispatch!(isa, _simd => for (total, partial) in totals.chunks_mut(size).zip(partials.chunks(size)) {
+            Partial::fold(total, partial);
+        });
+    };
+    let finish = |task: &Task, totals: &[f32]| {
+        for (query, total) in task.queries.clone().zip(totals.chunks(size)) {
+            let (row, head) = place(task, query);
+            let start = (row * heads.query + head) * heads.dim;
+            // SAFETY: each query belongs to one task, which finishes it once.
+            Partial::finish(total, unsafe { out.slice(start..start + heads.dim) });
+        }
+    };
+
+    let threads = cpu.pool.threads();
+    if threads == 1 || tasks.len() >= 4 * threads {
+        return cpu.pool.run(tasks.len(), |index| {
+            let (task, queries) = (&tasks[index], queries(&tasks[index]));
+            let mut totals = vec![0.0; 2 * queries.len() * size];
+            let (totals, partials) = totals.split_at_mut(queries.len() * size);
+            for segment in segments(task) {
+                compute(task, &queries, segment, partials);
+                fold(totals, partials);
+            }
+            finish(task, totals);
+        });
+    }
+
+    // Too few tasks to keep the threads level, as when one sequence decodes: share out single segments.
+    let pieces: Vec<_> = tasks.iter().flat_map(|task| segments(task).map(move |segment| (task, segment))).collect();
+    let stride = size * tasks.iter().map(|task| task.queries.len()).max().unwrap_or(1);
+    let partials = super::scratch::<f32>(&mut cpu.scratch, pieces.len() * stride);
+    cpu.pool.for_chunks(partials, stride, |index, partials| {
+        let (task, segment) = pieces[index];
+        compute(task, &queries(task), segment, partials);
+    });
+    let mut partials = partials.chunks(stride);
+    for task in &tasks {
+        let mut totals = vec![0.0; task.queries.len() * size];
+        partials.by_ref().take(segments(task).len()).for_each(|partials| fold(&mut totals, partials));
+        finish(task, &totals);
+    }
+}

@@ -1,0 +1,234 @@
+//! Packed weight blocks, and the micro-kernel of each.
+//!
+//! A block holds 32 inputs' weights for 32 outputs, arranged so that one vector lane owns one output. No sum ever
+//! crosses lanes, so the same kernel and the same order of additions serve one row and five hundred.
+
+use bytemuck::{Pod, Zeroable};
+use half::{bf16, f16};
+
+use super::math::ROUNDER;
+use super::simd::{LANES, Simd};
+
+/// Inputs of a block.
+pub const DEPTH: usize = 32;
+/// Outputs of a block: two halves of one vector each.
+pub const WIDTH: usize = 2 * LANES;
+
+/// Running sums for `R` rows and `H` halves.
+pub type Sums<S, const R: usize, const H: usize> = [[<S as Simd>::Floats; H]; R];
+
+pub trait Block: Pod + Send + Sync {
+    /// One row's 32 inputs, in the form that this block multiplies.
+    type Input: Pod + Send + Sync;
+
+    fn set(&mut self, output: usize, weights: &[f32; DEPTH]);
+    fn get(&self, output: usize, input: usize) -> f32;
+    fn input(values: &[f32; DEPTH]) -> Self::Input;
+
+    /// Adds this block's part of the products to `sums`, for `H` halves from `first_half`.
+    /// Calls `pace` with each of `0..16` along the way, so that the caller can spread its prefetches.
+    fn accumulate<S: Simd, const R: usize, const H: usize>(
+        &self,
+        simd: S,
+        inputs: &[Self::Input; R],
+        first_half: usize,
+        sums: &mut Sums<S, R, H>,
+        pace: impl Fn(usize),
+    );
+}
+
+/// The values of GGML's Q8_0. Activations are rounded to 16 bits, which loses next to nothing and keeps the sum exact.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Q8 {
+    /// By pair of inputs, half and lane.
+    pairs: [[[[i8; 2]; LANES]; 2]; DEPTH / 2],
+    scales: [[f16; LANES]; 2],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Q16 {
+    pairs: [[i16; 2]; DEPTH / 2],
+    scale: f32,
+}
+
+/// NaN if there is one: its bits are the largest.
+#[inline(always)]
+fn magnitude(values: &[f32; DEPTH]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
+}
+
+#[inline(always)]
+fn inverse(scale: f32) -> f32 {
+    if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 }
+}
+
+impl Block for Q8 {
+    type Input = Q16;
+
+    #[inline(always)]
+    fn set(&mut self, output: usize, weights: &[f32; DEPTH]) {
+        let (half, lane) = (output / LANES, output % LANES);
+        let scale = magnitude(weights) / 127.0;
+        self.scales[half][lane] = f16::from_f32(scale);
+        let mut rounded = [0i8; DEPTH];
+        for (rounded, weight) in rounded.iter_mut().zip(weights) {
+            *rounded = ((weight * inverse(scale)).round() + ROUNDER).to_bits() as i8;
+        }
+        for (pairs, pair) in self.pairs.iter_mut().zip(rounded.as_chunks().0) {
+            pairs[half][lane] = *pair;
+        }
+    }
+
+    #[inline(always)]
+    fn get(&self, output: usize, input: usize) -> f32 {
+        let (half, lane) = (output / LANES, output % LANES);
+        f32::from(self.pairs[input / 2][half][lane][input % 2]) * self.scales[half][lane].to_f32()
+    }
+
+    #[inline(always)]
+    fn input(values: &[f32; DEPTH]) -> Q16 {
+        let scale = magnitude(values) / 32767.0;
+        let mut rounded = [0i16; DEPTH];
+        for (rounded, value) in rounded.iter_mut().zip(values) {
+            *rounded = value.mul_add(inverse(scale), ROUNDER).to_bits() as i16;
+        }
+        Q16 { pairs: bytemuck::must_cast(rounded), scale }
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const R: usize, const H: usize>(
+        &self,
+        simd: S,
+        inputs: &[Q16; R],
+        first_half: usize,
+        sums: &mut Sums<S, R, H>,
+        pace: impl Fn(usize),
+    ) {
+        let zero = simd.splat_pair([0, 0]);
+        let mut dots = [[zero; H]; R];
+        for (index, pairs) in self.pairs.iter().enumerate() {
+            pace(index);
+            let mut weights = [zero; H];
+            for h in 0..H {
+                weights[h] = simd.load_pairs(&pairs[first_half + h]);
+            }
+            for r in 0..R {
+                let input = simd.splat_pair(inputs[r].pairs[index]);
+                for h in 0..H {
+                    dots[r][h] = simd.dot_pairs(weights[h], input, dots[r][h]);
+                }
+            }
+        }
+        for h in 0..H {
+            let scales = simd.load_f16(&self.scales[first_half + h]);
+            for r in 0..R {
+                let scale = simd.mul(scales, simd.splat(inputs[r].scale));
+                sums[r][h] = simd.fma(simd.to_floats(dots[r][h]), scale, sums[r][h]);
+            }
+        }
+    }
+}
+
+/// One input's weights for all 32 outputs, in a floating-point type.
+pub trait Line: Pod + Send + Sync {
+    fn set(&mut self, output: usize, weight: f32);
+    fn load<S: Simd>(&self, simd: S, half: usize) -> S::Floats;
+}
+
+/// Each word holds a lane's weight for both halves, so that widening is one shift or one mask.
+pub type Bf16Line = [u32; LANES];
+pub type F16Line = [[f16; LANES]; 2];
+pub type F32Line = [[f32; LANES]; 2];
+
+impl Line for Bf16Line {
+    #[inline(always)]
+    fn set(&mut self, output: usize, weight: f32) {
+        bytemuck::must_cast_mut::<_, [bf16; 2]>(&mut self[output % LANES])[output / LANES] = bf16::from_f32(weight);
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S, half: usize) -> S::Floats {
+        simd.load_bf16(self, half == 1)
+    }
+}
+
+impl Line for F16Line {
+    #[inline(always)]
+    fn set(&mut self, output: usize, weight: f32) {
+        self[output / LANES][output % LANES] = f16::from_f32(weight);
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S, half: usize) -> S::Floats {
+        simd.load_f16(&self[half])
+    }
+}
+
+impl Line for F32Line {
+    #[inline(always)]
+    fn set(&mut self, output: usize, weight: f32) {
+        self[output / LANES][output % LANES] = weight;
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S, half: usize) -> S::Floats {
+        simd.load(&self[half])
+    }
+}
+
+impl<L: Line> Block for [L; DEPTH] {
+    type Input = [f32; DEPTH];
+
+    #[inline(always)]
+    fn set(&mut self, output: usize, weights: &[f32; DEPTH]) {
+        for (line, &weight) in self.iter_mut().zip(weights) {
+            line.set(output, weight);
+        }
+    }
+
+    #[inline(always)]
+    fn get(&self, output: usize, input: usize) -> f32 {
+        self[input].load(super::simd::Portable, output / LANES)[output % LANES]
+    }
+
+    #[inline(always)]
+    fn input(values: &[f32; DEPTH]) -> Self::Input {
+        *values
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const R: usize, const H: usize>(
+        &self,
+        simd: S,
+        inputs: &[Self::Input; R],
+        first_half: usize,
+        sums: &mut Sums<S, R, H>,
+        pace: impl Fn(usize),
+    ) {
+        // A sum per block shortens the chain of dependent additions, which helps both speed and accuracy.
+        let zero = simd.splat(0.0);
+        let mut dots = [[zero; H]; R];
+        for (pair, lines) in self.as_chunks::<2>().0.iter().enumerate() {
+            pace(pair);
+            for (offset, line) in lines.iter().enumerate() {
+                let mut weights = [zero; H];
+                for (h, weights) in weights.iter_mut().enumerate() {
+                    *weights = line.load(simd, first_half + h);
+                }
+                for r in 0..R {
+                    let input = simd.splat(inputs[r][2 * pair + offset]);
+                    for h in 0..H {
+                        dots[r][h] = simd.fma(weights[h], input, dots[r][h]);
+                    }
+                }
+            }
+        }
+        for r in 0..R {
+            for h in 0..H {
+                sums[r][h] = simd.add(sums[r][h], dots[r][h]);
+            }
+        }
+    }
+}

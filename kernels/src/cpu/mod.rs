@@ -1,0 +1,164 @@
+//! The CPU back end. It runs each operation at once, on a pool of threads.
+#![expect(unsafe_code, reason = "vector instructions, huge pages and the thread pool")]
+
+mod attention;
+mod format;
+mod kv;
+mod math;
+mod matrix;
+mod memory;
+mod pool;
+mod project;
+mod sample;
+mod segment;
+mod simd;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use bytemuck::Pod;
+pub use kv::{Batch, KvCache};
+pub use matrix::Matrix;
+use memory::{Arena, Buffer};
+use pool::Pool;
+pub use simd::Isa;
+use simd::dispatch;
+
+use crate::{Attention, Backend, Error, Heads, MatrixSpec, Norm, Pick, Sample, SpanLayout, Write};
+
+/// Row-wise work is too light to share out in smaller pieces.
+const ROWS_PER_TASK: usize = 8;
+
+pub struct Cpu {
+    isa: Isa,
+    pool: Pool,
+    arena: Arena,
+    scratch: Vec<u32>,
+}
+
+impl Cpu {
+    pub fn new(threads: usize, isa: Isa) -> Self {
+        Self { isa, pool: Pool::new(threads), arena: Arena::default(), scratch: Vec::new() }
+    }
+}
+
+/// `length` values of working space, with whatever the last operation left there.
+fn scratch<T: Pod>(words: &mut Vec<u32>, length: usize) -> &mut [T] {
+    let needed = length * size_of::<T>() / size_of::<u32>();
+    words.resize(words.len().max(needed), 0);
+    bytemuck::cast_slice_mut(&mut words[..needed])
+}
+
+pub struct Rows {
+    buffer: Buffer<f32>,
+    width: usize,
+    length: usize,
+}
+
+impl Rows {
+    #[inline(always)]
+    fn values(&self) -> &[f32] {
+        &self.buffer[..self.length * self.width]
+    }
+
+    #[inline(always)]
+    fn row(&self, index: usize) -> &[f32] {
+        &self.values()[index * self.width..][..self.width]
+    }
+
+    fn values_mut(&mut self) -> &mut [f32] {
+        &mut self.buffer[..self.length * self.width]
+    }
+
+    fn resize(&mut self, length: usize) -> &mut [f32] {
+        self.length = length;
+        self.values_mut()
+    }
+}
+
+impl Backend for Cpu {
+    type Matrix = Matrix;
+    type Vector = Vec<f32>;
+    type Rows = Rows;
+    type KvCache = KvCache;
+    type Batch = Batch;
+
+    fn matrix(&mut self, spec: MatrixSpec<'_>) -> Result<Matrix, Error> {
+        Matrix::load(self, spec)
+    }
+
+    fn vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>, Error> {
+        Ok(values)
+    }
+
+    fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows, Error> {
+        Ok(Rows { buffer: self.arena.allocate(capacity * width)?, width, length: capacity })
+    }
+
+    fn kv_cache(&mut self, pages: usize, heads: Heads) -> Result<KvCache, Error> {
+        KvCache::new(self, pages, heads)
+    }
+
+    fn batch(&mut self, frequencies: Vec<f32>) -> Result<Batch, Error> {
+        Ok(Batch::new(frequencies))
+    }
+
+    fn arrange(&mut self, spans: &[SpanLayout], batch: &mut Batch) {
+        batch.arrange(spans);
+    }
+
+    fn upload(&mut self, values: &[f32], out: &mut Rows) {
+        out.resize(values.len() / out.width).copy_from_slice(values);
+    }
+
+    fn download(&mut self, rows: &Rows) -> Vec<f32> {
+        rows.values().to_vec()
+    }
+
+    fn copy_rows(&mut self, from: &Rows, pairs: &[(usize, usize)], length: usize, out: &mut Rows) {
+        let width = out.width;
+        let out = out.resize(length);
+        for &(source, target) in pairs {
+            out[target * width..][..width].copy_from_slice(from.row(source));
+        }
+    }
+
+    fn concat(&mut self, left: &Rows, right: &Rows, out: &mut Rows) {
+        let width = out.width;
+        for (index, row) in out.resize(left.length).chunks_mut(width).enumerate() {
+            row[..left.width].copy_from_slice(left.row(index));
+            row[left.width..].copy_from_slice(right.row(index));
+        }
+    }
+
+    fn embed(&mut self, table: &Matrix, tokens: &[u32], out: &mut Rows) {
+        let width = out.width;
+        self.pool.for_chunks(out.resize(tokens.len()), width, |index, row| table.unpack(tokens[index] as usize, row));
+    }
+
+    fn rms_norm(&mut self, input: &Rows, norm: &Norm<Self>, out: &mut Rows) {
+        let (width, isa) = (out.width, self.isa);
+        self.pool.for_chunks(out.resize(input.length), ROWS_PER_TASK * width, |task, rows| {
+            dispatch!(isa, _simd => for (index, row) in (task * ROWS_PER_TASK..).zip(rows.chunks_mut(width)) {
+                row.copy_from_slice(input.row(index));
+                math::rms_norm(row, &norm.weight, norm.epsilon);
+            });
+        });
+    }
+
+    fn project(&mut self, input: &Rows, weights: &Matrix, write: Write, out: &mut Rows) {
+        matrix::with_blocks!(weights, blocks => project::project(self, input, weights, blocks, write, out));
+    }
+
+    fn attend(&mut self, qkv: &mut Rows, layer: &mut Attention<Self>, batch: &Batch, out: &mut Rows) {
+        kv::enter(self, qkv, layer, batch);
+        attention::attend(self, qkv, layer, batch, out);
+    }
+
+    fn sample(&mut self, logits: &Rows, tokens: Option<&[u32]>, picks: &[Pick]) -> Vec<Option<Sample>> {
+        let (mut samples, isa) = (vec![None; picks.len()], self.isa);
+        self.pool.for_chunks(&mut samples, 1, |row, out| {
+            out[0] = dispatch!(isa, _simd => sample::sample(logits.row(row), tokens, &picks[row]));
+        });
+        samples
+    }
+}

@@ -1,0 +1,188 @@
+//! Sixteen-lane vectors, and the run-time choice of instructions for them.
+//!
+//! Every operation is exact or rounds as IEEE 754 says, so all instruction sets give the same bits.
+
+use half::f16;
+
+#[cfg(target_arch = "x86_64")]
+use super::x86::{Avx2, Avx512};
+
+pub const LANES: usize = 16;
+
+/// A value of such a type proves that the processor has its instructions.
+pub trait Simd: Copy + Send + Sync {
+    type Floats: Copy;
+    /// Sixteen i32, or sixteen pairs of i16.
+    type Ints: Copy;
+    /// Whether some thirty vectors fit in registers, rather than eight.
+    const MANY_REGISTERS: bool;
+
+    /// Runs `work`, which must be `#[inline(always)]`, compiled for these instructions. Plain loops in it vectorise.
+    fn enable<T>(self, work: impl FnOnce() -> T) -> T;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &[f32; LANES]) -> Self::Floats;
+    fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
+    /// The low or high BF16 of each word.
+    fn load_bf16(self, words: &[u32; LANES], high: bool) -> Self::Floats;
+    fn store(self, vector: Self::Floats) -> [f32; LANES];
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`, rounded once.
+    fn fma(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+
+    fn splat_pair(self, pair: [i16; 2]) -> Self::Ints;
+    fn load_pairs(self, pairs: &[[i8; 2]; LANES]) -> Self::Ints;
+    /// `sum` plus the dot product of each lane's pairs.
+    fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sum: Self::Ints) -> Self::Ints;
+    fn to_floats(self, ints: Self::Ints) -> Self::Floats;
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub enum Isa {
+    Portable(Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+}
+
+impl Isa {
+    /// The fastest comes last.
+    pub fn available() -> Vec<Self> {
+        let sets = [
+            Some(Self::Portable(Portable)),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Self::Avx512),
+        ];
+        sets.into_iter().flatten().collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable(_) => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+        }
+    }
+}
+
+/// Evaluates `$body` compiled for `$isa`, with `$simd` bound to its [`Simd`].
+macro_rules! dispatch {
+    ($isa:expr, $simd:ident => $body:expr) => {{
+        use $crate::cpu::simd::{Isa, Simd};
+        match $isa {
+            Isa::Portable($simd) => Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2($simd) => Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512($simd) => Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+        }
+    }};
+}
+pub(crate) use dispatch;
+
+/// Plain Rust, for any processor.
+#[derive(Clone, Copy, Debug)]
+pub struct Portable;
+
+impl Simd for Portable {
+    type Floats = [f32; LANES];
+    type Ints = [i32; LANES];
+    const MANY_REGISTERS: bool = false;
+
+    #[inline(always)]
+    fn enable<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Floats {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        *values
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16; LANES]) -> Self::Floats {
+        values.map(f16::to_f32)
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, words: &[u32; LANES], high: bool) -> Self::Floats {
+        words.map(|word| f32::from_bits(if high { word & 0xffff_0000 } else { word << 16 }))
+    }
+
+    #[inline(always)]
+    fn store(self, vector: Self::Floats) -> [f32; LANES] {
+        vector
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        std::array::from_fn(|i| a[i] + b[i])
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        std::array::from_fn(|i| a[i] * b[i])
+    }
+
+    #[inline(always)]
+    fn fma(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        std::array::from_fn(|i| a[i].mul_add(b[i], c[i]))
+    }
+
+    #[inline(always)]
+    fn splat_pair(self, pair: [i16; 2]) -> Self::Ints {
+        [bytemuck::cast(pair); LANES]
+    }
+
+    #[inline(always)]
+    fn load_pairs(self, pairs: &[[i8; 2]; LANES]) -> Self::Ints {
+        pairs.map(|pair| bytemuck::cast(pair.map(i16::from)))
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sum: Self::Ints) -> Self::Ints {
+        let low = |pair: i32| i32::from(pair as i16);
+        std::array::from_fn(|i| sum[i] + low(a[i]) * low(b[i]) + (a[i] >> 16) * (b[i] >> 16))
+    }
+
+    #[inline(always)]
+    fn to_floats(self, ints: Self::Ints) -> Self::Floats {
+        ints.map(|int| int as f32)
+    }
+}

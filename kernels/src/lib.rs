@@ -1,0 +1,134 @@
+//! The arithmetic that models are made of, behind one trait.
+//!
+//! Every operation computes each output row from that row's inputs alone, and adds in one fixed order. A row's bits
+//! therefore don't depend on its neighbours, on how rows are tiled or on the thread count.
+
+pub mod cpu;
+mod weights;
+
+use std::ops::Range;
+
+pub use weights::{Dtype, MatrixSpec, WeightSource};
+
+/// Token slots in one KV page.
+pub const PAGE_TOKENS: usize = 16;
+
+/// The widest attention head that a back end must handle.
+pub const MAX_HEAD_DIM: usize = 256;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot allocate {bytes} bytes: {reason}")]
+    OutOfMemory { bytes: usize, reason: std::io::Error },
+    #[error("cannot read weights: {0}")]
+    Read(#[from] std::io::Error),
+}
+
+/// A device that holds tensors and computes on them.
+///
+/// Tensors are opaque and stay on the device. Operations may be queued; only [`download`](Self::download) and
+/// [`sample`](Self::sample) wait for results. Everything that can fail is allocated at load. Callers validate shapes
+/// and indices, and a back end panics on ones that don't fit.
+pub trait Backend: Send + 'static {
+    /// Weights that map rows of one width to rows of another.
+    type Matrix: Send;
+    /// Weights with one value per column.
+    type Vector: Send;
+    /// F32 activations, a row per token. Writing to it sets how many rows it holds, up to its capacity.
+    type Rows: Send;
+    /// One attention layer's F16 keys and values, in pages.
+    type KvCache: Send;
+    /// Where each row of a step lies in its sequence and in the cache.
+    type Batch: Send;
+
+    fn matrix(&mut self, spec: MatrixSpec<'_>) -> Result<Self::Matrix, Error>;
+    fn vector(&mut self, values: Vec<f32>) -> Result<Self::Vector, Error>;
+    /// Holds `capacity` rows of zeros at first.
+    fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, Error>;
+    fn kv_cache(&mut self, pages: usize, heads: Heads) -> Result<Self::KvCache, Error>;
+    /// `frequencies` are the rotary angles per position, one for each pair of a head's columns.
+    fn batch(&mut self, frequencies: Vec<f32>) -> Result<Self::Batch, Error>;
+
+    /// Describes the rows that [`attend`](Self::attend) will be given: those of `spans`, in order.
+    fn arrange(&mut self, spans: &[SpanLayout], batch: &mut Self::Batch);
+    fn upload(&mut self, values: &[f32], out: &mut Self::Rows);
+    fn download(&mut self, rows: &Self::Rows) -> Vec<f32>;
+    /// Copies row `source` of `from` to row `target` of `out` for each pair, and makes `out` hold `length` rows.
+    fn copy_rows(&mut self, from: &Self::Rows, pairs: &[(usize, usize)], length: usize, out: &mut Self::Rows);
+    /// Each row of `left` followed by the same row of `right`.
+    fn concat(&mut self, left: &Self::Rows, right: &Self::Rows, out: &mut Self::Rows);
+    /// The weight rows that `tokens` index.
+    fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
+    fn rms_norm(&mut self, input: &Self::Rows, norm: &Norm<Self>, out: &mut Self::Rows);
+    fn project(&mut self, input: &Self::Rows, weights: &Self::Matrix, write: Write, out: &mut Self::Rows);
+    /// Causal attention. A row of `qkv` holds a token's query, key and value heads, and may be overwritten.
+    /// Keys and values enter the cache first.
+    fn attend(&mut self, qkv: &mut Self::Rows, layer: &mut Attention<Self>, batch: &Self::Batch, out: &mut Self::Rows);
+    /// Picks a token from each row, or `None` where a logit is not finite. Column i is token `tokens[i]`, or i itself.
+    fn sample(&mut self, logits: &Self::Rows, tokens: Option<&[u32]>, picks: &[Pick]) -> Vec<Option<Sample>>;
+}
+
+/// What [`Backend::project`] does with what is already in its output.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Write {
+    Replace,
+    Add,
+}
+
+pub struct Norm<B: Backend + ?Sized> {
+    pub weight: B::Vector,
+    pub epsilon: f32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    pub query: usize,
+    /// Divides `query`.
+    pub kv: usize,
+    /// Even, and at most [`MAX_HEAD_DIM`].
+    pub dim: usize,
+}
+
+/// One layer's attention: its cache and its options.
+pub struct Attention<B: Backend + ?Sized> {
+    pub cache: B::KvCache,
+    /// Applied to each query head and each key head before rotation.
+    pub norms: Option<[Norm<B>; 2]>,
+    /// A token sees this many tokens at most, itself included.
+    pub window: Option<usize>,
+    /// Positions before this one hold no key.
+    pub first_key: usize,
+}
+
+/// Consecutive rows of one sequence.
+#[derive(Clone, Debug)]
+pub struct SpanLayout {
+    pub positions: Range<usize>,
+    /// The sequence's pages from position 0, covering `positions`.
+    pub pages: Vec<u32>,
+}
+
+/// How to pick a token from one row of logits.
+#[derive(Clone, Copy, Debug)]
+pub struct Pick {
+    /// Take this column instead of sampling, to score it.
+    pub forced: Option<u32>,
+    /// Zero is greedy, and then the lowest column wins a tie.
+    pub temperature: f32,
+    /// Zero is no limit.
+    pub top_k: usize,
+    pub top_p: f32,
+    /// With the token, these two determine its noise.
+    pub seed: u64,
+    pub position: u32,
+    /// Report the pick's log-probability, and this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    pub token: u32,
+    /// Of the raw logits, before temperature and thresholds.
+    pub logprob: Option<f32>,
+    pub top: Vec<(u32, f32)>,
+}

@@ -1,0 +1,60 @@
+//! Baton's messages, and the mutually authenticated QUIC links that carry them.
+
+mod control;
+mod frame;
+mod ids;
+mod key;
+mod link;
+mod step;
+mod transport;
+
+pub use control::{Assignment, FromStage, ModelSource, Purpose, Quantization, StageCounts, StageInfo, ToStage};
+pub use frame::{MAX_FRAME_BYTES, Message, Receiver, Sender};
+pub use ids::{Epoch, Generation, PageId, Position, SequenceId, StepId, Token};
+pub use key::ClusterKey;
+pub use link::{Arrival, Channel, Link, Listener};
+pub use step::{Command, Outcome, Sampling, Scored, Span, SpanKind, StageTime, Step, Verdict};
+
+/// Peers must agree on this exactly. Any change to a message's layout or meaning raises it.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// Token slots in one KV page.
+pub const PAGE_TOKENS: usize = 16;
+
+/// Why a link could not be made or used.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the cluster key has {0} characters and needs 32 or more; make one with `openssl rand -hex 32`")]
+    ShortKey(usize),
+    #[error("the peer has a different cluster key; give every process the same BATON_CLUSTER_KEY")]
+    WrongKey,
+    #[error("the peer speaks protocol version {theirs} and this process version {ours}; run one Baton release on both")]
+    WrongVersion { ours: u32, theirs: u32 },
+    #[error("cannot listen on {address}: {reason}; choose another address or port")]
+    Listen { address: std::net::SocketAddr, reason: std::io::Error },
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("the link closed: {0}")]
+    Closed(String),
+    #[error("a message of {0} bytes is over the limit of {MAX_FRAME_BYTES}")]
+    TooLarge(usize),
+    #[error("malformed message: {0}")]
+    Malformed(String),
+    #[error("cannot set up TLS: {0}")]
+    Tls(String),
+}
+
+impl Error {
+    /// The link's error types hide their cause behind a generic message, so this reports the innermost one.
+    fn closed(error: impl std::error::Error) -> Self {
+        let mut cause: &dyn std::error::Error = &error;
+        while let Some(deeper) = cause.source() {
+            cause = deeper;
+        }
+        Self::Closed(cause.to_string())
+    }
+
+    fn tls(error: impl std::fmt::Display) -> Self {
+        Self::Tls(error.to_string())
+    }
+}

@@ -1,0 +1,219 @@
+//! Links: QUIC connections whose peers have proved the cluster key and agreed on the protocol version.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use futures_util::future::select_ok;
+use quinn::{Connection, ConnectionError, Endpoint, RecvStream, SendStream};
+use tokio::time::timeout;
+
+use crate::key::PEER_NAME;
+use crate::{ClusterKey, Error, Message, PROTOCOL_VERSION, Purpose, Receiver, Sender, transport};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// A connection to one peer. It closes once it and all its channels are dropped.
+#[derive(Clone)]
+pub struct Link(Connection);
+
+impl Link {
+    /// Connects to `HOST:PORT`, by whichever of the host's addresses answers first.
+    pub async fn dial(address: &str, key: &ClusterKey) -> Result<Self, Error> {
+        Self::dial_as(address, key, PROTOCOL_VERSION).await
+    }
+
+    async fn dial_as(address: &str, key: &ClusterKey, version: u32) -> Result<Self, Error> {
+        let peers = tokio::net::lookup_host(address).await.map_err(unreachable)?;
+        let attempts: Vec<_> = peers.map(|peer| Box::pin(connect(peer, key, version))).collect();
+        if attempts.is_empty() {
+            return Err(unreachable("the name has no address"));
+        }
+        select_ok(attempts).await.map(|(outcome, _)| outcome)?
+    }
+
+    /// Opens an ordered channel that sends `Out` and receives `In`.
+    pub async fn open<Out: Message, In: Message>(
+        &self,
+        purpose: Purpose,
+    ) -> Result<(Sender<Out>, Receiver<In>), Error> {
+        let (send, receive) = self.0.open_bi().await.map_err(Error::closed)?;
+        let mut sender = Sender::new(send);
+        sender.send(&purpose).await?;
+        Ok((sender.retype(), Receiver::new(receive)))
+    }
+
+    /// Waits for the peer to open a channel.
+    pub async fn accept(&self) -> Result<(Purpose, Channel), Error> {
+        let (send, receive) = self.0.accept_bi().await.map_err(Error::closed)?;
+        let mut receiver = Receiver::new(receive);
+        Ok((receiver.receive().await?, Channel(Sender::new(send), receiver)))
+    }
+
+    /// Ends the link and all its channels at once.
+    pub fn close(&self) {
+        self.0.close(0u32.into(), b"");
+    }
+}
+
+/// The outer error is silence, after which another address is worth waiting for; the inner one is a peer's refusal.
+async fn connect(peer: SocketAddr, key: &ClusterKey, version: u32) -> Result<Result<Link, Error>, Error> {
+    let local: IpAddr = match peer.ip() {
+        ip if ip.is_loopback() => ip,
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    let (endpoint, settings) = transport::bind((local, 0).into(), None).map_err(unreachable)?;
+    let mut config = quinn::ClientConfig::new(key.client.clone());
+    config.transport_config(settings);
+    let connecting = endpoint.connect_with(config, peer, PEER_NAME).map_err(unreachable)?;
+    let handshake = async {
+        let connection = connecting.await.map_err(refusal)?;
+        let (mut send, receive) = connection.open_bi().await.map_err(refusal)?;
+        exchange_versions(&mut send, receive, version).await?;
+        Ok(Link(connection))
+    };
+    timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| unreachable("no answer over UDP"))
+}
+
+/// Both sides send their version as four bytes on the first stream. No release may change this exchange.
+async fn exchange_versions(send: &mut SendStream, mut receive: RecvStream, ours: u32) -> Result<(), Error> {
+    send.write_all(&ours.to_le_bytes()).await.map_err(Error::closed)?;
+    let mut theirs = [0; 4];
+    receive.read_exact(&mut theirs).await.map_err(Error::closed)?;
+    match u32::from_le_bytes(theirs) {
+        theirs if theirs == ours => Ok(()),
+        theirs => {
+            // Closing now could overtake our version, and leave the peer guessing why.
+            _ = send.finish();
+            _ = send.stopped().await;
+            Err(Error::WrongVersion { ours, theirs })
+        }
+    }
+}
+
+fn unreachable(reason: impl ToString) -> Error {
+    Error::Unreachable(reason.to_string())
+}
+
+fn refusal(error: ConnectionError) -> Error {
+    let code = match &error {
+        ConnectionError::TransportError(local) => u64::from(local.code),
+        ConnectionError::ConnectionClosed(remote) => u64::from(remote.error_code),
+        _ => 0,
+    };
+    // These codes carry TLS alerts (RFC 9000, section 20.1), and only certificates can fail between Baton's peers.
+    if (0x100..0x200).contains(&code) { Error::WrongKey } else { Error::closed(error) }
+}
+
+/// A channel that the peer opened, before its purpose has given it message types.
+pub struct Channel(Sender<Purpose>, Receiver<Purpose>);
+
+impl Channel {
+    pub fn split<Out: Message, In: Message>(self) -> (Sender<Out>, Receiver<In>) {
+        (self.0.retype(), self.1.retype())
+    }
+}
+
+/// A UDP port that accepts links.
+pub struct Listener {
+    endpoint: Endpoint,
+    address: SocketAddr,
+}
+
+impl Listener {
+    pub fn bind(address: SocketAddr, key: &ClusterKey) -> Result<Self, Error> {
+        let failed = |reason| Error::Listen { address, reason };
+        let (endpoint, _) = transport::bind(address, Some(key)).map_err(failed)?;
+        Ok(Self { address: endpoint.local_addr().map_err(failed)?, endpoint })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub async fn accept(&self) -> Option<Arrival> {
+        self.endpoint.accept().await.map(Arrival)
+    }
+}
+
+/// A peer that has called and proved nothing yet.
+pub struct Arrival(quinn::Incoming);
+
+impl Arrival {
+    pub fn address(&self) -> SocketAddr {
+        self.0.remote_address()
+    }
+
+    pub async fn establish(self) -> Result<Link, Error> {
+        let handshake = async {
+            let connection = self.0.await.map_err(refusal)?;
+            let (mut send, receive) = connection.accept_bi().await.map_err(refusal)?;
+            exchange_versions(&mut send, receive, PROTOCOL_VERSION).await?;
+            Ok(Link(connection))
+        };
+        timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| unreachable("the handshake was not completed"))?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Generation, Step, StepId, Verdict};
+
+    fn key(letter: &str) -> ClusterKey {
+        ClusterKey::new(&letter.repeat(32)).unwrap()
+    }
+
+    async fn meet(server: &ClusterKey, client: &ClusterKey, version: u32) -> [Result<Link, Error>; 2] {
+        let listener = Listener::bind("127.0.0.1:0".parse().unwrap(), server).unwrap();
+        let address = listener.address().to_string();
+        let accept = async { listener.accept().await.unwrap().establish().await };
+        tokio::join!(accept, Link::dial_as(&address, client, version)).into()
+    }
+
+    #[tokio::test]
+    async fn messages_cross_in_order_both_ways() {
+        let [server, client] = meet(&key("a"), &key("a"), PROTOCOL_VERSION).await.map(Result::unwrap);
+        let purpose = Purpose::Steps(Generation { incarnation: 5, plan: 1 });
+        let (mut steps_out, mut verdicts_in) = client.open::<Step, Verdict>(purpose).await.unwrap();
+        let (seen, channel) = server.accept().await.unwrap();
+        assert_eq!(seen, purpose);
+        let (mut verdicts_out, mut steps_in) = channel.split::<Verdict, Step>();
+        let steps = [1 << 20, 0, 3].map(|size| Step { activations: vec![0.5; size], ..Step::default() });
+        for step in &steps {
+            steps_out.send(step).await.unwrap();
+        }
+        for step in &steps {
+            assert_eq!(&steps_in.receive().await.unwrap(), step);
+        }
+        verdicts_out.send(&Verdict { step: StepId(9), ..Verdict::default() }).await.unwrap();
+        assert_eq!(verdicts_in.receive().await.unwrap().step, StepId(9));
+    }
+
+    #[tokio::test]
+    async fn both_sides_name_a_wrong_key() {
+        for side in meet(&key("a"), &key("b"), PROTOCOL_VERSION).await {
+            assert!(matches!(side, Err(Error::WrongKey)), "{:?}", side.err());
+        }
+    }
+
+    #[tokio::test]
+    async fn a_client_that_trusts_the_server_must_still_prove_the_key() {
+        let impostor = ClusterKey::derive(&"a".repeat(32), &"b".repeat(32)).unwrap();
+        let [server, client] = meet(&key("a"), &impostor, PROTOCOL_VERSION).await;
+        assert!(matches!(server, Err(Error::WrongKey)), "{:?}", server.err());
+        assert!(client.is_err());
+    }
+
+    #[tokio::test]
+    async fn both_sides_name_a_wrong_version() {
+        let [server, client] = meet(&key("a"), &key("a"), 99).await;
+        assert!(matches!(server, Err(Error::WrongVersion { ours: PROTOCOL_VERSION, theirs: 99 })));
+        assert!(matches!(client, Err(Error::WrongVersion { ours: 99, theirs: PROTOCOL_VERSION })));
+    }
+
+    #[test]
+    fn a_short_key_is_refused() {
+        assert!(matches!(ClusterKey::new(&"é".repeat(31)), Err(Error::ShortKey(31))));
+    }
+}

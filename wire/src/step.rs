@@ -1,0 +1,114 @@
+//! The messages of the token path: a step goes down the pipeline, and its verdict comes back.
+
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::{Epoch, PageId, Position, SequenceId, StepId, Token};
+
+/// A micro-batch. Every stage applies its commands, then computes its spans together.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct Step {
+    pub id: StepId,
+    pub commands: Vec<Command>,
+    pub spans: Vec<Span>,
+    /// The residual stream: a row for each token of each span that isn't void. Empty on the way to the first stage.
+    pub activations: Vec<f32>,
+    /// One entry from each stage passed so far.
+    pub times: Vec<StageTime>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub enum Command {
+    /// Cut the sequence back to `length` tokens, drop its checkpoints and enter `epoch`.
+    Trim { sequence: SequenceId, length: Position, epoch: Epoch },
+    /// The window that began at `start` was accepted whole: free its checkpoint.
+    Retire { sequence: SequenceId, start: Position },
+    /// Forget the sequence.
+    Release { sequence: SequenceId },
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Span {
+    pub sequence: SequenceId,
+    pub epoch: Epoch,
+    pub start: Position,
+    pub tokens: Vec<Token>,
+    /// The sequence's pages from position 0. They cover the span, and as much of `draft_depth` as could be spared.
+    pub pages: Vec<PageId>,
+    pub kind: SpanKind,
+    pub sampling: Sampling,
+    /// How many tokens the MTP head should draft after the span's last sample.
+    pub draft_depth: u8,
+    /// Set by a stage that skipped the span.
+    pub void: bool,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub enum SpanKind {
+    /// Known tokens. `next` is the token after the span; without one, the terminal stage samples it.
+    /// With `score`, each known token that follows one of the span's tokens gets its log-probability.
+    Prefill { next: Option<Token>, score: bool },
+    /// The token that should be the last one sampled, then drafts. Plain decoding has no drafts.
+    Window,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    /// Zero is greedy.
+    pub temperature: f32,
+    /// Zero is no limit.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub seed: u64,
+    /// Report each token's log-probability, and this many of the likeliest alternatives.
+    pub logprobs: Option<u32>,
+}
+
+impl Sampling {
+    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0, logprobs: None };
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub struct StageTime {
+    /// Spent on the step's own arithmetic, drafting included.
+    pub compute_micros: u32,
+    /// From arrival to departure, which includes waiting behind other steps.
+    pub held_micros: u32,
+}
+
+/// The terminal stage's answer to one step.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct Verdict {
+    pub step: StepId,
+    /// One for each span, in order.
+    pub outcomes: Vec<Outcome>,
+    pub times: Vec<StageTime>,
+    /// The part of the terminal stage's compute time that the MTP head took.
+    pub draft_micros: u32,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum Outcome {
+    /// The window was skipped or didn't continue its sequence, and changed nothing.
+    Void,
+    /// The logits were not finite.
+    NotFinite,
+    Done {
+        /// The known tokens that a prefill span asked to have scored.
+        scores: Vec<Scored>,
+        /// New tokens: the accepted drafts, then one more.
+        samples: Vec<Scored>,
+        /// The MTP head's guess at what follows the samples.
+        drafts: Vec<Token>,
+    },
+}
+
+/// A token with the model's log-probabilities at its position, before temperature and thresholds.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Scored {
+    pub token: Token,
+    /// Present when [`Sampling::logprobs`] is.
+    pub logprob: Option<f32>,
+    /// The likeliest tokens, best first.
+    pub top: Vec<(Token, f32)>,
+}
