@@ -1,0 +1,161 @@
+//! The MTP head: one more layer that guesses the tokens after the last sample.
+//!
+//! Its row for position i pairs token i with the trunk's hidden state at i - 1, so a page's rows depend on nothing after
+//! the page and can be shared like the trunk's. Position 0 has no row. The hidden state that a span's first row needs is
+//! kept with its page, so the head holds nothing for a sequence as such.
+
+use baton_kernels::{Backend, Norm, Pick, SpanLayout, Write};
+use baton_wire::{Outcome, PAGE_TOKENS, Span, Token};
+
+use crate::Error;
+use crate::executor::layout;
+use crate::layer::{Layer, Workspace};
+use crate::terminal::{Picker, kept, pick_at};
+use crate::weights::{Linear, Loader};
+
+pub struct Drafter<B: Backend> {
+    embedding_norm: Norm<B>,
+    hidden_norm: Norm<B>,
+    fc: B::Matrix,
+    layer: Layer<B>,
+    norm: Norm<B>,
+    /// The rows of the LM head for `vocab`.
+    head: B::Matrix,
+    vocab: Vec<u32>,
+    picker: Picker<B>,
+    /// For each page, the trunk's hidden state at the last of its positions that stands.
+    page_hidden: B::Rows,
+    kv_pages: usize,
+    /// The hidden halves of the rows about to run.
+    previous: B::Rows,
+    joined: B::Rows,
+}
+
+/// A sequence that is being drafted for.
+struct Chain<'a> {
+    span: &'a Span,
+    drafts: &'a mut Vec<Token>,
+    depth: usize,
+    /// Its newest row: where that is in the batch, and in the sequence.
+    row: usize,
+    position: usize,
+}
+
+impl<B: Backend> Drafter<B> {
+    pub fn load(loader: &mut Loader<B>, vocab: &[u32], lm_head: &str, capacity: usize) -> Result<Self, Error> {
+        let hidden = loader.config.hidden;
+        Ok(Self {
+            embedding_norm: loader.norm("mtp.pre_fc_norm_embedding", hidden)?,
+            hidden_norm: loader.norm("mtp.pre_fc_norm_hidden", hidden)?,
+            fc: loader.linear(Linear {
+                parts: &[("mtp.fc".into(), hidden)],
+                inputs: 2 * hidden,
+                bias: false,
+                gated: false,
+            })?,
+            layer: Layer::load(loader, "mtp.layers.0", None, 1)?,
+            norm: loader.norm("mtp.norm", hidden)?,
+            head: loader.table(lm_head, Some(vocab))?,
+            vocab: vocab.to_vec(),
+            picker: Picker::new(loader.backend, hidden, vocab.len())?,
+            page_hidden: loader.backend.rows(loader.kv_pages, hidden)?,
+            kv_pages: loader.kv_pages,
+            previous: loader.backend.rows(capacity, hidden)?,
+            joined: loader.backend.rows(capacity, 2 * hidden)?,
+        })
+    }
+
+    /// Enters the tokens that stand into the head's cache, and adds drafts to the outcomes of spans that want them.
+    /// `trunk` holds the spans' hidden states.
+    pub fn extend(
+        &mut self,
+        backend: &mut B,
+        rows: &mut Workspace<B>,
+        embedding: &B::Matrix,
+        trunk: &B::Rows,
+        spans: &[&Span],
+        outcomes: &mut [Outcome],
+    ) {
+        let (mut tokens, mut layouts, mut chains) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut from_pages, mut from_trunk, mut to_pages) = (Vec::new(), Vec::new(), Vec::new());
+        let mut next_row = 0;
+        for (span, outcome) in spans.iter().zip(outcomes) {
+            let (start, first_row) = (span.start.index(), next_row);
+            next_row += span.tokens.len();
+            let Outcome::Done { samples, drafts, .. } = outcome else { continue };
+            let end = start + kept(span, samples);
+            let row_of = |position: usize| first_row + position - start;
+            let page_of = |position: usize| span.pages[position / PAGE_TOKENS].0 as usize;
+            let depth = usize::from(span.draft_depth).min(span.pages.len() * PAGE_TOKENS - end);
+            let sample = samples.last().filter(|_| depth > 0).map(|sample| &sample.token);
+
+            let positions = start.max(1)..end + usize::from(sample.is_some());
+            for (position, token) in
+                (start..).zip(span.tokens[..end - start].iter().chain(sample)).skip(positions.start - start)
+            {
+                if position == start {
+                    from_pages.push((page_of(position - 1), tokens.len()));
+                } else {
+                    from_trunk.push((row_of(position - 1), tokens.len()));
+                }
+                tokens.push(token.0);
+            }
+            let last_in_page = (start..end).filter(|position| position + 1 == end || (position + 1) % PAGE_TOKENS == 0);
+            to_pages.extend(last_in_page.map(|position| (row_of(position), page_of(position))));
+            layouts.push(layout(span, positions));
+            if sample.is_some() {
+                chains.push(Chain { span, drafts, depth, row: tokens.len() - 1, position: end });
+            }
+        }
+        backend.copy_rows(&self.page_hidden, &from_pages, tokens.len(), &mut self.previous);
+        backend.copy_rows(trunk, &from_trunk, tokens.len(), &mut self.previous);
+        backend.copy_rows(trunk, &to_pages, self.kv_pages, &mut self.page_hidden);
+
+        while !tokens.is_empty() {
+            self.forward(backend, rows, embedding, &tokens, &layouts);
+            (tokens, layouts) = self.draft(backend, &rows.normed, &mut chains);
+        }
+    }
+
+    /// Runs the rows that pair `tokens` with `self.previous`, and leaves their states in `rows.normed`.
+    fn forward(
+        &mut self,
+        backend: &mut B,
+        rows: &mut Workspace<B>,
+        embedding: &B::Matrix,
+        tokens: &[u32],
+        layouts: &[SpanLayout],
+    ) {
+        backend.embed(embedding, tokens, &mut rows.residual);
+        backend.rms_norm(&rows.residual, &self.embedding_norm, &mut rows.normed);
+        backend.rms_norm(&self.previous, &self.hidden_norm, &mut rows.residual);
+        backend.concat(&rows.normed, &rows.residual, &mut self.joined);
+        backend.project(&self.joined, &self.fc, Write::Replace, &mut rows.residual);
+        backend.arrange(layouts, &mut rows.batch);
+        self.layer.forward(backend, rows);
+        backend.rms_norm(&rows.residual, &self.norm, &mut rows.normed);
+    }
+
+    /// Adds a draft to each chain, and sets up the next row of those that go on.
+    fn draft(&mut self, backend: &mut B, states: &B::Rows, chains: &mut Vec<Chain>) -> (Vec<u32>, Vec<SpanLayout>) {
+        // The trunk will sample with the same noise, which makes a draft at any temperature as likely to hold as it can be.
+        let pick = |chain: &Chain| (chain.row, Pick { logprobs: None, ..pick_at(chain.span, chain.position + 1) });
+        let picks: Vec<_> = chains.iter().map(pick).collect();
+        let mut samples = self.picker.pick(backend, &self.head, Some(&self.vocab), states, &picks).into_iter();
+        let (mut tokens, mut layouts, mut pairs) = (Vec::new(), Vec::new(), Vec::new());
+        chains.retain_mut(|chain| {
+            let Some(sample) = samples.next().flatten() else { return false };
+            chain.drafts.push(Token(sample.token));
+            if chain.drafts.len() == chain.depth {
+                return false;
+            }
+            pairs.push((chain.row, tokens.len()));
+            (chain.row, chain.position) = (tokens.len(), chain.position + 1);
+            tokens.push(sample.token);
+            layouts.push(layout(chain.span, chain.position..chain.position + 1));
+            true
+        });
+        backend.copy_rows(states, &pairs, pairs.len(), &mut self.previous);
+        (tokens, layouts)
+    }
+}

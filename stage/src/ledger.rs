@@ -1,0 +1,158 @@
+//! What a stage remembers of each sequence: enough to tell a window that continues it from a void one.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use baton_wire::{Command, Epoch, Position, SequenceId, Span, SpanKind, StageCounts, Token};
+
+use crate::{Error, require};
+
+#[derive(Default)]
+struct Entry {
+    /// Where the next span must start.
+    length: Position,
+    epoch: Epoch,
+    cancelled: Option<Epoch>,
+    /// Known only to the terminal stage: the token that the next window must start with.
+    last_sample: Option<Token>,
+    /// The starts of the windows with drafts that await Retire or Trim.
+    checkpoints: Vec<Position>,
+}
+
+/// Clones share one ledger: the compute thread keeps it, while Cancel and heartbeats reach it from the network's.
+#[derive(Clone, Default)]
+pub struct Ledger(Arc<Mutex<HashMap<SequenceId, Entry>>>);
+
+impl Ledger {
+    /// Applies a step's commands and enters its spans, marking those that are not to be computed.
+    pub fn enter(&self, commands: &[Command], spans: &mut [Span]) -> Result<(), Error> {
+        let mut entries = self.entries();
+        for command in commands {
+            match *command {
+                Command::Trim { sequence, length, epoch } => {
+                    let entry = entries.get_mut(&sequence).ok_or(Error::Protocol("Trim of an unknown sequence"))?;
+                    require(length <= entry.length, "Trim beyond the end of a sequence")?;
+                    (entry.length, entry.epoch) = (length, epoch);
+                    entry.checkpoints.clear();
+                }
+                Command::Retire { sequence, start } => {
+                    entries.entry(sequence).and_modify(|entry| entry.checkpoints.retain(|&open| open != start));
+                }
+                Command::Release { sequence } => _ = entries.remove(&sequence),
+            }
+        }
+        for span in spans {
+            let is_window = span.kind == SpanKind::Window;
+            require(!is_window || entries.contains_key(&span.sequence), "a window of an unknown sequence")?;
+            // A first span starts after whatever the prefix cache supplied.
+            let entry = entries.entry(span.sequence).or_insert(Entry { length: span.start, ..Entry::default() });
+            require(span.epoch == entry.epoch, "a span of another epoch")?;
+            let continues = span.start == entry.length && !span.void;
+            if is_window {
+                let follows_sample = entry.last_sample.is_none_or(|token| span.tokens.first() == Some(&token));
+                span.void = !continues || !follows_sample || entry.cancelled >= Some(span.epoch);
+                entry.checkpoints.extend((!span.void && span.tokens.len() > 1).then_some(span.start));
+            } else {
+                require(continues, "a prefill chunk out of place")?;
+            }
+            if !span.void {
+                entry.length = Position::at(span.start.index() + span.tokens.len());
+            }
+        }
+        Ok(())
+    }
+
+    /// The terminal stage sampled `token` for `position`, which rejects whatever the span held from there on.
+    pub fn sampled(&self, sequence: SequenceId, position: Position, token: Token) {
+        self.entries().entry(sequence).and_modify(|entry| (entry.length, entry.last_sample) = (position, Some(token)));
+    }
+
+    pub fn cancel(&self, sequence: SequenceId, epoch: Epoch) {
+        self.entries().entry(sequence).and_modify(|entry| entry.cancelled = entry.cancelled.max(Some(epoch)));
+    }
+
+    pub fn counts(&self) -> StageCounts {
+        let entries = self.entries();
+        let checkpoints = entries.values().map(|entry| entry.checkpoints.len() as u32).sum();
+        StageCounts { sequences: entries.len() as u32, checkpoints }
+    }
+
+    fn entries(&self) -> MutexGuard<'_, HashMap<SequenceId, Entry>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_wire::Sampling;
+
+    use super::*;
+
+    const ID: SequenceId = SequenceId(1);
+    const PREFILL: SpanKind = SpanKind::Prefill { next: None, score: false };
+
+    /// Whether the span is computed.
+    fn runs(ledger: &Ledger, kind: SpanKind, epoch: u32, start: u32, tokens: &[u32]) -> Result<bool, Error> {
+        let mut spans = [Span {
+            sequence: ID,
+            epoch: Epoch(epoch),
+            start: Position(start),
+            tokens: tokens.iter().copied().map(Token).collect(),
+            pages: Vec::new(),
+            kind,
+            sampling: Sampling::GREEDY,
+            draft_depth: 0,
+            void: false,
+        }];
+        ledger.enter(&[], &mut spans).map(|()| !spans[0].void)
+    }
+
+    #[test]
+    fn the_terminal_voids_a_window_that_does_not_follow_its_last_sample() {
+        let ledger = Ledger::default();
+        runs(&ledger, PREFILL, 0, 16, &[1, 2]).unwrap();
+        ledger.sampled(ID, Position(18), Token(3));
+        assert!(!runs(&ledger, SpanKind::Window, 0, 18, &[9, 4]).unwrap());
+        assert!(!runs(&ledger, SpanKind::Window, 0, 19, &[3, 4]).unwrap());
+        assert_eq!(ledger.counts(), StageCounts { sequences: 1, checkpoints: 0 });
+        assert!(runs(&ledger, SpanKind::Window, 0, 18, &[3, 4]).unwrap());
+    }
+
+    #[test]
+    fn retire_frees_one_checkpoint_and_trim_the_rest() {
+        let ledger = Ledger::default();
+        runs(&ledger, PREFILL, 0, 0, &[1]).unwrap();
+        for start in [1, 3, 5] {
+            assert!(runs(&ledger, SpanKind::Window, 0, start, &[7, 7]).unwrap());
+        }
+        let counts_after = |command| ledger.enter(&[command], &mut []).map(|()| ledger.counts()).unwrap();
+        assert_eq!(counts_after(Command::Retire { sequence: ID, start: Position(1) }).checkpoints, 2);
+        assert_eq!(counts_after(Command::Retire { sequence: ID, start: Position(1) }).checkpoints, 2);
+        assert_eq!(counts_after(Command::Trim { sequence: ID, length: Position(4), epoch: Epoch(1) }).checkpoints, 0);
+        assert!(runs(&ledger, SpanKind::Window, 1, 4, &[8, 8]).unwrap());
+        assert_eq!(counts_after(Command::Release { sequence: ID }), StageCounts::default());
+    }
+
+    #[test]
+    fn cancel_skips_only_windows_of_its_epoch_whenever_it_arrives() {
+        let ledger = Ledger::default();
+        ledger.cancel(ID, Epoch(0));
+        assert_eq!(ledger.counts().sequences, 0);
+        runs(&ledger, PREFILL, 0, 0, &[1]).unwrap();
+        ledger.cancel(ID, Epoch(0));
+        assert!(runs(&ledger, PREFILL, 0, 1, &[2]).unwrap());
+        assert!(!runs(&ledger, SpanKind::Window, 0, 2, &[3]).unwrap());
+        ledger.enter(&[Command::Trim { sequence: ID, length: Position(2), epoch: Epoch(1) }], &mut []).unwrap();
+        ledger.cancel(ID, Epoch(0));
+        assert!(runs(&ledger, SpanKind::Window, 1, 2, &[3]).unwrap());
+    }
+
+    #[test]
+    fn spans_out_of_place_are_errors() {
+        let ledger = Ledger::default();
+        assert!(runs(&ledger, SpanKind::Window, 0, 0, &[1]).is_err());
+        runs(&ledger, PREFILL, 0, 0, &[1]).unwrap();
+        assert!(runs(&ledger, PREFILL, 0, 5, &[1]).is_err());
+        assert!(runs(&ledger, SpanKind::Window, 1, 1, &[1]).is_err());
+    }
+}

@@ -1,0 +1,44 @@
+//! One stage of the pipeline: a run of layers, the books that it keeps, and the loop that feeds it steps.
+//!
+//! A step arrives in `session`, is checked and entered in the `ledger`, and runs through the `executor`'s `layer`s. On
+//! the terminal stage, `terminal` then samples and judges it and `drafter` guesses what comes next.
+
+mod drafter;
+mod executor;
+mod layer;
+mod ledger;
+mod server;
+mod session;
+mod terminal;
+mod weights;
+
+pub use executor::{Executor, Output};
+pub use ledger::Ledger;
+pub use server::{Device, serve};
+
+const _: () = assert!(baton_wire::PAGE_TOKENS == baton_kernels::PAGE_TOKENS);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Model(#[from] baton_topology::Error),
+    #[error(transparent)]
+    Device(#[from] baton_kernels::Error),
+    #[error(transparent)]
+    Link(#[from] baton_wire::Error),
+    #[error(
+        "cannot reach the next stage at {address}: {reason}; stages must reach one another at their given addresses"
+    )]
+    NextStage { address: String, reason: baton_wire::Error },
+    #[error("cannot keep the MTP head in a temporary file: {0}")]
+    HeadFile(std::io::Error),
+    #[error("a peer broke the protocol: {0}")]
+    Protocol(&'static str),
+    #[error("the compute thread stopped")]
+    ComputeStopped,
+}
+
+/// Passes if `holds`, and otherwise names the `breach` of the protocol.
+fn require(holds: bool, breach: &'static str) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::Protocol(breach)) }
+}

@@ -1,0 +1,151 @@
+//! The end of the model: sampling, scoring, and the judgement of verify windows.
+
+use baton_kernels::{Backend, Norm, Pick, Sample, Write};
+use baton_wire::{Outcome, Position, Scored, Span, SpanKind, Token};
+
+use crate::weights::Loader;
+use crate::{Error, Ledger};
+
+/// Rows of logits held at once. A large vocabulary makes each row most of a megabyte.
+const LOGIT_ROWS: usize = 32;
+
+/// Turns chosen rows of hidden states into tokens.
+pub struct Picker<B: Backend> {
+    chosen: B::Rows,
+    pub logits: B::Rows,
+}
+
+impl<B: Backend> Picker<B> {
+    pub fn new(backend: &mut B, hidden: usize, vocab: usize) -> Result<Self, Error> {
+        Ok(Self { chosen: backend.rows(LOGIT_ROWS, hidden)?, logits: backend.rows(LOGIT_ROWS, vocab)? })
+    }
+
+    /// One sample for each (row of `hidden`, pick). `tokens` is as in [`Backend::sample`].
+    pub fn pick(
+        &mut self,
+        backend: &mut B,
+        head: &B::Matrix,
+        tokens: Option<&[u32]>,
+        hidden: &B::Rows,
+        picks: &[(usize, Pick)],
+    ) -> Vec<Option<Sample>> {
+        let mut samples = Vec::with_capacity(picks.len());
+        for chunk in picks.chunks(LOGIT_ROWS) {
+            let (pairs, picks): (Vec<_>, Vec<_>) =
+                chunk.iter().enumerate().map(|(to, &(from, pick))| ((from, to), pick)).unzip();
+            backend.copy_rows(hidden, &pairs, pairs.len(), &mut self.chosen);
+            backend.project(&self.chosen, head, Write::Replace, &mut self.logits);
+            samples.extend(backend.sample(&self.logits, tokens, &picks));
+        }
+        samples
+    }
+}
+
+/// How the token at `position` of a span's sequence is sampled, with or without drafts.
+pub fn pick_at(span: &Span, position: usize) -> Pick {
+    let sampling = span.sampling;
+    Pick {
+        forced: None,
+        temperature: sampling.temperature,
+        top_k: sampling.top_k as usize,
+        top_p: sampling.top_p,
+        seed: sampling.seed,
+        position: position as u32,
+        logprobs: sampling.logprobs.map(|count| count as usize),
+    }
+}
+
+pub struct Terminal<B: Backend> {
+    norm: Norm<B>,
+    hidden: B::Rows,
+    picker: Picker<B>,
+}
+
+impl<B: Backend> Terminal<B> {
+    pub fn load(loader: &mut Loader<B>, capacity: usize) -> Result<Self, Error> {
+        let config = loader.config;
+        Ok(Self {
+            norm: loader.norm("model.norm", config.hidden)?,
+            hidden: loader.backend.rows(capacity, config.hidden)?,
+            picker: Picker::new(loader.backend, config.hidden, config.vocab)?,
+        })
+    }
+
+    /// The last judged step's rows, after the final norm.
+    pub fn hidden(&self) -> &B::Rows {
+        &self.hidden
+    }
+
+    /// The outcome of each span, whose rows are in `residual`. Drafts are left for the MTP head to add.
+    pub fn judge(
+        &mut self,
+        backend: &mut B,
+        lm_head: &B::Matrix,
+        residual: &B::Rows,
+        spans: &[&Span],
+        ledger: &Ledger,
+    ) -> Vec<Outcome> {
+        backend.rms_norm(residual, &self.norm, &mut self.hidden);
+        let (mut picks, mut counts, mut first_row) = (Vec::new(), Vec::new(), 0);
+        for span in spans {
+            let before = picks.len();
+            picks.extend((0..span.tokens.len()).filter_map(|offset| Some((first_row + offset, wanted(span, offset)?))));
+            counts.push(picks.len() - before);
+            first_row += span.tokens.len();
+        }
+        let mut samples = self.picker.pick(backend, lm_head, None, &self.hidden, &picks).into_iter();
+        let judge = |(span, count): (&&Span, usize)| {
+            let outcome = outcome(span, samples.by_ref().take(count).map(|sample| sample.map(scored)).collect());
+            if let Outcome::Done { samples, .. } = &outcome
+                && let Some(last) = samples.last()
+            {
+                ledger.sampled(span.sequence, Position::at(span.start.index() + kept(span, samples)), last.token);
+            }
+            outcome
+        };
+        spans.iter().zip(counts).map(judge).collect()
+    }
+}
+
+/// How many of a span's tokens stand, given its samples.
+pub fn kept(span: &Span, samples: &[Scored]) -> usize {
+    if span.kind == SpanKind::Window { samples.len() } else { span.tokens.len() }
+}
+
+/// What the span wants from the logits of its row `offset`, if anything.
+fn wanted(span: &Span, offset: usize) -> Option<Pick> {
+    let pick = pick_at(span, span.start.index() + offset + 1);
+    let SpanKind::Prefill { next, score } = span.kind else { return Some(pick) };
+    match span.tokens.get(offset + 1).copied().or(next) {
+        Some(known) => score.then_some(Pick { forced: Some(known.0), ..pick }),
+        None => Some(pick),
+    }
+}
+
+fn outcome(span: &Span, picked: Vec<Option<Scored>>) -> Outcome {
+    let (scores, samples) = match span.kind {
+        SpanKind::Prefill { next, .. } => {
+            let Some(mut scores) = picked.into_iter().collect::<Option<Vec<_>>>() else { return Outcome::NotFinite };
+            let samples = scores.split_off(scores.len() - usize::from(next.is_none()));
+            (scores, samples)
+        }
+        SpanKind::Window => {
+            // A row that is not finite ends the window early. It fails the request only once it comes first in one,
+            // which is when it would have without drafts.
+            let mut samples: Vec<_> = picked.into_iter().map_while(|sample| sample).collect();
+            let accepted =
+                samples.iter().zip(&span.tokens[1..]).take_while(|(sample, draft)| sample.token == **draft).count();
+            samples.truncate(accepted + 1);
+            if samples.is_empty() {
+                return Outcome::NotFinite;
+            }
+            (Vec::new(), samples)
+        }
+    };
+    Outcome::Done { scores, samples, drafts: Vec::new() }
+}
+
+fn scored(sample: Sample) -> Scored {
+    let top = sample.top.into_iter().map(|(token, logprob)| (Token(token), logprob)).collect();
+    Scored { token: Token(sample.token), logprob: sample.logprob, top }
+}

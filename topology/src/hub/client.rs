@@ -1,0 +1,181 @@
+//! The hub's plain HTTP interface: a file's description, and its bytes, resumed and verified.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, Write};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use ring::digest;
+use ureq::config::RedirectAuthHeaders;
+use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
+use ureq::{Agent, RequestBuilder};
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// A transfer is restarted from where it got to after this long, which bounds the wait on one that has stalled.
+const TRANSFER_TURN: Duration = Duration::from_secs(120);
+
+/// Attempts in a row that may bring no new byte.
+const FRUITLESS_ATTEMPTS: u32 = 3;
+const MAX_RENAMES: usize = 5;
+const BUFFER_BYTES: usize = 1 << 18;
+
+#[derive(Debug)]
+pub enum Failure {
+    NotFound,
+    Denied(u16),
+    Disk(io::Error),
+    Transfer(String),
+}
+
+fn transfer(reason: impl ToString) -> Failure {
+    Failure::Transfer(reason.to_string())
+}
+
+pub struct RemoteFile {
+    pub commit: String,
+    /// The SHA-256 of a large file, or the git hash of a small one.
+    pub etag: String,
+    size: Option<u64>,
+    url: String,
+}
+
+pub struct Client {
+    agent: Agent,
+    endpoint: String,
+    token: Option<String>,
+}
+
+impl Client {
+    pub fn new(endpoint: String, token: Option<String>) -> Self {
+        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = TlsConfig::builder()
+            .provider(TlsProvider::Rustls)
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(provider);
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .user_agent(concat!("baton/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .timeout_connect(Some(PATIENCE))
+            .timeout_recv_response(Some(TRANSFER_TURN))
+            .timeout_recv_body(Some(TRANSFER_TURN));
+        Self { agent: config.build().into(), endpoint, token }
+    }
+
+    pub fn describe(&self, id: &str, revision: &str, name: &str) -> Result<RemoteFile, Failure> {
+        let mut url = format!("{}/{id}/resolve/{revision}/{name}", self.endpoint);
+        for _ in 0..MAX_RENAMES {
+            let reply = checked(self.authorised(self.agent.head(&url)).config().max_redirects(0).build().call())?;
+            let header = |name: &str| reply.headers().get(name).and_then(|value| value.to_str().ok());
+            // A redirect within the hub leads to the description. One to its storage carries it in `x-linked-*`.
+            if let Some(path) =
+                header("location").filter(|location| location.starts_with('/') && !location.starts_with("//"))
+            {
+                let origin: Vec<_> = self.endpoint.split('/').take(3).collect();
+                url = origin.join("/") + path;
+                continue;
+            }
+            let etag =
+                header("x-linked-etag").or(header("etag")).map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
+            let size = header("x-linked-size").or(header("content-length").filter(|_| reply.status().is_success()));
+            return match (header("x-repo-commit"), etag) {
+                (Some(commit), Some(etag)) if super::is_name(commit) && super::is_name(etag) => Ok(RemoteFile {
+                    commit: commit.into(),
+                    etag: etag.into(),
+                    size: size.and_then(|size| size.parse().ok()),
+                    url,
+                }),
+                _ => Err(transfer("the reply names no commit and version, so it is not from a hub")),
+            };
+        }
+        Err(transfer("too many redirects"))
+    }
+
+    /// Completes the file at `partial`. What has arrived stays there for the next try, unless it proves wrong.
+    pub fn download(&self, remote: &RemoteFile, name: &str, partial: &Path) -> Result<(), Failure> {
+        let mut file = File::options().create(true).read(true).append(true).open(partial).map_err(Failure::Disk)?;
+        let length = |file: &File| file.metadata().map(|metadata| metadata.len()).map_err(Failure::Disk);
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}, {eta} left");
+        let bar = ProgressBar::new(remote.size.unwrap_or(0)).with_message(name.to_owned());
+        bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        if bar.is_hidden() {
+            tracing::info!("downloading {name}");
+        }
+        let (mut fruitless, mut furthest) = (0, length(&file)?);
+        while remote.size.is_none_or(|size| furthest < size) {
+            let outcome = self.append(remote, length(&file)?, &mut file, &bar);
+            fruitless = if length(&file)? > furthest { 0 } else { fruitless + 1 };
+            furthest = furthest.max(length(&file)?);
+            match outcome {
+                Ok(()) => break,
+                Err(Failure::Transfer(_)) if fruitless < FRUITLESS_ATTEMPTS => {
+                    std::thread::sleep(Duration::from_millis(200) * fruitless)
+                }
+                Err(failure) => return Err(failure),
+            }
+        }
+        bar.finish_and_clear();
+        let whole = remote.size.is_none_or(|size| length(&file).is_ok_and(|length| length == size));
+        if !whole || (remote.etag.len() == 64 && sha256(&mut file).map_err(Failure::Disk)? != remote.etag) {
+            _ = std::fs::remove_file(partial);
+            return Err(transfer("what arrived doesn't match its checksum or size"));
+        }
+        file.sync_all().map_err(Failure::Disk)
+    }
+
+    fn append(&self, remote: &RemoteFile, from: u64, file: &mut File, bar: &ProgressBar) -> Result<(), Failure> {
+        let request = self.authorised(self.agent.get(&remote.url));
+        let reply = checked(if from > 0 { request.header("range", format!("bytes={from}-")) } else { request }.call())?;
+        let from = if reply.status() == 206 { from } else { 0 };
+        file.set_len(from).map_err(Failure::Disk)?;
+        bar.set_position(from);
+        let (mut body, mut buffer) = (reply.into_body().into_reader(), vec![0; BUFFER_BYTES]);
+        loop {
+            match body.read(&mut buffer).map_err(transfer)? {
+                0 => return Ok(()),
+                count => {
+                    file.write_all(&buffer[..count]).map_err(Failure::Disk)?;
+                    bar.inc(count as u64);
+                }
+            }
+        }
+    }
+
+    fn authorised<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
+        // Sizes and ranges must count the file's own bytes.
+        let request = request.header("accept-encoding", "identity");
+        match &self.token {
+            Some(token) => request.header("authorization", format!("Bearer {token}")),
+            None => request,
+        }
+    }
+}
+
+type Reply = ureq::http::Response<ureq::Body>;
+
+fn checked(reply: Result<Reply, ureq::Error>) -> Result<Reply, Failure> {
+    let reply = reply.map_err(transfer)?;
+    match reply.status().as_u16() {
+        ..=399 => Ok(reply),
+        404 => Err(Failure::NotFound),
+        status @ (401 | 403) => Err(Failure::Denied(status)),
+        status => Err(transfer(format!("status {status}"))),
+    }
+}
+
+fn sha256(file: &mut File) -> io::Result<String> {
+    file.rewind()?;
+    let (mut context, mut reader) =
+        (digest::Context::new(&digest::SHA256), BufReader::with_capacity(BUFFER_BYTES, file));
+    while let chunk @ [_, ..] = io::BufRead::fill_buf(&mut reader)? {
+        let count = chunk.len();
+        context.update(chunk);
+        io::BufRead::consume(&mut reader, count);
+    }
+    Ok(context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+}

@@ -1,0 +1,186 @@
+//! Models on the Hugging Face hub, kept in the cache that its own tools use.
+//!
+//! A repository's folder there holds `blobs/ETAG`, links to them under `snapshots/COMMIT/`, the commit of `refs/main`,
+//! and an empty file under `.no_exist/COMMIT/` for each name that the hub doesn't have.
+
+mod client;
+#[cfg(test)]
+mod tests;
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use client::{Client, Failure};
+
+use crate::Error;
+
+#[derive(Clone)]
+pub struct Settings {
+    endpoint: String,
+    cache: PathBuf,
+    token: Option<String>,
+    offline: bool,
+}
+
+impl Settings {
+    pub fn from_environment() -> Self {
+        Self::from_variables(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+    }
+
+    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Self {
+        let user = PathBuf::from(variable("HOME").unwrap_or_default());
+        let path =
+            |name| variable(name).map(|path| path.strip_prefix("~/").map_or((&path).into(), |rest| user.join(rest)));
+        let home = path("HF_HOME");
+        let home = home.unwrap_or_else(|| path("XDG_CACHE_HOME").unwrap_or(user.join(".cache")).join("huggingface"));
+        let token = variable("HF_TOKEN")
+            .or_else(|| fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token"))).ok());
+        let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+        Self {
+            endpoint: variable("HF_ENDPOINT")
+                .as_deref()
+                .unwrap_or("https://huggingface.co")
+                .trim_end_matches('/')
+                .into(),
+            cache: path("HF_HUB_CACHE").unwrap_or(home.join("hub")),
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            offline: ["1", "on", "yes", "true"].contains(&offline.as_str()),
+        }
+    }
+}
+
+pub fn is_id(text: &str) -> bool {
+    text.split('/').count() <= 2 && text.split('/').all(is_name)
+}
+
+/// Whether `text` is safe as one part of a path or a URL.
+fn is_name(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+/// One commit of one model.
+pub struct Repository {
+    id: String,
+    commit: String,
+    folder: PathBuf,
+    locks: PathBuf,
+    /// Absent when the hub is not to be asked.
+    client: Option<Client>,
+}
+
+impl Repository {
+    pub fn at(settings: Settings, id: &str, commit: &str) -> Result<Self, Error> {
+        if !is_id(id) || !is_name(commit) {
+            return Err(Error::NoSuchModel(format!("{id}@{commit}")));
+        }
+        let name = format!("models--{}", id.replace('/', "--"));
+        let (folder, locks) = (settings.cache.join(&name), settings.cache.join(".locks").join(&name));
+        let client = (!settings.offline).then(|| Client::new(settings.endpoint, settings.token));
+        Ok(Self { id: id.into(), commit: commit.into(), folder, locks, client })
+    }
+
+    /// The head of the main branch, or the cached one when the hub can't or mustn't be asked.
+    pub fn latest(settings: Settings, id: &str) -> Result<Self, Error> {
+        let mut repository = Self::at(settings, id, "main")?;
+        let reference = repository.folder.join("refs/main");
+        let cached =
+            fs::read_to_string(&reference).ok().map(|text| text.trim().to_owned()).filter(|text| is_name(text));
+        let asked = repository.client.as_ref().map(|client| client.describe(id, "main", "config.json"));
+        repository.commit = match (asked, cached) {
+            (Some(Ok(file)), cached) => {
+                if cached.as_ref() != Some(&file.commit) {
+                    replace(&reference, |temporary| fs::write(temporary, &file.commit))?;
+                }
+                file.commit
+            }
+            (None, Some(commit)) => commit,
+            (None, None) => return Err(repository.not_cached("config.json")),
+            (Some(Err(failure)), Some(commit)) => {
+                tracing::warn!("using the cached copy: {}", repository.explain("config.json", failure));
+                repository.client = None;
+                commit
+            }
+            (Some(Err(failure)), None) => return Err(repository.explain("config.json", failure)),
+        };
+        Ok(repository)
+    }
+
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    pub fn is_offline(&self) -> bool {
+        self.client.is_none()
+    }
+
+    /// The cached file, after downloading it if need be. `None` if there is no such file to be had.
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Error> {
+        let link = self.folder.join("snapshots").join(&self.commit).join(name);
+        let absent = self.folder.join(".no_exist").join(&self.commit).join(name);
+        if link.exists() {
+            return Ok(Some(link));
+        }
+        let Some(client) = self.client.as_ref().filter(|_| !absent.exists()) else { return Ok(None) };
+        let file = match client.describe(&self.id, &self.commit, name) {
+            Ok(file) => file,
+            Err(Failure::NotFound) => {
+                // The marker only saves a request, and a cache may be read-only.
+                _ = replace(&absent, |temporary| fs::write(temporary, ""));
+                return Ok(None);
+            }
+            Err(failure) => return Err(self.explain(name, failure)),
+        };
+
+        let (blobs, lock) = (self.folder.join("blobs"), self.locks.join(format!("{}.lock", file.etag)));
+        [&blobs, &self.locks]
+            .into_iter()
+            .try_for_each(|folder| fs::create_dir_all(folder).map_err(Error::io(folder)))?;
+        let _lock = File::create(&lock).and_then(|lock| lock.lock().map(|()| lock)).map_err(Error::io(&lock))?;
+        let blob = blobs.join(&file.etag);
+        if !blob.exists() {
+            let partial = blobs.join(format!("{}.incomplete", file.etag));
+            client.download(&file, name, &partial).map_err(|failure| self.explain(name, failure))?;
+            fs::rename(&partial, &blob).map_err(Error::io(&blob))?;
+        }
+        let target = Path::new(&"../".repeat(1 + name.split('/').count())).join("blobs").join(&file.etag);
+        replace(&link, |temporary| std::os::unix::fs::symlink(&target, temporary))?;
+        Ok(Some(link))
+    }
+
+    pub fn not_cached(&self, name: &str) -> Error {
+        let Self { id, folder, .. } = self;
+        Error::Hub(format!("{name} of {id} is not in {}; go online, with HF_HUB_OFFLINE unset", folder.display()))
+    }
+
+    fn explain(&self, name: &str, failure: Failure) -> Error {
+        let id = &self.id;
+        Error::Hub(match failure {
+            Failure::NotFound => {
+                format!("there is no folder {id}, and the hub has no such model with a {name}; check the name")
+            }
+            Failure::Denied(status) => {
+                format!(
+                    "the hub refused {id} ({status}); check the name, and set HF_TOKEN if the model is private or gated"
+                )
+            }
+            Failure::Disk(reason) => {
+                format!("cannot store {name} in {}: {reason}; make room or set HF_HOME", self.folder.display())
+            }
+            Failure::Transfer(reason) => {
+                format!("cannot fetch {name} of {id}: {reason}; check the network and HF_ENDPOINT")
+            }
+        })
+    }
+}
+
+/// Makes `path` in one step, so that other processes never see half of it.
+fn replace(path: &Path, create: impl Fn(&Path) -> io::Result<()>) -> Result<(), Error> {
+    let temporary = path.with_added_extension(format!("{}.tmp", std::process::id()));
+    _ = fs::remove_file(&temporary);
+    (path.parent().map_or(Ok(()), fs::create_dir_all))
+        .and_then(|()| create(&temporary))
+        .and_then(|()| fs::rename(&temporary, path))
+        .map_err(Error::io(path))
+}

@@ -1,0 +1,103 @@
+//! The hub client against a small imitation of the hub.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex};
+
+use super::*;
+
+const BODY: &str = "hello world";
+const SHA256: &str = "b94d27b9934d3e08a52e52d7da7dabfac484efe37a5380ee9088f7ace2efcde9";
+
+/// Answers each request's head, lower-cased, with `reply`. Returns its URL and the heads that it has seen.
+fn server(reply: impl Fn(&str) -> String + Send + 'static) -> (String, Arc<Mutex<Vec<String>>>) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (url, seen) = (format!("http://{}", listener.local_addr().unwrap()), Arc::new(Mutex::new(Vec::new())));
+    let log = seen.clone();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+            let head = lines.collect::<Vec<_>>().join("\n").to_lowercase();
+            log.lock().unwrap().push(head.clone());
+            _ = write!(stream, "HTTP/1.1 {}", reply(&head).replacen("\r\n", "\r\nconnection: close\r\n", 1));
+        }
+    });
+    (url, seen)
+}
+
+/// Redirects large files to storage under another host name, as the hub does. Storage drops a first transfer midway.
+fn hub(body: &'static str) -> (String, Arc<Mutex<Vec<String>>>) {
+    let (storage, _) = server(move |head| match head {
+        _ if head.contains("authorization") => "400 Leaked\r\n\r\n".into(),
+        _ if head.contains("range: bytes=5-") => format!("206 Part\r\ncontent-length: 6\r\n\r\n{}", &body[5..]),
+        _ => format!("200 OK\r\ncontent-length: 11\r\n\r\n{}", &body[..5]),
+    });
+    let storage = storage.replace("127.0.0.1", "localhost");
+    server(move |head| match head {
+        _ if !head.contains("authorization: bearer secret") => "401 No\r\ncontent-length: 0\r\n\r\n".into(),
+        _ if head.contains("/config.json") => "307 Moved\r\nlocation: /api/small\r\ncontent-length: 0\r\n\r\n".into(),
+        _ if head.contains("/api/small") => {
+            let body = if head.starts_with("get") { "{}" } else { "" };
+            format!("200 OK\r\nx-repo-commit: c0ffee\r\netag: W/\"abc\"\r\ncontent-length: 2\r\n\r\n{body}")
+        }
+        _ if head.contains("/o/m/resolve/c0ffee/weights") => format!(
+            "302 Found\r\nlocation: {storage}/blob\r\nx-repo-commit: c0ffee\r\nx-linked-etag: \"{SHA256}\"\r\n\
+             x-linked-size: 11\r\ncontent-length: 0\r\n\r\n"
+        ),
+        _ => "404 No\r\ncontent-length: 0\r\n\r\n".into(),
+    })
+}
+
+fn settings(home: &Path, variables: &[(&str, &str)]) -> Settings {
+    Settings::from_variables(|name| match name {
+        "HF_HOME" => Some(home.display().to_string()),
+        _ => variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string()),
+    })
+}
+
+#[test]
+fn downloads_resume_fill_the_standard_cache_and_serve_offline() {
+    let (home, (url, seen)) = (tempfile::tempdir().unwrap(), hub(BODY));
+    let online = settings(home.path(), &[("HF_ENDPOINT", &url), ("HF_TOKEN", "secret")]);
+    let repository = Repository::latest(online, "o/m").unwrap();
+    assert_eq!(fs::read_to_string(repository.file("config.json").unwrap().unwrap()).unwrap(), "{}");
+    assert_eq!(fs::read_to_string(repository.file("weights").unwrap().unwrap()).unwrap(), BODY);
+    assert_eq!(repository.file("absent").unwrap(), None);
+
+    let folder = home.path().join("hub/models--o--m");
+    assert_eq!(fs::read_to_string(folder.join("refs/main")).unwrap(), "c0ffee");
+    assert_eq!(fs::read_link(folder.join("snapshots/c0ffee/weights")).unwrap(), Path::new("../../blobs").join(SHA256));
+
+    let requests = seen.lock().unwrap().len();
+    assert_eq!(repository.file("absent").unwrap(), None);
+    let offline = settings(home.path(), &[("HF_ENDPOINT", &url), ("HF_HUB_OFFLINE", "1")]);
+    assert!(Repository::latest(offline.clone(), "o/m").unwrap().file("weights").unwrap().is_some());
+    assert!(Repository::latest(offline, "o/other").err().unwrap().to_string().contains("HF_HUB_OFFLINE"));
+    assert_eq!(seen.lock().unwrap().len(), requests);
+
+    let (broken, _) = server(|_| "503 Down\r\ncontent-length: 0\r\n\r\n".into());
+    let repository = Repository::latest(settings(home.path(), &[("HF_ENDPOINT", &broken)]), "o/m").unwrap();
+    assert!(repository.file("weights").unwrap().is_some());
+}
+
+#[test]
+fn wrong_bytes_never_enter_the_cache() {
+    let (home, (url, _)) = (tempfile::tempdir().unwrap(), hub("hello w0rld"));
+    fs::write(home.path().join("token"), "secret\n").unwrap();
+    let repository = Repository::latest(settings(home.path(), &[("HF_ENDPOINT", &url)]), "o/m").unwrap();
+    assert!(repository.file("weights").unwrap_err().to_string().contains("checksum"));
+    assert_eq!(fs::read_dir(home.path().join("hub/models--o--m/blobs")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_refusal_points_to_the_token() {
+    let (home, (url, _)) = (tempfile::tempdir().unwrap(), hub(BODY));
+    let refusal = Repository::latest(settings(home.path(), &[("HF_ENDPOINT", &url)]), "o/m").err().unwrap();
+    assert!(refusal.to_string().contains("HF_TOKEN"), "{refusal}");
+}
+
+#[test]
+fn ids_cannot_leave_the_cache() {
+    assert!(is_id("gpt2") && is_id("Qwen/Qwen2.5-0.5B"));
+    assert!(!["", "../x", "a/..", "/a", "a/b/c", "a/b?c", "./a"].into_iter().any(is_id));
+}

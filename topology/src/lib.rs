@@ -1,0 +1,47 @@
+//! What a model is (its config and tensors, and where their bytes lie), and where it goes.
+
+mod config;
+mod files;
+mod hub;
+mod mtp;
+mod split;
+mod tensors;
+
+use std::path::{Path, PathBuf};
+
+pub use config::{ModelConfig, RopeScaling};
+pub use files::{Checkpoint, ModelFiles};
+pub use mtp::MtpHead;
+pub use split::Footprint;
+pub use tensors::{Dtype, Tensor, TensorFile};
+
+/// Each of these reads as one line that says what to do.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0:?} is neither a folder nor a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct")]
+    NoSuchModel(String),
+    #[error("{model} has no {file}; Baton needs config.json, tokenizer.json and safetensors weights")]
+    MissingFile { model: String, file: String },
+    #[error("{}: {reason}", path.display())]
+    Io { path: PathBuf, reason: std::io::Error },
+    #[error("{file} is damaged ({reason}); delete it and fetch it again")]
+    Damaged { file: String, reason: String },
+    #[error("config.json is not valid: {0}")]
+    Config(String),
+    #[error("{what} is not supported; {instead}")]
+    Unsupported { what: String, instead: &'static str },
+    #[error("{0}; the weights don't belong with this config.json")]
+    Mismatch(String),
+    #[error("{0}")]
+    Hub(String),
+    #[error("{0}")]
+    Head(String),
+    #[error("cannot split {layers} layers over {stages} stages; use 1 to {layers} stages")]
+    StageCount { layers: usize, stages: usize },
+}
+
+impl Error {
+    fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
+        |reason| Self::Io { path: path.to_owned(), reason }
+    }
+}
