@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 pub use config::{ModelConfig, RopeScaling};
 pub use files::{Checkpoint, ModelFiles};
+pub use hub::https;
 pub use mtp::MtpHead;
 pub use split::Footprint;
 pub use tensors::{Dtype, Tensor, TensorFile};

@@ -42,6 +42,17 @@ pub struct RemoteFile {
     url: String,
 }
 
+/// HTTPS that trusts what the operating system trusts.
+pub fn https() -> TlsConfig {
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    TlsConfig::builder()
+        .provider(TlsProvider::Rustls)
+        .root_certs(RootCerts::PlatformVerifier)
+        .unversioned_rustls_crypto_provider(provider)
+        .build()
+}
+
 pub struct Client {
     agent: Agent,
     endpoint: String,
@@ -50,14 +61,8 @@ pub struct Client {
 
 impl Client {
     pub fn new(endpoint: String, token: Option<String>) -> Self {
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .provider(TlsProvider::Rustls)
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(provider);
         let config = Agent::config_builder()
-            .tls_config(tls.build())
+            .tls_config(https())
             .user_agent(concat!("baton/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)

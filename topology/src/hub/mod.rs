@@ -11,6 +11,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use client::https;
 use client::{Client, Failure};
 
 use crate::Error;

@@ -1,0 +1,144 @@
+//! The way in for requests: it checks and tokenizes them, and queues a job for each choice.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use baton_wire::{Sampling, Token};
+use tokio::sync::{Semaphore, mpsc, watch};
+
+use crate::answer::Answer;
+use crate::pipeline::{Model, Reply, Status, Supervisor};
+use crate::scheduler::Job;
+use crate::{Cluster, Prompt, Refusal, Request};
+
+/// Choices that may wait beyond those that can run.
+const MAX_WAITING: usize = 2048;
+
+/// Tokenizing takes about a hundred times the text's size in memory, so only a few prompts do it at once.
+const TOKENIZERS: usize = 2;
+
+#[derive(Clone)]
+pub struct Engine {
+    model: Arc<Model>,
+    status: watch::Receiver<Status>,
+    submissions: mpsc::Sender<Vec<(Job, Reply)>>,
+    places: Arc<Semaphore>,
+    tokenizers: Arc<Semaphore>,
+}
+
+impl Engine {
+    /// Nothing happens until the supervisor is run. `cluster` must have as many stages as `model` was opened for.
+    pub fn new(model: Model, cluster: Cluster) -> (Self, Supervisor) {
+        let (places, model) = (model.options.max_sequences + MAX_WAITING, Arc::new(model));
+        let (submissions, queue) = mpsc::channel(places);
+        let supervisor = Supervisor::new(model.clone(), cluster, queue);
+        let (places, tokenizers) = (Arc::new(Semaphore::new(places)), Arc::new(Semaphore::new(TOKENIZERS)));
+        (Self { model, status: supervisor.status(), submissions, places, tokenizers }, supervisor)
+    }
+
+    pub fn status(&self) -> Status {
+        self.status.borrow().clone()
+    }
+
+    /// Whether the model has a usable chat template.
+    pub fn can_chat(&self) -> bool {
+        self.model.text.has_template()
+    }
+
+    /// Waits until the pipeline is ready, or until it isn't.
+    pub async fn readiness(&self, ready: bool) {
+        if self.status.clone().wait_for(|status| status.not_ready.is_none() == ready).await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// One answer for each choice, prompt by prompt. Dropping an answer ends its work on every stage.
+    pub async fn submit(&self, mut request: Request) -> Result<Vec<Answer>, Refusal> {
+        let arrival = Instant::now();
+        request.check()?;
+        let choices = (request.prompts.len() * request.n) as u32;
+        let mut places = self.places.clone().try_acquire_many_owned(choices).map_err(|_| Refusal::Overloaded)?;
+        let context = self.status.borrow().max_model_len;
+        let (model, prompts) = (self.model.clone(), std::mem::take(&mut request.prompts));
+        let turn = self.tokenizers.clone().acquire_owned().await;
+        let tokenize = move || {
+            let _turn = turn;
+            let tokenize = |prompt| Ok((tokenize(&model, &prompt, context)?, prompt));
+            prompts.into_iter().map(tokenize).collect::<Result<Vec<_>, Refusal>>()
+        };
+        let prompts = tokio::task::spawn_blocking(tokenize)
+            .await
+            .map_err(|_| Refusal::Internal("the tokenizer failed".into()))??;
+
+        let Request { temperature, top_k, top_p, logprobs, .. } = request;
+        let seed = request.seed.unwrap_or_else(rand::random);
+        let stop_tokens: Arc<[Token]> =
+            if request.ignore_eos { [].into() } else { self.model.text.end_tokens().into() };
+        let (mut jobs, mut answers) = (Vec::new(), Vec::new());
+        for (tokens, prompt) in prompts {
+            let max_tokens = answer_length(tokens.len(), request.max_tokens, context)?;
+            for choice in 0..request.n {
+                let sampling = Sampling { temperature, top_k, top_p, seed: seed.wrapping_add(choice as u64), logprobs };
+                let score_prompt = request.echo && logprobs.is_some();
+                // Room for every token, the events on either side, and a failure.
+                let (reply, events) = mpsc::channel(max_tokens + 3);
+                answers.push(Answer::new(
+                    self.model.clone(),
+                    &request,
+                    &prompt,
+                    tokens.clone(),
+                    events,
+                    places.split(1),
+                    arrival,
+                ));
+                jobs.push((
+                    Job {
+                        prompt: tokens.clone(),
+                        max_tokens,
+                        sampling,
+                        stop_tokens: stop_tokens.clone(),
+                        score_prompt,
+                    },
+                    reply,
+                ));
+            }
+        }
+        // The status stays locked until the jobs are queued, so they can't slip in behind a failure and wait there.
+        let status = self.status.borrow();
+        if let Some(reason) = &status.not_ready {
+            return Err(Refusal::Unavailable(reason.clone()));
+        }
+        self.submissions.try_send(jobs).map_err(|_| Refusal::Overloaded)?;
+        Ok(answers)
+    }
+}
+
+fn tokenize(model: &Model, prompt: &Prompt, context: usize) -> Result<Arc<[Token]>, Refusal> {
+    let tokens = match prompt {
+        Prompt::Tokens(tokens) => tokens.clone(),
+        Prompt::Text(text) => model.text.encode(text, true, context)?,
+        // A template writes the special tokens itself.
+        Prompt::Chat { messages, variables } => {
+            model.text.encode(&model.text.render(messages, variables)?, false, context)?
+        }
+    };
+    let vocab = model.config.vocab;
+    match tokens.iter().find(|token| token.0 as usize >= vocab) {
+        Some(token) => {
+            Err(Refusal::invalid("prompt", format!("token {} is outside the vocabulary of {vocab}", token.0)))
+        }
+        None if tokens.is_empty() => Err(Refusal::invalid("prompt", "must have at least one token")),
+        None => Ok(tokens.into()),
+    }
+}
+
+fn answer_length(prompt: usize, wanted: Option<usize>, context: usize) -> Result<usize, Refusal> {
+    let length = wanted.unwrap_or(context.saturating_sub(prompt).max(1));
+    if prompt.saturating_add(length) > context {
+        return Err(Refusal::TooLong(format!(
+            "this model's maximum context length is {context} tokens, but the prompt has {prompt} and the answer may \
+             have {length}; shorten the prompt or lower max_tokens"
+        )));
+    }
+    Ok(length)
+}

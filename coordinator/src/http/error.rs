@@ -1,0 +1,70 @@
+//! Errors in the shape that OpenAI's clients expect.
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+use crate::Refusal;
+
+/// A message may quote the request, but not all of a large one.
+const MAX_MESSAGE_BYTES: usize = 600;
+
+pub struct ApiError {
+    status: StatusCode,
+    message: String,
+    param: Option<String>,
+    code: Option<&'static str>,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), param: None, code: None }
+    }
+
+    pub fn code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub fn body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        let param = self.param.as_deref().map(shortened);
+        json!({"error": {"message": shortened(&self.message), "type": kind, "param": param, "code": self.code}})
+    }
+}
+
+fn shortened(text: &str) -> String {
+    if text.len() <= MAX_MESSAGE_BYTES {
+        return text.into();
+    }
+    let (head, tail) =
+        (text.floor_char_boundary(MAX_MESSAGE_BYTES / 2), text.ceil_char_boundary(text.len() - MAX_MESSAGE_BYTES / 2));
+    format!("{}…{}", &text[..head], &text[tail..])
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        let with = |status| Self::new(status, refusal.to_string());
+        match &refusal {
+            Refusal::Invalid { param, .. } => Self { param: param.clone(), ..with(StatusCode::BAD_REQUEST) },
+            Refusal::TooLong(_) => with(StatusCode::BAD_REQUEST).code("context_length_exceeded"),
+            Refusal::Overloaded => with(StatusCode::TOO_MANY_REQUESTS),
+            Refusal::Unavailable(_) => with(StatusCode::SERVICE_UNAVAILABLE),
+            Refusal::Internal(_) => with(StatusCode::INTERNAL_SERVER_ERROR),
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.body())).into_response();
+        if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(1));
+        }
+        response
+    }
+}

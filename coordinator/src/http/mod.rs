@@ -1,0 +1,107 @@
+//! The HTTP server: its routes, who may use them, and the ones that only report.
+
+mod chat;
+mod completions;
+mod error;
+mod fields;
+mod reply;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use axum::{Json, Router};
+use error::ApiError;
+use metrics_exporter_prometheus::PrometheusBuilder;
+use ring::digest::{SHA256, digest};
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+
+use crate::{Engine, Refusal};
+
+const MAX_BODY_BYTES: usize = 4 << 20;
+const LATENCY_BUCKETS: [f64; 13] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0, 600.0];
+
+pub struct Api {
+    pub engine: Engine,
+    /// What clients call the model.
+    pub name: String,
+    /// The folder or hub id that it came from.
+    pub root: String,
+    /// If set, routes under `/v1` need it as a bearer token.
+    pub key: Option<String>,
+}
+
+type Shared = State<Arc<Api>>;
+
+/// Serves until the listener fails. It installs the process's metrics recorder, so it can run only once.
+pub async fn serve(listener: TcpListener, api: Api) -> std::io::Result<()> {
+    let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS).and_then(PrometheusBuilder::install_recorder);
+    let metrics = metrics.map_err(std::io::Error::other)?;
+    let upkeep = metrics.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(10)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    let (api, started) = (Arc::new(api), chrono::Utc::now().timestamp());
+    let router = Router::new()
+        .route("/v1/completions", post(completions::create))
+        .route("/v1/chat/completions", post(chat::create))
+        .route("/v1/models", get(move |api| async move { models(api, started) }))
+        .route_layer(middleware::from_fn_with_state(api.clone(), authorise))
+        .route("/health", get(health))
+        .route("/live", get(|| async { Json(json!({"status": "alive"})) }))
+        .route("/cluster", get(cluster))
+        .route(
+            "/metrics",
+            get(|| async move { ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render()) }),
+        )
+        .fallback(|| async { ApiError::new(StatusCode::NOT_FOUND, "there is no such route") })
+        .method_not_allowed_fallback(|| async {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
+        })
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(api);
+    // Each token is a small write that must not wait for the last one's acknowledgement.
+    axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router).await
+}
+
+async fn authorise(State(api): Shared, request: Request, next: Next) -> Result<Response, ApiError> {
+    if let Some(key) = &api.key {
+        let given = request.headers().get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+        let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
+        // Comparing digests keeps the time taken from telling how much of a guess was right.
+        if given.is_none_or(|(_, given)| digest(&SHA256, given).as_ref() != digest(&SHA256, key.as_bytes()).as_ref()) {
+            let message = "send this server's API key as `Authorization: Bearer KEY`";
+            return Err(ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key"));
+        }
+    }
+    Ok(next.run(request).await)
+}
+
+fn models(State(api): Shared, created: i64) -> Json<Value> {
+    let max_model_len = api.engine.status().max_model_len;
+    let model = json!({"id": api.name, "object": "model", "created": created, "owned_by": "baton", "root": api.root, "max_model_len": max_model_len});
+    Json(json!({"object": "list", "data": [model]}))
+}
+
+async fn health(State(api): Shared) -> Result<Json<Value>, ApiError> {
+    match api.engine.status().not_ready {
+        None => Ok(Json(json!({"status": "ready"}))),
+        Some(reason) => Err(Refusal::Unavailable(reason).into()),
+    }
+}
+
+async fn cluster(State(api): Shared) -> Json<Value> {
+    let status = api.engine.status();
+    Json(
+        json!({"model": api.name, "generation": status.generation, "ready": status.not_ready.is_none(), "stages": status.stages}),
+    )
+}

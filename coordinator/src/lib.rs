@@ -1,0 +1,60 @@
+//! The coordinator: everything between a client's request and the steps that go down the pipeline.
+//!
+//! A request enters by `http`, becomes tokens in `text`, and is checked and queued by the [`Engine`]. The `pipeline`
+//! task asks the [`scheduler`] for steps, sends them, and feeds it the verdicts. The tokens that result reach the
+//! request's [`Answer`], which turns them back into text.
+
+mod answer;
+mod engine;
+pub mod http;
+mod pipeline;
+mod request;
+pub mod scheduler;
+mod text;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use answer::{Answer, Piece, TokenScore, Usage};
+use baton_wire::{ClusterKey, Quantization};
+pub use engine::Engine;
+pub use pipeline::{Model, StageStatus, Status, Supervisor};
+pub use request::{Prompt, Refusal, Request};
+
+/// How to run a model.
+pub struct Options {
+    pub quantization: Quantization,
+    pub speculate: scheduler::Speculate,
+    pub mtp_head: Option<PathBuf>,
+    pub prefix_cache: bool,
+    /// The model's own limit by default, or less if the KV cache is smaller.
+    pub max_model_len: Option<usize>,
+    pub max_sequences: usize,
+    pub max_step_tokens: usize,
+    /// By default, what the stages' memory allows, up to the larger of 65,536 and the context length.
+    pub kv_cache_tokens: Option<usize>,
+}
+
+/// Where to run it.
+pub struct Cluster {
+    /// `HOST:PORT` of each stage, in order.
+    pub stages: Vec<String>,
+    pub key: ClusterKey,
+    /// A stage that is silent for this long is lost.
+    pub stage_timeout: Duration,
+}
+
+/// Why a model can't be served.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Model(#[from] baton_topology::Error),
+    #[error("{0}")]
+    Options(String),
+    #[error("stage {address}: {reason}")]
+    Stage { address: String, reason: String },
+    #[error("stage {address} was lost: {reason}")]
+    Lost { address: String, reason: String },
+    #[error(transparent)]
+    Verdict(#[from] scheduler::BadVerdict),
+}

@@ -1,0 +1,258 @@
+//! The scheduler: a state machine with no socket and no clock. Jobs and verdicts go in; steps and events come out.
+//!
+//! It alone owns the KV pages. Steps run in the same order on every stage, so a page freed now may be used by the very
+//! next step, and nothing ever waits for a stage to confirm it.
+
+mod cost;
+mod pages;
+mod plan;
+mod sequence;
+mod speculation;
+mod suffix;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_wire::{Command, Epoch, Outcome, Position, Sampling, Scored, SequenceId, SpanKind, StepId, Token, Verdict};
+use cost::Costs;
+use pages::Pages;
+use sequence::Sequence;
+pub use speculation::Speculate;
+use speculation::Speculator;
+
+/// The most steps that are ever in flight.
+pub const MAX_STEPS_IN_FLIGHT: usize = 64;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub kv_pages: usize,
+    pub max_sequences: usize,
+    pub max_step_tokens: usize,
+    pub prefix_cache: bool,
+    pub speculate: Speculate,
+    /// Whether the terminal stage has an MTP head.
+    pub mtp_head: bool,
+}
+
+/// Names a job for as long as it lives. Lower ones are older, and are served first and pre-empted last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobId(pub u64);
+
+/// One answer to one prompt. The prompt is not empty, and it and the answer fit the KV pages.
+#[derive(Clone, Debug)]
+pub struct Job {
+    /// Choices of one prompt share the allocation, which is how they are recognised.
+    pub prompt: Arc<[Token]>,
+    pub max_tokens: usize,
+    pub sampling: Sampling,
+    pub stop_tokens: Arc<[Token]>,
+    pub score_prompt: bool,
+}
+
+/// A job's events are `Started`, then a `Token` for each token, then `Finished`. `NotFinite` may end them at any point.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// `prompt_scores`, if asked for, cover the prompt from its second token.
+    Started {
+        cached_tokens: usize,
+        prompt_scores: Vec<Scored>,
+    },
+    /// `drafted` if a draft had it right; `rejected` counts the drafts that it overturned.
+    Token {
+        scored: Scored,
+        drafted: bool,
+        rejected: usize,
+    },
+    Finished(Finish),
+    NotFinite,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Finish {
+    Stop,
+    Length,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Load {
+    pub running: usize,
+    pub waiting: usize,
+    /// Held by running sequences. Pages that only the prefix cache keeps count as free.
+    pub pages_used: usize,
+    pub preemptions: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the terminal stage sent a verdict that doesn't fit its step")]
+pub struct BadVerdict;
+
+/// A step that awaits its verdict.
+struct Flight {
+    id: StepId,
+    spans: Vec<SentSpan>,
+    rows: usize,
+    /// It holds windows that start with a committed token.
+    decodes: bool,
+    prefills: bool,
+    draft_depth: u8,
+}
+
+struct SentSpan {
+    job: JobId,
+    sequence: SequenceId,
+    epoch: Epoch,
+    positions: Range<usize>,
+    kind: SpanKind,
+}
+
+pub struct Scheduler {
+    settings: Settings,
+    pages: Pages,
+    costs: Costs,
+    speculator: Speculator,
+    waiting: BTreeMap<JobId, Sequence>,
+    running: BTreeMap<JobId, Sequence>,
+    flights: VecDeque<Flight>,
+    /// They ride at the head of the next step.
+    commands: Vec<Command>,
+    cancels: Vec<(SequenceId, Epoch)>,
+    events: Vec<(JobId, Event)>,
+    steps_sent: u64,
+    sequences_started: u64,
+    preemptions: u64,
+}
+
+impl Scheduler {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            pages: Pages::new(settings.kv_pages),
+            costs: Costs::new(settings.max_step_tokens),
+            speculator: Speculator::new(settings.speculate, settings.mtp_head),
+            settings,
+            waiting: BTreeMap::new(),
+            running: BTreeMap::new(),
+            flights: VecDeque::new(),
+            commands: Vec::new(),
+            cancels: Vec::new(),
+            events: Vec::new(),
+            steps_sent: 0,
+            sequences_started: 0,
+            preemptions: 0,
+        }
+    }
+
+    /// The first steps measure the pipeline. Once their verdicts are in, tokens have crossed the whole chain.
+    pub fn is_ready(&self) -> bool {
+        self.costs.next_probe().is_none()
+    }
+
+    pub fn submit(&mut self, id: JobId, job: Job) {
+        self.waiting.insert(id, Sequence::new(job));
+    }
+
+    /// Ends a job without another event. It may already have ended.
+    pub fn abort(&mut self, id: JobId) {
+        self.waiting.remove(&id);
+        self.release(id);
+    }
+
+    /// Takes the verdict of the oldest step in flight, which came `round_trip` after that step was sent.
+    pub fn on_verdict(&mut self, verdict: Verdict, round_trip: Duration) -> Result<(), BadVerdict> {
+        let flight = self.flights.pop_front().filter(|flight| flight.id == verdict.step).ok_or(BadVerdict)?;
+        let is_probe = !self.is_ready();
+        if !is_probe && verdict.outcomes.len() != flight.spans.len() {
+            return Err(BadVerdict);
+        }
+        if flight.rows > 0 && !verdict.outcomes.contains(&Outcome::Void) {
+            self.costs.observe(flight.rows, &verdict, round_trip);
+        }
+        if !is_probe && !flight.prefills {
+            self.speculator.observe_drafting(flight.draft_depth, verdict.draft_micros);
+        }
+        flight.spans.into_iter().zip(verdict.outcomes).try_for_each(|(span, outcome)| self.settle(span, outcome))
+    }
+
+    /// What has happened to jobs since the last call.
+    pub fn take_events(&mut self) -> Vec<(JobId, Event)> {
+        std::mem::take(&mut self.events)
+    }
+
+    /// Epochs whose windows in flight are void. Telling the stages saves work, and nothing depends on it.
+    pub fn take_cancels(&mut self) -> Vec<(SequenceId, Epoch)> {
+        std::mem::take(&mut self.cancels)
+    }
+
+    pub fn load(&self) -> Load {
+        Load {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            pages_used: self.settings.kv_pages - self.pages.available(),
+            preemptions: self.preemptions,
+        }
+    }
+
+    fn settle(&mut self, span: SentSpan, outcome: Outcome) -> Result<(), BadVerdict> {
+        let current = |sequence: &&mut Sequence| (sequence.id, sequence.epoch) == (span.sequence, span.epoch);
+        let Some(sequence) = self.running.get_mut(&span.job).filter(current) else { return Ok(()) };
+        let (scores, samples, drafts) = match outcome {
+            Outcome::Done { scores, samples, drafts } => (scores, samples, drafts),
+            // A window is only ever void after a mismatch, and that raised the epoch.
+            Outcome::Void => return Err(BadVerdict),
+            Outcome::NotFinite => {
+                self.events.push((span.job, Event::NotFinite));
+                self.release(span.job);
+                return Ok(());
+            }
+        };
+        let expected = match span.kind {
+            SpanKind::Prefill { next: Some(_), .. } => 0..=0,
+            SpanKind::Prefill { next: None, .. } => 1..=1,
+            SpanKind::Window => 1..=span.positions.len(),
+        };
+        if !expected.contains(&samples.len()) {
+            return Err(BadVerdict);
+        }
+
+        sequence.add_prompt_scores(span.positions.start, scores);
+        let kept = if span.kind == SpanKind::Window { samples.len() } else { span.positions.len() };
+        let had_drafts = span.kind == SpanKind::Window && span.positions.len() > 1;
+        if had_drafts && kept == span.positions.len() {
+            self.commands.push(Command::Retire { sequence: sequence.id, start: Position::at(span.positions.start) });
+        }
+        if !samples.is_empty() {
+            sequence.windows_in_flight -= usize::from(span.kind == SpanKind::Window);
+            let mut emit = |event| self.events.push((span.job, event));
+            let overturned = sequence.commit(samples, &mut self.speculator, &mut emit);
+            sequence.hints.mtp_drafts = drafts.into();
+            if !sequence.finished && (overturned || kept < span.positions.len()) {
+                self.cancels.extend((sequence.windows_in_flight > 0).then_some((sequence.id, sequence.epoch)));
+                self.commands.push(sequence.trim());
+            }
+        }
+        if self.settings.prefix_cache {
+            // The newest token is committed, but its slot is either empty or holds a rejected draft.
+            let computed = (span.positions.start + kept).min(sequence.tokens.len());
+            self.pages.publish(&mut sequence.pages, &sequence.tokens[..computed]);
+        }
+        if sequence.finished {
+            self.release(span.job);
+        }
+        Ok(())
+    }
+
+    /// Takes a running sequence off the stages and frees its pages.
+    fn release(&mut self, id: JobId) -> Option<Sequence> {
+        let mut sequence = self.running.remove(&id)?;
+        self.cancels.extend((sequence.windows_in_flight > 0).then_some((sequence.id, sequence.epoch)));
+        self.commands.push(Command::Release { sequence: sequence.id });
+        self.pages.release(std::mem::take(&mut sequence.pages));
+        Some(sequence)
+    }
+
+    fn new_sequence_id(&mut self) -> SequenceId {
+        self.sequences_started += 1;
+        SequenceId(self.sequences_started)
+    }
+}

@@ -1,0 +1,173 @@
+//! One job's tokens, and how far the stages have got with them.
+
+use std::collections::VecDeque;
+
+use baton_wire::{Command, Epoch, Position, Scored, SequenceId, Span, SpanKind, Token};
+
+use super::pages::PageTable;
+use super::speculation::{Hints, Speculator};
+use super::{Event, Finish, Job};
+
+pub struct Sequence {
+    pub job: Job,
+    /// The prompt and the committed answer. Everything on the stages can be rebuilt from these.
+    pub tokens: Vec<Token>,
+    pub hints: Hints,
+    pub finished: bool,
+    /// What `Started` will carry, until it is sent.
+    opening: Option<Opening>,
+
+    // The rest describes the current run on the stages.
+    pub id: SequenceId,
+    pub epoch: Epoch,
+    pub pages: PageTable,
+    /// How many tokens have been sent as prefill or found in the cache, until the run's first sample arrives.
+    pub prefilled: Option<usize>,
+    /// The drafts in flight, which follow `tokens`.
+    pub ahead: VecDeque<Token>,
+    pub windows_in_flight: usize,
+}
+
+#[derive(Default)]
+struct Opening {
+    cached_tokens: Option<usize>,
+    prompt_scores: Vec<Scored>,
+}
+
+impl Sequence {
+    /// Its tokens are filled in when it first runs, so that a queue of choices shares one prompt.
+    pub fn new(job: Job) -> Self {
+        Self {
+            job,
+            tokens: Vec::new(),
+            hints: Hints::default(),
+            finished: false,
+            opening: Some(Opening::default()),
+            id: SequenceId::default(),
+            epoch: Epoch::default(),
+            pages: PageTable::default(),
+            prefilled: None,
+            ahead: VecDeque::new(),
+            windows_in_flight: 0,
+        }
+    }
+
+    pub fn known_tokens(&self) -> &[Token] {
+        if self.tokens.is_empty() { &self.job.prompt } else { &self.tokens }
+    }
+
+    /// The tokens that may come from the prefix cache: not the last, whose logits are needed, nor any to be scored.
+    pub fn cacheable_tokens(&self) -> &[Token] {
+        let known = self.known_tokens();
+        if self.needs_scores() { &[] } else { &known[..known.len() - 1] }
+    }
+
+    /// Begins a run whose first `cached` tokens are already in `pages`.
+    pub fn start(&mut self, id: SequenceId, pages: PageTable, cached: usize) {
+        if self.tokens.is_empty() {
+            self.tokens = self.job.prompt.to_vec();
+        }
+        if let Some(opening) = &mut self.opening {
+            opening.cached_tokens.get_or_insert(cached);
+        }
+        (self.id, self.epoch, self.pages, self.prefilled) = (id, Epoch::default(), pages, Some(cached));
+        self.ahead.clear();
+        self.windows_in_flight = 0;
+    }
+
+    pub fn unsent_prefill(&self) -> usize {
+        self.prefilled.map_or(0, |sent| self.tokens.len() - sent)
+    }
+
+    pub fn is_decoding(&self) -> bool {
+        self.prefilled.is_none()
+    }
+
+    /// How many more tokens the answer may have.
+    pub fn room(&self) -> usize {
+        self.job.prompt.len() + self.job.max_tokens - self.tokens.len()
+    }
+
+    /// The next chunk of prefill, of at most `limit` tokens.
+    pub fn chunk(&mut self, limit: usize, draft_depth: u8) -> Span {
+        let start = self.tokens.len() - self.unsent_prefill();
+        let end = self.tokens.len().min(start + limit);
+        self.prefilled = Some(end);
+        let kind = SpanKind::Prefill { next: self.tokens.get(end).copied(), score: self.needs_scores() };
+        self.span(start, self.tokens[start..end].to_vec(), kind, draft_depth)
+    }
+
+    /// Where the next window starts: at the last committed token, or after the windows in flight.
+    pub fn window_start(&self) -> usize {
+        self.tokens.len() + self.ahead.len() - usize::from(self.windows_in_flight == 0)
+    }
+
+    pub fn window(&mut self, drafts: Vec<Token>, draft_depth: u8) -> Span {
+        let start = self.window_start();
+        self.ahead.extend(&drafts);
+        self.windows_in_flight += 1;
+        let committed = self.tokens.get(start).copied();
+        self.span(start, committed.into_iter().chain(drafts).collect(), SpanKind::Window, draft_depth)
+    }
+
+    /// Takes the scores of a chunk that began at `start`. A run after pre-emption repeats those of the one before.
+    pub fn add_prompt_scores(&mut self, start: usize, scores: Vec<Scored>) {
+        if let Some(opening) = &mut self.opening {
+            opening.prompt_scores.truncate(start);
+            opening.prompt_scores.extend(scores);
+        }
+    }
+
+    /// Appends samples until the answer ends. Returns whether one of them overturned a draft.
+    pub fn commit(&mut self, samples: Vec<Scored>, speculator: &mut Speculator, emit: &mut impl FnMut(Event)) -> bool {
+        self.prefilled = None;
+        if let Some(Opening { cached_tokens, prompt_scores }) = self.opening.take() {
+            emit(Event::Started { cached_tokens: cached_tokens.unwrap_or(0), prompt_scores });
+        }
+        let (mut overturned, mut stopped) = (false, false);
+        for scored in samples.into_iter().take(self.room()) {
+            let token = scored.token;
+            speculator.observe_token(&mut self.hints, &self.tokens, token);
+            self.tokens.push(token);
+            let drafted = self.ahead.pop_front_if(|draft| *draft == token).is_some();
+            let rejected = if drafted { 0 } else { std::mem::take(&mut self.ahead).len() };
+            overturned |= rejected > 0;
+            emit(Event::Token { scored, drafted, rejected });
+            stopped = self.job.stop_tokens.contains(&token);
+            if stopped {
+                break;
+            }
+        }
+        self.finished = stopped || self.room() == 0;
+        if self.finished {
+            emit(Event::Finished(if stopped { Finish::Stop } else { Finish::Length }));
+        }
+        overturned
+    }
+
+    /// Gives up the windows in flight. The command cuts the stages back to just before the newest token.
+    pub fn trim(&mut self) -> Command {
+        self.epoch.0 += 1;
+        self.ahead.clear();
+        self.windows_in_flight = 0;
+        Command::Trim { sequence: self.id, length: Position::at(self.tokens.len() - 1), epoch: self.epoch }
+    }
+
+    fn needs_scores(&self) -> bool {
+        self.job.score_prompt && self.opening.is_some()
+    }
+
+    fn span(&self, start: usize, tokens: Vec<Token>, kind: SpanKind, draft_depth: u8) -> Span {
+        Span {
+            sequence: self.id,
+            epoch: self.epoch,
+            start: Position::at(start),
+            tokens,
+            pages: self.pages.ids().to_vec(),
+            kind,
+            sampling: self.job.sampling,
+            draft_depth,
+            void: false,
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! What this machine offers: cores, memory and the cluster key in its environment.
+
+use anyhow::{Context, Result};
+use baton_wire::ClusterKey;
+use sysinfo::System;
+
+pub const KEY_VARIABLE: &str = "BATON_CLUSTER_KEY";
+
+pub fn cluster_key() -> Result<ClusterKey> {
+    let secret = std::env::var(KEY_VARIABLE).ok().with_context(|| {
+        format!("{KEY_VARIABLE} is not set; make a key with `openssl rand -hex 32` and give every stage and the coordinator the same one")
+    })?;
+    ClusterKey::new(&secret).context(KEY_VARIABLE)
+}
+
+/// Physical cores that this process may use. A second thread on a core only competes for its vector units.
+pub fn cores() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    System::physical_core_count().map_or(allowed, |physical| physical.clamp(1, allowed))
+}
+
+pub fn available_memory() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    let in_container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    system.available_memory().min(in_container)
+}
+
+/// Reads sizes such as `24GiB`, `1.5GB` and `4096`.
+pub fn parse_bytes(text: &str) -> Result<u64, String> {
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    let unit = unit.to_lowercase();
+    let power =
+        ["b", "kb", "mb", "gb", "tb"].iter().position(|name| unit.is_empty() || *name == unit.replacen("ib", "b", 1));
+    match (number.trim().parse::<f64>(), power) {
+        (Ok(number), Some(power)) if number > 0.0 => {
+            Ok((number * if unit.contains('i') { 1024f64 } else { 1000f64 }.powi(power as i32)) as u64)
+        }
+        _ => Err("expected a size such as 24GiB or 500MB".into()),
+    }
+}
+
+/// Reads a whole number from 1 to `MOST`.
+pub fn parse_count<const MOST: usize>(text: &str) -> Result<usize, String> {
+    text.parse()
+        .ok()
+        .filter(|count| (1..=MOST).contains(count))
+        .ok_or(format!("expected a whole number from 1 to {MOST}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_have_decimal_and_binary_units() {
+        assert_eq!(["24GiB", "1.5 GB", "4096", "2kib"].map(parse_bytes), [24 << 30, 1_500_000_000, 4096, 2048].map(Ok));
+        assert!(["", "GiB", "-1GB", "3 apples", "inf"].map(parse_bytes).iter().all(Result::is_err));
+    }
+}

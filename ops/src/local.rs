@@ -1,0 +1,64 @@
+//! Stage processes on this machine, which live no longer than the coordinator that started them.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, ChildStdin, Command};
+
+use crate::host::KEY_VARIABLE;
+
+const RESTART_DELAY: Duration = Duration::from_millis(500);
+
+pub struct Recipe {
+    pub secret: String,
+    pub threads: usize,
+    pub memory_bytes: u64,
+}
+
+pub struct LocalStage {
+    pub address: String,
+    recipe: Recipe,
+    child: Child,
+    /// The stage exits when this closes.
+    _lifeline: Option<ChildStdin>,
+}
+
+impl LocalStage {
+    pub async fn start(recipe: Recipe) -> Result<Self> {
+        Self::start_at("127.0.0.1:0", recipe).await
+    }
+
+    async fn start_at(address: &str, recipe: Recipe) -> Result<Self> {
+        let mut child = Command::new(std::env::current_exe()?)
+            .args(["stage", "--supervised", "--listen", address])
+            .args(["--threads", &recipe.threads.to_string(), "--memory", &recipe.memory_bytes.max(1).to_string()])
+            .env(KEY_VARIABLE, &recipe.secret)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            // Ctrl-C is for the coordinator alone, which would otherwise take it for the loss of a stage.
+            .process_group(0)
+            .kill_on_drop(true)
+            .spawn()
+            .context("cannot start a stage process")?;
+        let mut lines = BufReader::new(child.stdout.take().context("a stage process has no output")?).lines();
+        let address = lines.next_line().await?.context("a stage process ended as it started")?;
+        Ok(Self { address, recipe, _lifeline: child.stdin.take(), child })
+    }
+
+    /// Starts the process again whenever it ends, unless `has_served` says that the pipeline never got going.
+    pub async fn keep_running(mut self, has_served: impl Fn() -> bool) -> Result<()> {
+        loop {
+            let status = self.child.wait().await?;
+            let ended = format!("the stage process at {} ended ({status})", self.address);
+            anyhow::ensure!(
+                has_served(),
+                "{ended} before it was ready; if it ran out of memory, try --quantization q8_0"
+            );
+            tracing::warn!("{ended}; starting it again");
+            tokio::time::sleep(RESTART_DELAY).await;
+            self = Self::start_at(&self.address, self.recipe).await?;
+        }
+    }
+}

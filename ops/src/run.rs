@@ -1,0 +1,120 @@
+//! `baton run`.
+
+use std::io::{ErrorKind, IsTerminal, Write};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use baton_coordinator::{Engine, Prompt, Request};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+
+use crate::pipeline::{EngineArgs, Load, describe_split};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Hugging Face id or a folder
+    model: String,
+    /// Without one, chat at the terminal, or read the prompt from a pipe
+    prompt: Option<String>,
+    #[command(flatten)]
+    sampling: Sampling,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+#[derive(clap::Args)]
+struct Sampling {
+    /// 0 always takes the likeliest token
+    #[arg(long, default_value_t = 0.3)]
+    temperature: f32,
+    /// Makes the answer repeatable
+    #[arg(long)]
+    seed: Option<u64>,
+    /// The longest answer [default: the rest of the context]
+    #[arg(long, value_name = "TOKENS")]
+    max_tokens: Option<usize>,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let Args { model, prompt, sampling, engine } = args;
+    let outcome = engine.run(&model, Load::OneStream, async |engine| {
+        engine.readiness(true).await;
+        let prompt = match prompt {
+            Some(prompt) => prompt,
+            None if std::io::stdin().is_terminal() => return chat(&engine, &sampling).await,
+            None => {
+                let mut prompt = String::new();
+                tokio::io::stdin().read_to_string(&mut prompt).await.context("cannot read the prompt")?;
+                prompt
+            }
+        };
+        answer(&engine, &sampling, &[turn("user", &prompt)]).await.map(drop)
+    });
+    match outcome {
+        // The reader has seen enough, as with `| head`.
+        Err(error)
+            if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+fn turn(role: &str, content: &str) -> Value {
+    json!({"role": role, "content": content})
+}
+
+async fn chat(engine: &Engine, sampling: &Sampling) -> Result<()> {
+    eprintln!("Type a message. /clear starts afresh, and Ctrl-D leaves.");
+    let (mut lines, mut messages) = (BufReader::new(tokio::io::stdin()).lines(), Vec::new());
+    loop {
+        eprint!("> ");
+        match lines.next_line().await?.as_deref().map(str::trim) {
+            None => return Ok(()),
+            Some("") => {}
+            Some("/clear") => messages.clear(),
+            Some(line) => {
+                messages.push(turn("user", line));
+                match answer(engine, sampling, &messages).await {
+                    Ok(reply) => messages.push(turn("assistant", &reply)),
+                    Err(error) => {
+                        messages.pop();
+                        eprintln!("error: {error:#}");
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Streams the reply to standard output, and a line about it to standard error.
+async fn answer(engine: &Engine, sampling: &Sampling, messages: &[Value]) -> Result<String> {
+    let &Sampling { temperature, seed, max_tokens } = sampling;
+    // A base model has no template, and simply continues the text.
+    let prompt = match messages.last().and_then(|message| message["content"].as_str()) {
+        Some(text) if !engine.can_chat() => Prompt::Text(text.into()),
+        _ => Prompt::Chat { messages: messages.to_vec(), variables: Default::default() },
+    };
+    let request = Request { temperature, seed, max_tokens, ..Request::new(vec![prompt]) };
+    let mut answer = engine.submit(request).await?.pop().context("the engine gave no answer")?;
+    let (mut reply, mut first, mut out) = (String::new(), None, std::io::stdout());
+    while let Some(piece) = answer.next().await.transpose()? {
+        first.get_or_insert((Instant::now(), answer.usage().completion_tokens));
+        write!(out, "{}", piece.text).and_then(|()| out.flush())?;
+        reply += &piece.text;
+    }
+    writeln!(out)?;
+
+    let usage = answer.usage();
+    let rate =
+        first.map_or(0.0, |(start, before)| (usage.completion_tokens - before) as f64 / start.elapsed().as_secs_f64());
+    eprintln!(
+        "[{}; {} tokens at {rate:.1} tokens/s; {} of {} drafts accepted]",
+        describe_split(engine),
+        usage.completion_tokens,
+        usage.accepted_drafts,
+        usage.accepted_drafts + usage.rejected_drafts,
+    );
+    Ok(reply)
+}

@@ -1,0 +1,58 @@
+//! `baton serve`.
+
+use std::net::TcpListener;
+
+use anyhow::{Result, anyhow};
+use baton_coordinator::http::{self, Api};
+
+use crate::pipeline::{EngineArgs, Load, describe_split};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Hugging Face id or a folder
+    model: String,
+    /// The address to serve HTTP on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// Its port; 0 picks a free one
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+    /// What clients call the model [default: MODEL]
+    #[arg(long, value_name = "NAME")]
+    served_model_name: Option<String>,
+    /// Require this bearer token on the routes under /v1
+    #[arg(long, value_name = "KEY", env = "BATON_API_KEY", hide_env_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
+    #[command(flatten)]
+    engine: EngineArgs,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let Args { model, host, port, served_model_name, api_key, engine } = args;
+    // First, so that a port in use doesn't come to light only after a long download.
+    let listener = TcpListener::bind((host.as_str(), port))
+        .map_err(|error| anyhow!("cannot listen on {host}:{port}: {error}; choose another --port or --host"))?;
+    listener.set_nonblocking(true)?;
+    let url = format!("http://{}", listener.local_addr()?);
+    engine.run(&model, Load::ManyStreams, async |engine| {
+        let api = Api {
+            engine: engine.clone(),
+            name: served_model_name.unwrap_or(model.clone()),
+            root: model.clone(),
+            key: api_key,
+        };
+        tracing::info!("listening on {url}");
+        tokio::spawn(async move {
+            loop {
+                engine.readiness(true).await;
+                tracing::info!(
+                    "ready: {}, context of {} tokens",
+                    describe_split(&engine),
+                    engine.status().max_model_len
+                );
+                engine.readiness(false).await;
+            }
+        });
+        Ok(tokio::spawn(http::serve(listener.try_into()?, api)).await??)
+    })
+}
