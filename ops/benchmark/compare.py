@@ -1,0 +1,192 @@
+"""Runs the benchmark's rows against Baton and llama.cpp in turn, and prints the medians and their ratios as Markdown.
+
+    python3 ops/benchmark/compare.py PEER_BINARIES GGUF_FOLDER [--rows A1 B2 M]
+
+docs/performance.md says how to prepare the two folders. Nothing else should be running. Linux only.
+"""
+
+import argparse
+import json
+import mmap
+import re
+import subprocess
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+from servers import HERE, LARGE, SMALL, Programs, Server, Setup, running
+
+Report = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    figure: str
+    flags: tuple[object, ...] = ()
+
+
+DECODE = Work("decode", "decode_tokens_per_s")
+PREFILL = Work("prefill", "prefill_tokens_per_s", ("--prompt-tokens", 512, "--max-tokens", 1))
+STREAMS = Work("8 streams", "throughput_tokens_per_s", ("--streams", 8))
+LONG = Work("decode after 4,096 tokens", DECODE.figure, ("--prompt-tokens", 4096))
+CHAT = Work("chat prompts", DECODE.figure, ("--prompts", HERE / "chat-prompts.json"))
+COPY = Work("copy prompts", DECODE.figure, ("--prompts", HERE / "copy-prompts.json"))
+CHAT_STREAMS = Work("chat prompts, 8 streams", STREAMS.figure, (*CHAT.flags, "--streams", 8))
+CROWD = Work("256 clients", STREAMS.figure, ("--streams", 256, "--max-tokens", 16))
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    setup: Setup
+    work: Work
+    # The ratio to aim for: over the peer, or over Baton without speculation where the set-up speculates.
+    target: float
+    # Another set-up of Baton to compare with: its description, itself, and the ratio to aim for.
+    also: tuple[str, Setup, float] | None = None
+
+    def rivals(self) -> list[tuple[str, Setup, float]]:
+        if self.setup.speculate == "off":
+            first = ("llama.cpp", replace(self.setup, peer=True), self.target)
+        else:
+            first = ("Baton, no speculation", replace(self.setup, speculate="off"), self.target)
+        return [first, self.also] if self.also else [first]
+
+
+ONE, TWO, FAR = Setup(threads=2), Setup(hosts=2), Setup(hosts=2, delay_ms=10)
+FOUR = Setup(hosts=4, delay_ms=10)
+ROWS = [
+    Row("A1", ONE, DECODE, 1.25),
+    Row("A2", ONE, PREFILL, 1.5),
+    Row("A3", ONE, STREAMS, 1.6),
+    Row("A4", replace(ONE, model=LARGE), DECODE, 1.25),
+    Row("A5", replace(ONE, weights="bf16"), DECODE, 1.25),
+    Row("A6", ONE, LONG, 1.25),
+    Row("B1", TWO, DECODE, 1.5, ("Baton, 1 host", Setup(), 0.95)),
+    Row("B2", TWO, PREFILL, 2.5),
+    Row("B3", TWO, STREAMS, 3, ("Baton, 1 host", Setup(), 1.6)),
+    Row("C1", FAR, DECODE, 1.6),
+    Row("C2", FAR, STREAMS, 7),
+    Row("C3", FOUR, DECODE, 1.8),
+    Row("C4", FAR, PREFILL, 2.5, ("Baton, no delay", TWO, 0.85)),
+    Row("S1", replace(FOUR, model=SMALL, speculate="mtp"), CHAT, 1.5),
+    Row("S2", replace(FOUR, model=SMALL, speculate="auto"), COPY, 3),
+    Row("S3", replace(TWO, model=SMALL, speculate="auto"), CHAT, 0.97),
+    Row("S3", replace(TWO, model=SMALL, speculate="auto"), CHAT_STREAMS, 0.97),
+]
+
+
+def bench(programs: Programs, server: Server, work: Work, seed: int) -> Report:
+    command = [programs.baton, "bench", server.url, "--json", "--rounds", 1, "--seed", seed, *work.flags]
+    report: Report = json.loads(subprocess.check_output([str(word) for word in command]))
+    return report
+
+
+def describe(setup: Setup) -> str:
+    parts = [setup.model.size, setup.weights, f"{setup.hosts} hosts" if setup.hosts > 1 else f"{setup.threads} threads"]
+    parts += [f"{setup.delay_ms} ms links"] * bool(setup.delay_ms) + [setup.speculate] * (setup.speculate != "off")
+    return ", ".join(parts)
+
+
+def run_row(programs: Programs, row: Row, rounds: int) -> None:
+    """The servers take turns within each round, on the same prompts, so that a slow spell hits them all."""
+    setups = [row.setup, *(setup for _, setup, _ in row.rivals())]
+    reports: list[list[Report]] = [[] for _ in setups]
+    bandwidths = []
+    with ExitStack() as stack:
+        servers = [stack.enter_context(running(programs, setup)) for setup in setups]
+        for server in servers:
+            bench(programs, server, replace(DECODE, flags=("--streams", 8, "--max-tokens", 4)), 0)
+        for seed in range(1, rounds + 1):
+            for server, its_reports in zip(servers, reports, strict=True):
+                its_reports.append(bench(programs, server, row.work, seed))
+            if row.name == "A1":
+                bandwidths.append(memory_bandwidth(row.setup.threads))
+
+    ours, *theirs = (median(report[row.work.figure] for report in each) for each in reports)
+    lines = [(name, rate, target) for (name, _, target), rate in zip(row.rivals(), theirs, strict=True)]
+    if bandwidths:
+        limit = median(bandwidths) / row.setup.weight_bytes(0, row.setup.model.layers)
+        lines.append((f"memory, at {median(bandwidths) / 1e9:.0f} GB/s", limit, 0.8))
+    work = row.work.name
+    if row.setup.speculate != "off":
+        work += f"; {median(report['tokens_per_verification'] for report in reports[0]):.2f} tokens per verification"
+    lead = f"{row.name} | {describe(row.setup)} | {work} | {ours:.1f}"
+    for name, rate, target in lines:
+        verdict = "" if ours / rate >= target else ", missed"
+        print(f"| {lead} | {name} | {rate:.1f} | {ours / rate:.2f} | {target}{verdict} |", flush=True)
+        lead = " | | | "
+
+
+def read_rate(start: float) -> float:
+    """Bytes per second at which this process scans a buffer far larger than any cache, for a second from `start`."""
+    with mmap.mmap(-1, 512 << 20, flags=mmap.MAP_PRIVATE) as buffer:
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        buffer[::4096] = b"\1" * (len(buffer) // 4096)
+        time.sleep(max(0, start - time.monotonic()))
+        begun, scans = time.monotonic(), 0
+        while time.monotonic() < begun + 1:
+            buffer.find(b"\2")
+            scans += 1
+        return scans * len(buffer) / (time.monotonic() - begun)
+
+
+def memory_bandwidth(threads: int) -> float:
+    with ProcessPoolExecutor(threads) as pool:
+        return sum(pool.map(read_rate, [time.monotonic() + 1.5] * threads))
+
+
+def peak_megabytes(pid: int) -> float:
+    peak = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(peak[0]) * 1024 / 1e6
+
+
+def run_memory(programs: Programs) -> None:
+    """Peaks since each process started, with a KV cache small enough for the clients to fill."""
+    print("\n| Set-up | Process | Peak resident MB | Limit |\n| --- | --- | --- | --- |")
+    for setup in (TWO, replace(TWO, weights="bf16"), replace(ONE, model=LARGE)):
+        setup = replace(setup, kv_tokens=4096)
+        with running(programs, setup) as server:
+            bench(programs, server, CROWD, 1)
+            limits = [("coordinator", server.processes[-1].pid, 200.0)]
+            for stage in server.get("/cluster")["stages"]:
+                first, end = stage["layers"]
+                kv_bytes = setup.kv_tokens * (end - first) * setup.model.layer_kv_bytes
+                limit = (1.15 * setup.weight_bytes(first, end) + kv_bytes) / 1e6 + 100
+                limits.append((f"layers {first}-{end - 1}", stage["pid"], limit))
+            for name, pid, limit in limits:
+                peak = peak_megabytes(pid)
+                verdict = "" if peak <= limit else ", missed"
+                print(f"| {describe(setup)} | {name} | {peak:.0f} | {limit:.0f}{verdict} |", flush=True)
+
+
+def main() -> None:
+    names = [*dict.fromkeys(row.name for row in ROWS), "M"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("peer", type=Path, help="the folder with llama-server and rpc-server")
+    parser.add_argument("gguf", type=Path, help="the folder with 360M-q8_0.gguf, 360M-bf16.gguf and 1.7B-q8_0.gguf")
+    parser.add_argument("--baton", type=Path, default=HERE.parents[1] / "target/release/baton")
+    parser.add_argument("--rows", nargs="+", choices=names, default=names, help="M is the memory check")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    programs = Programs(args.baton.resolve(), args.peer.resolve(), args.gguf.resolve())
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    for program in (programs.baton, programs.peer / "llama-server", programs.peer / "rpc-server"):
+        if not program.exists():
+            parser.error(f"{program} is missing; build it first")
+
+    print("| Row | Set-up | Work | Baton, tokens/s | Against | Its tokens/s | Ratio | Target |\n" + "| --- " * 8 + "|")
+    for row in ROWS:
+        if row.name in args.rows:
+            run_row(programs, row, args.rounds)
+    if "M" in args.rows:
+        run_memory(programs)
+
+
+if __name__ == "__main__":
+    main()

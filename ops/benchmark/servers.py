@@ -1,0 +1,146 @@
+"""Starts Baton or llama.cpp on loopback in a given set-up, and stops what it started."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+MTP_HEAD = HERE.parent / "heads/smollm2-135m-instruct.safetensors"
+KV_TOKENS = 8192
+START_TIMEOUT_S = 1800
+
+
+@dataclass(frozen=True)
+class Model:
+    size: str
+    layers: int
+    layer_weights: int
+    table_weights: int
+    layer_kv_bytes: int
+
+
+SMALL = Model("135M", 30, 3_538_944, 28_311_552, 768)
+MEDIUM = Model("360M", 32, 9_830_400, 47_185_920, 1280)
+LARGE = Model("1.7B", 24, 67_108_864, 100_663_296, 8192)
+
+
+@dataclass(frozen=True)
+class Setup:
+    hosts: int = 1
+    threads: int = 1
+    delay_ms: int = 0
+    model: Model = MEDIUM
+    weights: str = "q8_0"
+    speculate: str = "off"
+    peer: bool = False
+    kv_tokens: int = KV_TOKENS
+
+    def weight_bytes(self, first: int, end: int) -> float:
+        """These models tie their LM head to the embedding, which the first and the last stage each hold."""
+        table = self.model.table_weights if first == 0 or end == self.model.layers else 0
+        return ((end - first) * self.model.layer_weights + table) * (34 / 32 if self.weights == "q8_0" else 2)
+
+
+@dataclass(frozen=True)
+class Programs:
+    baton: Path
+    peer: Path
+    gguf: Path
+
+
+@dataclass
+class Server:
+    stack: ExitStack
+    port: int = field(default_factory=lambda: free_port(socket.SOCK_STREAM))
+    key: str = field(default_factory=secrets.token_hex)
+    processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.log = self.stack.enter_context(tempfile.TemporaryFile())
+
+    def spawn(self, *command: object) -> None:
+        environment = {**os.environ, "BATON_CLUSTER_KEY": self.key}
+        process = subprocess.Popen([str(word) for word in command], stdout=self.log, stderr=self.log, env=environment)
+        self.stack.callback(process.wait)
+        self.stack.callback(process.kill)
+        self.processes.append(process)
+
+    def behind_link(self, kind: socket.SocketKind, port: int, delay_ms: int) -> str:
+        if delay_ms:
+            target, port = port, free_port(kind)
+            protocol = "udp" if kind == socket.SOCK_DGRAM else "tcp"
+            self.spawn(sys.executable, HERE / "delay_relay.py", protocol, port, target, delay_ms)
+        return f"127.0.0.1:{port}"
+
+    def get(self, path: str) -> Any:
+        with urllib.request.urlopen(self.url + path, timeout=10) as reply:
+            return json.load(reply)
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while time.monotonic() < deadline and all(process.poll() is None for process in self.processes):
+            try:
+                self.get("/health")
+            except OSError:
+                time.sleep(0.2)
+            else:
+                return
+        self.log.seek(0)
+        sys.exit(f"a server did not start:\n{self.log.read()[-2000:].decode(errors='replace')}")
+
+
+def free_port(kind: socket.SocketKind) -> int:
+    with socket.socket(socket.AF_INET, kind) as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def start_baton(server: Server, programs: Programs, setup: Setup) -> None:
+    flags: list[object] = ["--port", server.port, "--speculate", setup.speculate, "--no-prefix-cache"]
+    flags += ["--quantization", "q8_0" if setup.weights == "q8_0" else "none", "--kv-cache-tokens", setup.kv_tokens]
+    if setup.speculate != "off":
+        flags += ["--mtp-head", MTP_HEAD]
+    for host in range(setup.hosts):
+        port = free_port(socket.SOCK_DGRAM)
+        server.spawn(programs.baton, "stage", "--listen", f"127.0.0.1:{port}", "--threads", setup.threads)
+        # The coordinator shares the first host.
+        flags += ["--stage", server.behind_link(socket.SOCK_DGRAM, port, setup.delay_ms if host else 0)]
+    server.spawn(programs.baton, "serve", f"HuggingFaceTB/SmolLM2-{setup.model.size}-Instruct", *flags)
+
+
+def start_peer(server: Server, programs: Programs, setup: Setup) -> None:
+    flags: list[object] = ["--host", "127.0.0.1", "--port", server.port, "--threads", setup.threads]
+    flags += ["--model", programs.gguf / f"{setup.model.size}-{setup.weights}.gguf"]
+    flags += ["--parallel", 8, "--ctx-size", 8 * 4352, "--no-cache-prompt", "--cache-ram", 0, "--flash-attn", "on"]
+    remotes = []
+    for _ in range(setup.hosts - 1):
+        port = free_port(socket.SOCK_STREAM)
+        server.spawn(programs.peer / "rpc-server", "--host", "127.0.0.1", "--port", port, "--threads", setup.threads)
+        remotes.append(server.behind_link(socket.SOCK_STREAM, port, setup.delay_ms))
+    if remotes:
+        time.sleep(1)  # llama-server gives up on a worker that isn't listening yet.
+        remote_layers = setup.model.layers * len(remotes) // setup.hosts
+        flags += ["--rpc", ",".join(remotes), "--n-gpu-layers", remote_layers + 1, "--fit", "off"]
+    flags += os.environ.get("PEER_FLAGS", "").split()
+    server.spawn(programs.peer / "llama-server", *flags)
+
+
+@contextmanager
+def running(programs: Programs, setup: Setup) -> Iterator[Server]:
+    with ExitStack() as stack:
+        server = Server(stack)
+        (start_peer if setup.peer else start_baton)(server, programs, setup)
+        server.wait_until_ready()
+        yield server
