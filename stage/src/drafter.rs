@@ -22,7 +22,7 @@ pub struct Drafter<B: Backend> {
     /// The rows of the LM head for `vocab`.
     head: B::Matrix,
     vocab: Vec<u32>,
-    picker: Picker<B>,
+    pub picker: Picker<B>,
     /// For each page, the trunk's hidden state at the last of its positions that stands.
     page_hidden: B::Rows,
     kv_pages: usize,

@@ -198,3 +198,6 @@ fn drop_void_rows(activations: &mut Vec<f32>, spans: &[Span], carried: &[usize],
 fn micros_since(start: Instant) -> u32 {
     start.elapsed().as_micros().try_into().unwrap_or(u32::MAX)
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,116 @@
+//! The executor on its own: the bundled MTP head against its reference, and steps that break the protocol.
+
+use std::path::{Path, PathBuf};
+
+use baton_kernels::cpu::{Cpu, Isa};
+use baton_wire::{Command, Epoch, PageId, Position, Sampling, SequenceId, Token};
+
+use super::*;
+
+const SAMPLE: SpanKind = SpanKind::Prefill { next: None, score: false };
+
+fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+fn load(model: &str, layers: Range<u32>, head: Option<&str>) -> Executor<Cpu> {
+    let files = ModelFiles::find(model).unwrap();
+    let (model, config) = (files.source().clone(), files.text("config.json").unwrap());
+    let assignment = Assignment {
+        model,
+        config,
+        layers,
+        quantization: Quantization::None,
+        kv_pages: 32,
+        max_step_tokens: 128,
+        next: None,
+    };
+    let head = head.map(|head| TensorFile::open(&in_repository(head)).unwrap());
+    Executor::load(Cpu::new(2, Isa::available().pop().unwrap()), &assignment, head, Ledger::default()).unwrap()
+}
+
+fn span(start: usize, tokens: &[Token], kind: SpanKind, draft_depth: u8) -> Span {
+    Span {
+        sequence: SequenceId(1),
+        epoch: Epoch(0),
+        start: Position::at(start),
+        tokens: tokens.to_vec(),
+        pages: (0..16).map(PageId).collect(),
+        kind,
+        sampling: Sampling::GREEDY,
+        draft_depth,
+        void: false,
+    }
+}
+
+/// Runs `spans` as a new sequence. Returns the last one's final sample, its drafts and the last draft's logits.
+fn draft(executor: &mut Executor<Cpu>, spans: &[Span]) -> (Option<Token>, Vec<Token>, Vec<f32>) {
+    let (mut commands, mut last) = (vec![Command::Release { sequence: SequenceId(1) }], None);
+    for span in spans {
+        let step = Step { commands: std::mem::take(&mut commands), spans: vec![span.clone()], ..Step::default() };
+        last = Some(executor.run(step, Instant::now()).unwrap());
+    }
+    let Some(Output::Verdict(mut verdict)) = last else { panic!("no verdict") };
+    let Some(Outcome::Done { samples, drafts, .. }) = verdict.outcomes.pop() else { panic!("no outcome") };
+    let logits = executor.backend.download(&executor.drafter.as_ref().unwrap().picker.logits);
+    (samples.last().map(|sample| sample.token), drafts, logits)
+}
+
+#[test]
+fn drafts_match_the_reference_however_the_context_arrived() {
+    let head = Some("ops/heads/smollm2-135m-instruct.safetensors");
+    let executor = &mut load("HuggingFaceTB/SmolLM2-135M-Instruct", 0..30, head);
+    let reference = std::fs::read(in_repository("tests/fixtures/smollm2/drafts.json")).unwrap();
+    let cases: Vec<serde_json::Value> = serde_json::from_slice(&reference).unwrap();
+    assert_eq!(cases.len(), 8);
+    for case in cases {
+        let ids = |name: &str| {
+            case[name].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect::<Vec<_>>()
+        };
+        let (mut context, want) = (ids("committed_ids"), ids("draft_ids"));
+        let (last, end) = (context.pop(), context.len());
+        let mut whole = Default::default();
+        for depth in 1..=3 {
+            whole = draft(executor, &[span(0, &context, SAMPLE, depth as u8)]);
+            assert_eq!((whole.0, &whole.1[..]), (last, &want[..depth]));
+            let (got, want) =
+                (whole.2.iter().copied().fold(f32::MIN, f32::max), case["draft_logits"][depth - 1].as_f64().unwrap());
+            assert!((f64::from(got) - want).abs() < 0.03, "draft {depth} has logit {got}, not {want}");
+        }
+
+        // From pages that another sequence computed.
+        assert!(draft(executor, &[span(32, &context[32..], SAMPLE, 3)]) == whole);
+        // In chunks, the first of which has no row of its own.
+        let chunk = |start: usize, end: usize| {
+            span(start, &context[start..end], SpanKind::Prefill { next: Some(context[end]), score: false }, 3)
+        };
+        let chunks = [chunk(0, 1), chunk(1, 21), chunk(21, end - 1)];
+        assert!(draft(executor, &[&chunks[..], &[span(end - 1, &context[end - 1..], SAMPLE, 3)]].concat()) == whole);
+        // By a window whose drafts are rejected.
+        let window = span(end - 1, &[context[end - 1], Token(7), Token(8)], SpanKind::Window, 3);
+        assert!(draft(executor, &[&chunks[..], &[window]].concat()) == whole);
+    }
+}
+
+#[test]
+fn a_step_that_does_not_fit_is_an_error_and_not_a_panic() {
+    let executor = &mut load(in_repository("tests/fixtures/tiny/llama").to_str().unwrap(), 1..5, None);
+    let good = Step { spans: vec![span(0, &[Token(1); 2], SAMPLE, 0)], activations: vec![0.5; 80], ..Step::default() };
+    let faults: [fn(&mut Step); 9] = [
+        |step| step.activations.push(0.0),
+        |step| step.spans[0].tokens[1] = Token(270),
+        |step| step.spans[0].kind = SpanKind::Prefill { next: Some(Token(270)), score: true },
+        |step| step.spans[0].pages[3] = PageId(32),
+        |step| step.spans[0].start = Position(255),
+        |step| step.spans[0].sampling.temperature = f32::NAN,
+        |step| (step.spans[0].tokens, step.activations) = (vec![], vec![]),
+        |step| (step.spans[0].tokens, step.activations) = (vec![Token(1); 129], vec![0.0; 129 * 40]),
+        |step| (step.spans, step.activations) = (vec![step.spans[0].clone(); 2], vec![0.0; 160]),
+    ];
+    for (index, fault) in faults.into_iter().enumerate() {
+        let mut step = good.clone();
+        fault(&mut step);
+        assert!(matches!(executor.run(step, Instant::now()), Err(Error::Protocol(_))), "fault {index}");
+    }
+    assert!(executor.run(good, Instant::now()).is_ok());
+}

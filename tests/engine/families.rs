@@ -1,0 +1,57 @@
+//! Each family against what transformers computed for the same checkpoint.
+
+use baton_coordinator::scheduler::{Event, Job};
+use baton_topology::TensorFile;
+use baton_wire::{Quantization, Sampling, Token};
+
+use crate::harness::{Seen, Setup, fixture, run};
+
+pub const FAMILIES: [&str; 5] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3"];
+pub const VOCAB: usize = 270;
+
+/// The mean and the largest error over every token's log-probability at every position.
+fn errors(family: &str, quantization: Quantization) -> (f64, f64) {
+    let expected: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(fixture(family).join("expected.json")).unwrap()).unwrap();
+    let prompt: Vec<_> =
+        expected["tokens"].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect();
+    let reference = TensorFile::open(&fixture(family).join("logits.safetensors")).unwrap();
+    let reference = reference.tensor("logits", &[prompt.len(), VOCAB]).unwrap();
+
+    let sampling = Sampling { logprobs: Some(VOCAB as u32), ..Sampling::GREEDY };
+    let job = Job { prompt: prompt.into(), max_tokens: 1, sampling, stop_tokens: [].into(), score_prompt: true };
+    let setup = Setup { stages: 2, quantization, ..Setup::plain(fixture(family)) };
+    let events = run(&setup, &[job], &[], 0, &mut Seen::default());
+    let [Event::Started { prompt_scores, .. }, Event::Token { scored, .. }, _] = &events[0][..] else {
+        panic!("{events:?}")
+    };
+
+    let mut errors = Vec::new();
+    for (position, scored) in prompt_scores.iter().chain([scored]).enumerate() {
+        let mut bytes = [0; 4 * VOCAB];
+        reference.read_rows(position, &mut bytes).unwrap();
+        let logits: Vec<_> = bytes.as_chunks().0.iter().map(|bytes| f64::from(f32::from_le_bytes(*bytes))).collect();
+        let total = logits.iter().map(|logit| logit.exp()).sum::<f64>().ln();
+        errors
+            .extend(scored.top.iter().map(|(token, got)| (f64::from(*got) - (logits[token.0 as usize] - total)).abs()));
+    }
+    assert_eq!(errors.len(), reference.rows * VOCAB);
+    (errors.iter().sum::<f64>() / errors.len() as f64, errors.into_iter().fold(0.0, f64::max))
+}
+
+/// What is left is the rounding of keys and values to F16.
+#[test]
+fn logits_match_transformers() {
+    for family in FAMILIES {
+        let (mean, largest) = errors(family, Quantization::None);
+        assert!(mean < 0.002 && largest < 0.03, "{family}: mean {mean}, largest {largest}");
+    }
+}
+
+#[test]
+fn quantised_logits_stay_close() {
+    for family in FAMILIES {
+        let (mean, largest) = errors(family, Quantization::Q8_0);
+        assert!((0.002..0.08).contains(&mean) && largest < 1.0, "{family}: mean {mean}, largest {largest}");
+    }
+}

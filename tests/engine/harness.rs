@@ -1,0 +1,162 @@
+//! A pipeline without a network. One seed decides which stage, verdict or Cancel moves next.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use baton_coordinator::scheduler::{Event, Job, JobId, Scheduler, Settings, Speculate};
+use baton_kernels::cpu::{Cpu, Isa};
+use baton_stage::{Executor, Ledger, Output};
+use baton_topology::{Footprint, ModelConfig, ModelFiles, TensorFile};
+use baton_wire::{
+    Assignment, Epoch, Outcome, Quantization, SequenceId, SpanKind, StageCounts, StageTime, Step, Verdict,
+};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/tiny").join(name)
+}
+
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub model: PathBuf,
+    pub quantization: Quantization,
+    pub stages: usize,
+    pub threads: usize,
+    pub isa: Isa,
+    /// The link time that the scheduler is told of, against a millisecond of compute on each stage.
+    pub link_ms: u64,
+    pub settings: Settings,
+}
+
+impl Setup {
+    /// One stage and one sequence at a time, with nothing clever.
+    pub fn plain(model: PathBuf) -> Self {
+        let settings = Settings {
+            kv_pages: 64,
+            max_sequences: 1,
+            max_step_tokens: 512,
+            prefix_cache: false,
+            speculate: Speculate::Off,
+            mtp_head: false,
+        };
+        Self {
+            model,
+            quantization: Quantization::None,
+            stages: 1,
+            threads: 1,
+            isa: Isa::available().pop().unwrap(),
+            link_ms: 0,
+            settings,
+        }
+    }
+}
+
+/// What happened on the way, so that a test can show that it covered it.
+#[derive(Debug, Default)]
+pub struct Seen {
+    pub preemptions: u64,
+    pub void_windows: usize,
+    pub skipped_early: usize,
+    pub most_steps_in_flight: usize,
+}
+
+struct Stage {
+    executor: Executor<Cpu>,
+    ledger: Ledger,
+    queue: VecDeque<Step>,
+    cancels: VecDeque<(SequenceId, Epoch)>,
+}
+
+fn load(setup: &Setup) -> Vec<Stage> {
+    let files = ModelFiles::find(setup.model.to_str().unwrap()).unwrap();
+    let config = files.text("config.json").unwrap();
+    let split =
+        Footprint::new(&ModelConfig::parse(&config).unwrap(), setup.quantization, None).split(setup.stages).unwrap();
+    let stage = |(index, layers): (usize, std::ops::Range<usize>)| {
+        let assignment = Assignment {
+            model: files.source().clone(),
+            config: config.clone(),
+            layers: layers.start as u32..layers.end as u32,
+            quantization: setup.quantization,
+            kv_pages: setup.settings.kv_pages as u32,
+            max_step_tokens: setup.settings.max_step_tokens as u32,
+            next: None,
+        };
+        let head = (setup.settings.mtp_head && index + 1 == setup.stages)
+            .then(|| TensorFile::open(&setup.model.join("mtp.safetensors")).unwrap());
+        let ledger = Ledger::default();
+        let executor = Executor::load(Cpu::new(setup.threads, setup.isa), &assignment, head, ledger.clone()).unwrap();
+        Stage { executor, ledger, queue: VecDeque::new(), cancels: VecDeque::new() }
+    };
+    split.into_iter().enumerate().map(stage).collect()
+}
+
+/// Each job's events. Those in `aborted` are dropped at a random moment. Panics if anything is left behind.
+pub fn run(setup: &Setup, jobs: &[Job], aborted: &[usize], seed: u64, seen: &mut Seen) -> Vec<Vec<Event>> {
+    let (mut rng, mut stages) = (StdRng::seed_from_u64(seed), load(setup));
+    let mut scheduler = Scheduler::new(setup.settings.clone());
+    let (mut events, mut verdicts) = (vec![Vec::new(); jobs.len()], VecDeque::<Verdict>::new());
+    let (mut unsent, mut doomed) = (jobs.iter().cloned().enumerate(), BTreeMap::new());
+    let mut rows_in_flight = VecDeque::new();
+    for turn in 0.. {
+        assert!(turn < 1_000_000, "no progress with seed {seed}");
+        while let Some(step) = scheduler.next_step() {
+            rows_in_flight.push_back(step.spans.iter().map(|span| span.tokens.len() as u32).sum::<u32>());
+            stages[0].queue.push_back(step);
+        }
+        seen.most_steps_in_flight = seen.most_steps_in_flight.max(rows_in_flight.len());
+        let cancels = scheduler.take_cancels();
+        stages.iter_mut().for_each(|stage| stage.cancels.extend(&cancels));
+        scheduler.take_events().into_iter().for_each(|(id, event)| events[id.0 as usize].push(event));
+        if rows_in_flight.is_empty() && unsent.len() == 0 {
+            break;
+        }
+
+        let index = rng.random_range(0..stages.len());
+        let stage = &mut stages[index];
+        match rng.random_range(0..40) {
+            0 => {
+                if let Some((id, job)) = unsent.next() {
+                    scheduler.submit(JobId(id as u64), job);
+                    doomed.extend(aborted.contains(&id).then(|| (id, turn + rng.random_range(0..300))));
+                }
+            }
+            1..10 => {
+                stage.cancels.pop_front().into_iter().for_each(|(sequence, epoch)| stage.ledger.cancel(sequence, epoch))
+            }
+            10..20 => {
+                if let Some(mut verdict) = verdicts.pop_front() {
+                    seen.void_windows += verdict.outcomes.iter().filter(|outcome| **outcome == Outcome::Void).count();
+                    // Real times would make the run depend on the machine.
+                    let micros = 1000 + 30 * rows_in_flight.pop_front().unwrap();
+                    verdict.times.fill(StageTime { compute_micros: micros, held_micros: micros });
+                    verdict.draft_micros = 0;
+                    let round_trip =
+                        Duration::from_micros(u64::from(micros) * setup.stages as u64 + 1000 * setup.link_ms);
+                    scheduler.on_verdict(verdict, round_trip).unwrap();
+                }
+            }
+            _ => match stage.queue.pop_front().map(|step| stage.executor.run(step, Instant::now()).unwrap()) {
+                Some(Output::Forward(step)) => {
+                    seen.skipped_early +=
+                        step.spans.iter().filter(|span| span.void && span.kind == SpanKind::Window).count();
+                    stages[index + 1].queue.push_back(step);
+                }
+                Some(Output::Verdict(verdict)) => verdicts.push_back(verdict),
+                None => {}
+            },
+        }
+        doomed.extract_if(.., |_, due| *due <= turn).for_each(|(id, _)| scheduler.abort(JobId(id as u64)));
+    }
+
+    let load = scheduler.load();
+    assert_eq!((load.running, load.waiting, load.pages_used), (0, 0, 0), "seed {seed}");
+    assert!(
+        stages.iter().all(|stage| stage.ledger.counts() == StageCounts::default()),
+        "a stage leaked with seed {seed}"
+    );
+    seen.preemptions += load.preemptions;
+    events
+}

@@ -1,0 +1,150 @@
+//! The same-answer promise: nothing about how a job is run may change a bit of its result.
+
+use baton_coordinator::scheduler::{Event, Job, Settings, Speculate};
+use baton_kernels::cpu::Isa;
+use baton_wire::{Quantization, Sampling, Token};
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+use crate::families::{FAMILIES, VOCAB};
+use crate::harness::{Seen, Setup, fixture, run};
+
+/// The events without the counts that may differ. Distinct floats print differently, so this compares bits.
+fn answer(events: &[Event]) -> Vec<String> {
+    let show = |event: &Event| match event {
+        Event::Started { prompt_scores, .. } => format!("{prompt_scores:?}"),
+        Event::Token { scored, .. } => format!("{scored:?}"),
+        other => format!("{other:?}"),
+    };
+    events.iter().map(show).collect()
+}
+
+fn tokens(events: &[Event]) -> impl Iterator<Item = Token> {
+    events.iter().filter_map(|event| if let Event::Token { scored, .. } = event { Some(scored.token) } else { None })
+}
+
+fn random_job(rng: &mut StdRng, prompt: Vec<Token>) -> Job {
+    let sampling = Sampling {
+        temperature: *[0.0, 0.0, 0.3, 1.0].choose(rng).unwrap(),
+        top_k: *[0, 5].choose(rng).unwrap(),
+        top_p: *[1.0, 0.8].choose(rng).unwrap(),
+        seed: rng.random(),
+        logprobs: Some(2),
+    };
+    let stop_tokens = (0..rng.random_range(0..4)).map(|_| Token(rng.random_range(0..VOCAB as u32))).collect();
+    Job {
+        prompt: prompt.into(),
+        max_tokens: rng.random_range(0..90),
+        sampling,
+        stop_tokens,
+        score_prompt: rng.random_ratio(1, 5),
+    }
+}
+
+/// Fresh prompts, further choices of them, and prompts that carry on from earlier answers as a chat's turns do.
+fn workload(plain: &Setup, rng: &mut StdRng) -> Vec<Job> {
+    let mut jobs = Vec::new();
+    for length in [1, 16, 17, 33, 70, 260] {
+        let prompt = (0..length).map(|_| Token(rng.random_range(0..VOCAB as u32))).collect();
+        jobs.push(random_job(rng, prompt));
+    }
+    let answers = run(plain, &jobs, &[], 0, &mut Seen::default());
+    for (job, events) in jobs.clone().into_iter().zip(answers) {
+        jobs.push(random_job(rng, job.prompt.iter().copied().chain(tokens(&events)).chain([Token(9)]).collect()));
+        jobs.push(Job { prompt: job.prompt, ..random_job(rng, Vec::new()) });
+    }
+    jobs
+}
+
+fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
+    let is_llama = plain.model.ends_with("llama");
+    let speculate = *[Speculate::Off, Speculate::Ngram, Speculate::Auto, Speculate::Mtp][..3 + usize::from(is_llama)]
+        .choose(rng)
+        .unwrap();
+    let fewest_pages = jobs.iter().map(|job| (job.prompt.len() + job.max_tokens.max(1)).div_ceil(16)).max().unwrap();
+    Setup {
+        stages: *if is_llama { &[1, 2, 3, 5][..] } else { &[1, 2] }.choose(rng).unwrap(),
+        threads: rng.random_range(1..=2),
+        isa: *Isa::available().choose(rng).unwrap(),
+        link_ms: *[0, 5, 100].choose(rng).unwrap(),
+        settings: Settings {
+            kv_pages: *[fewest_pages, fewest_pages + 5, 400].choose(rng).unwrap(),
+            max_sequences: *[1, 3, 64, 64].choose(rng).unwrap(),
+            max_step_tokens: *[1, 2, 7, 16, 50, 512, 512].choose(rng).unwrap(),
+            prefix_cache: rng.random_ratio(3, 4),
+            speculate,
+            mtp_head: is_llama && matches!(speculate, Speculate::Mtp | Speculate::Auto),
+        },
+        ..plain.clone()
+    }
+}
+
+#[test]
+fn no_split_batch_chunk_cache_draft_or_preemption_changes_a_bit() {
+    let (mut seen, mut cached, mut accepted, mut overturned) = (Seen::default(), 0, 0, 0);
+    for (round, family) in FAMILIES.into_iter().chain(["llama"; 5]).enumerate() {
+        let quantization = [Quantization::None, Quantization::Q8_0][round % 2];
+        let plain = Setup { quantization, ..Setup::plain(fixture(family)) };
+        let jobs = workload(&plain, &mut StdRng::seed_from_u64(round as u64));
+        let expected = run(&plain, &jobs, &[], 0, &mut Seen::default());
+        for seed in (100 * round as u64..).take(10) {
+            let rng = &mut StdRng::seed_from_u64(seed);
+            let (setup, aborted) = (random_setup(&plain, &jobs, rng), [0; 2].map(|_| rng.random_range(0..jobs.len())));
+            for (index, events) in run(&setup, &jobs, &aborted, seed, &mut seen).iter().enumerate() {
+                let mut want = answer(&expected[index]);
+                want.truncate(if aborted.contains(&index) { events.len() } else { usize::MAX });
+                assert_eq!(answer(events), want, "job {index} with seed {seed}, {setup:?}");
+                for event in events {
+                    match event {
+                        Event::Started { cached_tokens, .. } => cached += cached_tokens,
+                        Event::Token { drafted, rejected, .. } => {
+                            (accepted, overturned) = (accepted + usize::from(*drafted), overturned + rejected)
+                        }
+                        _ => {}
+                    }
+                }
+            }
+        }
+    }
+    let covered = [
+        cached,
+        accepted,
+        overturned,
+        seen.preemptions as usize,
+        seen.void_windows,
+        seen.skipped_early,
+        seen.most_steps_in_flight,
+    ];
+    assert!(covered.iter().all(|&count| count >= 10), "too little was exercised: {covered:?}");
+}
+
+#[test]
+fn logits_that_are_not_finite_fail_only_their_own_job() {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in std::fs::read_dir(fixture("llama-biased")).unwrap().flatten() {
+        std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    let mut bytes = std::fs::read(folder.path().join("model.safetensors")).unwrap();
+    let data = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    let header: serde_json::Value = serde_json::from_slice(&bytes[8..data]).unwrap();
+    let token_zero = data + header["model.embed_tokens.weight"]["data_offsets"][0].as_u64().unwrap() as usize;
+    bytes[token_zero..][..4].copy_from_slice(&f32::NAN.to_le_bytes());
+    std::fs::write(folder.path().join("model.safetensors"), bytes).unwrap();
+
+    let job = |first| Job {
+        prompt: [first, 5, 6].map(Token).into(),
+        max_tokens: 20,
+        sampling: Sampling::GREEDY,
+        stop_tokens: [].into(),
+        score_prompt: false,
+    };
+    let jobs = [job(4), job(0), job(7), job(0), job(8)];
+    for quantization in [Quantization::None, Quantization::Q8_0] {
+        let mut setup = Setup { quantization, stages: 2, ..Setup::plain(fixture("llama-biased")) };
+        let mut expected = run(&setup, &jobs, &[], 0, &mut Seen::default());
+        (expected[1], expected[3]) = (vec![Event::NotFinite], vec![Event::NotFinite]);
+        (setup.model, setup.settings.max_sequences) = (folder.path().into(), 8);
+        assert_eq!(run(&setup, &jobs, &[], 0, &mut Seen::default()), expected);
+    }
+}

@@ -1,0 +1,197 @@
+//! Starting `baton`, and talking to it.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const TEXT: &str = "/v1/completions";
+pub const CHAT: &str = "/v1/chat/completions";
+pub const KEY: &str = "the cluster key that these tests share";
+
+pub fn fixture(name: &str) -> String {
+    format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+pub fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// A copy of a tiny checkpoint with changes to its config.
+pub fn altered(name: &str, changes: Value) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in std::fs::read_dir(fixture(name)).unwrap().flatten() {
+        std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    let config = folder.path().join("config.json");
+    std::fs::write(&config, merged(read_json(&config), changes).to_string()).unwrap();
+    folder
+}
+
+pub fn merged(mut base: Value, changes: Value) -> Value {
+    base.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    base
+}
+
+pub fn user(content: impl Into<Value>) -> Value {
+    json!([{"role": "user", "content": content.into()}])
+}
+
+/// `baton` with the words of `flags`, then `paths`, which may have spaces in them.
+pub fn baton(flags: &str, paths: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_baton"));
+    command.args(flags.split_whitespace()).args(paths).stdin(Stdio::null()).env("BATON_CLUSTER_KEY", KEY);
+    command.env_remove("RUST_LOG").env_remove("BATON_API_KEY");
+    command
+}
+
+pub fn stderr(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+/// The deadline only turns a hang into a failure.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub fn signal(name: &str, pid: &Value) {
+    assert!(Command::new("sh").args(["-c", &format!("kill -{name} {pid}")]).status().unwrap().success());
+}
+
+/// Killed when dropped.
+pub struct Process {
+    pub child: Child,
+    log: Arc<Mutex<String>>,
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+        let (log, lines) = (Arc::new(Mutex::new(String::new())), BufReader::new(child.stderr.take().unwrap()).lines());
+        let writer = log.clone();
+        std::thread::spawn(move || {
+            lines.map_while(Result::ok).for_each(|line| *writer.lock().unwrap() += &(line + "\n"))
+        });
+        Self { child, log }
+    }
+
+    /// A stage on `address`, and the address that it got.
+    pub fn stage(address: &str) -> (Self, String) {
+        let mut stage = Self::start(&mut baton("stage --threads 1 --listen", &[address]));
+        let address = stage.logged("listening on ");
+        (stage, address)
+    }
+
+    /// Waits for `text` in the log, and returns the word after it.
+    pub fn logged(&mut self, text: &str) -> String {
+        eventually(text, || {
+            let log = self.log.lock().unwrap().clone();
+            assert!(self.child.try_wait().unwrap().is_none(), "it ended: {log}");
+            Some(log.split_once(text)?.1.split_whitespace().next().unwrap_or_default().to_owned())
+        })
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+pub struct Server {
+    pub process: Process,
+    pub url: String,
+    pub agent: ureq::Agent,
+}
+
+impl Server {
+    /// Tests share few cores, so unless `flags` say otherwise a stage may be silent for long.
+    pub fn command(model: &str, flags: &str) -> Command {
+        let patience = if flags.contains("--stage-timeout") { "" } else { "--stage-timeout 60" };
+        baton(&format!("serve --port 0 {patience} {flags}"), &[model])
+    }
+
+    pub fn listening(command: &mut Command) -> Self {
+        let mut process = Process::start(command);
+        let config = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .timeout_global(Some(Duration::from_secs(300)));
+        Self { url: process.logged("listening on "), process, agent: config.build().into() }
+    }
+
+    pub fn ready(mut self) -> Self {
+        self.process.logged("ready: ");
+        self
+    }
+
+    pub fn start(model: &str, flags: &str) -> Self {
+        Self::listening(&mut Self::command(model, flags)).ready()
+    }
+
+    pub fn get(&self, path: &str) -> (u16, Value) {
+        let mut reply = self.agent.get(format!("{}{path}", self.url)).call().unwrap();
+        (reply.status().as_u16(), reply.body_mut().read_json().unwrap())
+    }
+
+    pub fn metric(&self, name: &str) -> f64 {
+        let text = self.agent.get(format!("{}/metrics", self.url)).call().unwrap().body_mut().read_to_string().unwrap();
+        text.lines()
+            .find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+            .unwrap_or_else(|| panic!("no {name} in {text}"))
+    }
+
+    /// One field of every stage.
+    pub fn stages(&self, field: &str) -> Vec<Value> {
+        self.get("/cluster").1["stages"].as_array().unwrap().iter().map(|stage| stage[field].clone()).collect()
+    }
+
+    pub fn send(&self, path: &str, body: &str) -> (u16, ureq::Body) {
+        let reply = self.agent.post(format!("{}{path}", self.url)).content_type("application/json").send(body).unwrap();
+        (reply.status().as_u16(), reply.into_body())
+    }
+
+    /// Greedy unless `body` says otherwise.
+    pub fn post(&self, path: &str, body: Value) -> Value {
+        let (status, mut reply) = self.send(path, &merged(json!({"temperature": 0}), body).to_string());
+        let reply = reply.read_json().unwrap();
+        assert_eq!(status, 200, "{reply}");
+        reply
+    }
+
+    pub fn text(&self, body: Value) -> String {
+        self.post(TEXT, body)["choices"][0]["text"].as_str().unwrap().into()
+    }
+
+    /// The data of each event, as it arrives.
+    pub fn events(&self, path: &str, body: Value) -> impl Iterator<Item = String> + use<> {
+        let (status, reply) = self.send(path, &merged(json!({"temperature": 0, "stream": true}), body).to_string());
+        assert_eq!(status, 200);
+        BufReader::new(reply.into_reader())
+            .lines()
+            .filter_map(|line| Some(line.unwrap().strip_prefix("data: ")?.to_owned()))
+    }
+
+    pub fn chunks(&self, path: &str, body: Value) -> Vec<Value> {
+        let mut events: Vec<_> = self.events(path, body).collect();
+        assert_eq!(events.pop().unwrap(), "[DONE]");
+        events.iter().map(|event| serde_json::from_str(event).unwrap()).collect()
+    }
+
+    pub fn streamed_text(&self, body: Value) -> String {
+        self.chunks(TEXT, body).iter().map(|chunk| chunk["choices"][0]["text"].as_str().unwrap()).collect()
+    }
+}

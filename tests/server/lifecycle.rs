@@ -1,0 +1,125 @@
+//! Clients, stages and coordinators that come and go.
+
+use std::io::Write;
+use std::net::{TcpStream, UdpSocket};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::harness::*;
+
+/// With this much context, an answer of `endless` never ends by itself while a test looks on.
+fn roomy_model() -> TempDir {
+    altered("tiny/llama", json!({"max_position_embeddings": 1 << 20}))
+}
+
+fn endless() -> Value {
+    json!({"prompt": "Hi", "max_tokens": 1_000_000, "ignore_eos": true})
+}
+
+fn short() -> Value {
+    json!({"prompt": "Hi", "max_tokens": 20, "ignore_eos": true})
+}
+
+fn wait_for_sequences(server: &Server, count: u32) {
+    eventually("the stages' counts", || {
+        server.stages("sequences").iter().all(|sequences| *sequences == count).then_some(())
+    });
+}
+
+#[test]
+fn a_client_that_leaves_frees_its_sequences_on_every_stage() {
+    let model = roomy_model();
+    let server = Server::start(model.path().to_str().unwrap(), "--stages 3 --speculate ngram --max-num-seqs 2");
+    wait_for_sequences(&server, 0);
+    for stream in [true, false] {
+        let body = merged(endless(), json!({"n": 3, "stream": stream})).to_string();
+        let mut client = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
+        write!(client, "POST {TEXT} HTTP/1.1\r\nhost: test\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+        wait_for_sequences(&server, 2);
+        assert_eq!(server.metric("baton_num_requests_waiting"), 1.0);
+        drop(client);
+        wait_for_sequences(&server, 0);
+        assert_eq!(server.stages("checkpoints"), [0, 0, 0]);
+        assert_eq!(
+            ["baton_num_requests_waiting", "baton_kv_cache_usage_perc"].map(|name| server.metric(name)),
+            [0.0, 0.0]
+        );
+    }
+}
+
+#[test]
+fn a_full_queue_refuses_at_once_and_recovers() {
+    let model = roomy_model();
+    let server = Server::start(model.path().to_str().unwrap(), "--max-num-seqs 1");
+    let crowd: Vec<_> = (0..8).map(|_| server.events(TEXT, merged(endless(), json!({"n": 256})))).collect();
+    let two_more = merged(short(), json!({"n": 2})).to_string();
+    assert_eq!(server.send(TEXT, &two_more).0, 429);
+    drop(crowd);
+    eventually("room in the queue", || (server.send(TEXT, &two_more).0 == 200).then_some(()));
+}
+
+#[test]
+fn no_local_stage_outlives_its_coordinator() {
+    for name in ["INT", "TERM", "KILL"] {
+        let mut server = Server::start(&fixture("tiny/llama"), "--stages 2");
+        let addresses = server.stages("address");
+        let is_free = |address: &Value| UdpSocket::bind(address.as_str().unwrap()).is_ok();
+        assert!(!addresses.iter().any(is_free));
+        signal(name, &server.process.child.id().into());
+        assert_eq!(server.process.child.wait().unwrap().success(), name != "KILL");
+        eventually("the stages' exit", || addresses.iter().all(is_free).then_some(()));
+    }
+}
+
+#[test]
+fn a_lost_stage_fails_its_requests_and_the_pipeline_forms_again_when_it_is_back() {
+    let (model, mut stages) = (roomy_model(), Vec::from([0; 3].map(|_| Process::stage("127.0.0.1:0"))));
+    let flags: String = stages.iter().map(|(_, address)| format!(" --stage {address}")).collect();
+    let server = Server::start(model.path().to_str().unwrap(), &format!("--stage-timeout 3 {flags}"));
+    let before = server.text(short());
+    for index in 0..3 {
+        let mut events = server.events(TEXT, endless());
+        events.next();
+        let (_, address) = stages.remove(index);
+        let last: Value =
+            serde_json::from_str(&events.last().unwrap()).expect("a failed stream must not end with [DONE]");
+        assert!(last["error"]["message"].as_str().unwrap().contains(&address), "{last}");
+        assert_eq!(
+            [server.get("/health").0, server.send(TEXT, &short().to_string()).0, server.get("/live").0],
+            [503, 503, 200]
+        );
+
+        stages.insert(index, Process::stage(&address));
+        eventually("recovery", || (server.get("/health").0 == 200).then_some(()));
+        assert_eq!(server.text(short()), before);
+    }
+}
+
+#[test]
+fn a_local_stage_that_dies_is_started_again() {
+    let server = Server::start(&fixture("tiny/llama"), "--stages 2 --stage-timeout 3");
+    let (before, pid) = (server.text(short()), server.stages("pid").remove(1));
+    signal("KILL", &pid);
+    eventually("a new process", || (server.stages("pid")[1] != pid && server.get("/health").0 == 200).then_some(()));
+    assert_eq!(server.text(short()), before);
+}
+
+#[test]
+fn a_coordinator_waits_for_a_stage_that_is_absent_or_taken() {
+    let placeholder = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let address = placeholder.local_addr().unwrap().to_string();
+    let start = |model: &str| Server::listening(&mut Server::command(&fixture(model), &format!("--stage {address}")));
+    let mut first = start("tiny/llama");
+    first.process.logged(&format!("waiting for stage {address}"));
+    let (status, health) = first.get("/health");
+    assert!(status == 503 && health["error"]["message"].as_str().unwrap().contains(&address), "{health}");
+
+    drop(placeholder);
+    let _stage = Process::stage(&address);
+    let (first, mut second) = (first.ready(), start("tiny/qwen3"));
+    second.process.logged("another coordinator");
+    assert_eq!(first.post(TEXT, short())["usage"]["completion_tokens"], 20);
+    signal("TERM", &first.process.child.id().into());
+    assert_eq!(second.ready().post(TEXT, short())["usage"]["completion_tokens"], 20);
+}
