@@ -13,6 +13,13 @@ fn random(rng: &mut StdRng, count: usize) -> Vec<f32> {
     (0..count).map(|_| rng.random_range(-1.0..1.0)).collect()
 }
 
+/// Some are zero or tiny: none, a few, or too many for BF16's narrow form.
+fn random_weights(rng: &mut StdRng, count: usize) -> Vec<f32> {
+    let (odd, size) = ([0.0, 0.002, 0.3][rng.random_range(0..3)], [1.0, 1.0, 0.01, 0.0][rng.random_range(0..4)]);
+    let scale = |rng: &mut StdRng| if rng.random_bool(odd) { [0.0, 1e-5, 1e-12][rng.random_range(0..3)] } else { size };
+    random(rng, count).into_iter().map(|weight| weight * scale(rng)).collect()
+}
+
 fn back_ends() -> impl Iterator<Item = Cpu> {
     Isa::available().into_iter().flat_map(|isa| [1, 3].map(|threads| Cpu::new(threads, isa)))
 }
@@ -43,9 +50,9 @@ impl Weights {
         self.read(0, &mut values).unwrap();
         for block in values.chunks_mut(self.shape.1).flat_map(|row| row.chunks_mut(32)).filter(|_| quantize) {
             let scale = block.iter().fold(0f32, |most, value| most.max(value.abs())) / 127.0;
-            block
-                .iter_mut()
-                .for_each(|value| *value = (*value * (1.0 / scale)).round() * f16::from_f32(scale).to_f32());
+            block.iter_mut().for_each(|value| {
+                *value = (*value * (1.0 / scale.max(f32::MIN_POSITIVE))).round() * f16::from_f32(scale).to_f32()
+            });
         }
         values
     }
@@ -71,7 +78,7 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 }
 
 fn dtype() -> impl Strategy<Value = Dtype> {
-    prop::sample::select(&[Dtype::Bf16, Dtype::F16, Dtype::F32])
+    prop::sample::select(&[Dtype::Bf16, Dtype::Bf16, Dtype::Bf16, Dtype::F16, Dtype::F32])
 }
 
 fn plain_attention(qkv: &[f32], heads: Heads, keys: impl Fn(usize) -> std::ops::Range<usize>) -> Vec<f64> {
@@ -117,7 +124,7 @@ proptest! {
         [quantize, gated, biased, add] in any::<[bool; 4]>(),
     ) {
         let rng = &mut StdRng::seed_from_u64(seed);
-        let parts = dtypes.map(|dtype| Weights::new(&random(rng, height * columns), columns, dtype));
+        let parts = dtypes.map(|dtype| Weights::new(&random_weights(rng, height * columns), columns, dtype));
         let outputs = if gated { height } else { 2 * height };
         let bias = biased.then(|| random(rng, 2 * height));
         let (input, before) = (random(rng, rows * columns), random(rng, rows * outputs));
@@ -152,7 +159,7 @@ proptest! {
 
     #[test]
     fn embedding_returns_the_stored_weights(seed: u64, columns in 1..70usize, dtype in dtype(), quantize: bool) {
-        let table = Weights::new(&random(&mut StdRng::seed_from_u64(seed), 50 * columns), columns, dtype);
+        let table = Weights::new(&random_weights(&mut StdRng::seed_from_u64(seed), 50 * columns), columns, dtype);
         for mut cpu in back_ends() {
             let matrix = cpu.matrix(MatrixSpec { parts: &[&table], gated: false, bias: None, quantize }).unwrap();
             let mut out = cpu.rows(50, columns).unwrap();
@@ -202,5 +209,20 @@ proptest! {
         for (&got, want) in results[0].iter().zip(want) {
             prop_assert!((f64::from(got) - want).abs() < 1e-3, "{got} for {want}");
         }
+    }
+}
+
+/// A huge input makes the smallest weights count, and shows any that was rounded away.
+#[test]
+fn tiny_bf16_weights_keep_their_value() {
+    let mut weights = vec![1.0; 32 * 64];
+    (weights[5], weights[64 + 5], weights[128 + 5]) = (0.0, -3.0 / 1048576.0, 1.0 / 32768.0);
+    let weights = Weights::new(&weights, 64, Dtype::Bf16);
+    for mut cpu in back_ends() {
+        let matrix = cpu.matrix(MatrixSpec { parts: &[&weights], gated: false, bias: None, quantize: false }).unwrap();
+        let (mut input, mut out) = (cpu.rows(1, 64).unwrap(), cpu.rows(1, 32).unwrap());
+        cpu.upload(&std::array::from_fn::<_, 64, _>(|i| if i == 5 { 1048576.0 } else { 0.0 }), &mut input);
+        cpu.project(&input, &matrix, Write::Replace, &mut out);
+        assert_eq!(cpu.download(&out)[..4], [0.0, -3.0, 32.0, 1048576.0]);
     }
 }

@@ -3,6 +3,8 @@
 //! A block holds 32 inputs' weights for 32 outputs, arranged so that one vector lane owns one output. No sum ever
 //! crosses lanes, so the same kernel and the same order of additions serve one row and five hundred.
 
+use std::borrow::Cow;
+
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
@@ -20,7 +22,10 @@ pub type Sums<S, const R: usize, const H: usize> = [[<S as Simd>::Floats; H]; R]
 pub trait Block: Pod + Send + Sync {
     /// One row's 32 inputs, in the form that this block multiplies.
     type Input: Pod + Send + Sync;
+    /// A block that gives the same bits, and is quicker to read again and again.
+    type Unfolded: Block<Input = Self::Input>;
 
+    fn unfold(panel: &[Self]) -> Cow<'_, [Self::Unfolded]>;
     fn set(&mut self, output: usize, weights: &[f32; DEPTH]);
     fn get(&self, output: usize, input: usize) -> f32;
     fn input(values: &[f32; DEPTH]) -> Self::Input;
@@ -66,6 +71,12 @@ fn inverse(scale: f32) -> f32 {
 
 impl Block for Q8 {
     type Input = Q16;
+    type Unfolded = Self;
+
+    #[inline(always)]
+    fn unfold(panel: &[Self]) -> Cow<'_, [Self]> {
+        panel.into()
+    }
 
     #[inline(always)]
     fn set(&mut self, output: usize, weights: &[f32; DEPTH]) {
@@ -180,6 +191,12 @@ impl Line for F32Line {
 
 impl<L: Line> Block for [L; DEPTH] {
     type Input = [f32; DEPTH];
+    type Unfolded = Self;
+
+    #[inline(always)]
+    fn unfold(panel: &[Self]) -> Cow<'_, [Self]> {
+        panel.into()
+    }
 
     #[inline(always)]
     fn set(&mut self, output: usize, weights: &[f32; DEPTH]) {
@@ -207,28 +224,55 @@ impl<L: Line> Block for [L; DEPTH] {
         sums: &mut Sums<S, R, H>,
         pace: impl Fn(usize),
     ) {
-        // A sum per block shortens the chain of dependent additions, which helps both speed and accuracy.
-        let zero = simd.splat(0.0);
-        let mut dots = [[zero; H]; R];
-        for (pair, lines) in self.as_chunks::<2>().0.iter().enumerate() {
-            pace(pair);
-            for (offset, line) in lines.iter().enumerate() {
-                let mut weights = [zero; H];
+        accumulate_lines(
+            simd,
+            inputs,
+            first_half,
+            sums,
+            pace,
+            #[inline(always)]
+            |four, line| self[4 * four + line],
+        );
+    }
+}
+
+/// [`Block::accumulate`] for floating-point weights. `line(i, j)` gives those of input `4 * i + j`.
+#[inline(always)]
+pub fn accumulate_lines<S: Simd, L: Line, const R: usize, const H: usize>(
+    simd: S,
+    inputs: &[[f32; DEPTH]; R],
+    first_half: usize,
+    sums: &mut Sums<S, R, H>,
+    pace: impl Fn(usize),
+    line: impl Fn(usize, usize) -> L,
+) {
+    // A sum per block shortens the chain of dependent additions, which helps both speed and accuracy.
+    let zero = simd.splat(0.0);
+    let mut dots = [[zero; H]; R];
+    for four in 0..DEPTH / 4 {
+        // Written out, so that each line's place among the four is a constant.
+        macro_rules! add_lines {
+            ($($offset:literal)*) => {$(
+                let (loaded, mut weights) = (line(four, $offset), [zero; H]);
                 for (h, weights) in weights.iter_mut().enumerate() {
-                    *weights = line.load(simd, first_half + h);
+                    *weights = loaded.load(simd, first_half + h);
                 }
                 for r in 0..R {
-                    let input = simd.splat(inputs[r][2 * pair + offset]);
+                    let input = simd.splat(inputs[r][4 * four + $offset]);
                     for h in 0..H {
                         dots[r][h] = simd.fma(weights[h], input, dots[r][h]);
                     }
                 }
-            }
+            )*};
         }
-        for r in 0..R {
-            for h in 0..H {
-                sums[r][h] = simd.add(sums[r][h], dots[r][h]);
-            }
+        pace(2 * four);
+        add_lines!(0 1);
+        pace(2 * four + 1);
+        add_lines!(2 3);
+    }
+    for r in 0..R {
+        for h in 0..H {
+            sums[r][h] = simd.add(sums[r][h], dots[r][h]);
         }
     }
 }

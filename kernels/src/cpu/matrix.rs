@@ -6,11 +6,14 @@ use std::sync::OnceLock;
 use super::Cpu;
 use super::format::{Bf16Line, Block, DEPTH, F16Line, F32Line, Q8, WIDTH};
 use super::memory::Buffer;
+use super::narrow::{Narrow, Restorer, Survey};
+use super::pool::Pool;
 use super::simd::{LANES, dispatch};
 use crate::{Dtype, Error, MatrixSpec};
 
 pub enum Blocks {
     Q8(Buffer<Q8>),
+    Narrow(Buffer<Narrow>, Restorer),
     Bf16(Buffer<[Bf16Line; DEPTH]>),
     F16(Buffer<[F16Line; DEPTH]>),
     F32(Buffer<[F32Line; DEPTH]>),
@@ -21,6 +24,7 @@ macro_rules! with_blocks {
     ($matrix:expr, $blocks:ident => $body:expr) => {
         match &$matrix.blocks {
             $crate::cpu::matrix::Blocks::Q8($blocks) => $body,
+            $crate::cpu::matrix::Blocks::Narrow($blocks, _) => $body,
             $crate::cpu::matrix::Blocks::Bf16($blocks) => $body,
             $crate::cpu::matrix::Blocks::F16($blocks) => $body,
             $crate::cpu::matrix::Blocks::F32($blocks) => $body,
@@ -59,10 +63,13 @@ impl Matrix {
 
         let uniform = spec.parts.iter().all(|part| part.dtype() == dtype);
         let blocks = match dtype {
-            _ if spec.quantize => Blocks::Q8(pack(cpu, &spec, &runs)?),
-            Dtype::Bf16 if uniform => Blocks::Bf16(pack(cpu, &spec, &runs)?),
-            Dtype::F16 if uniform => Blocks::F16(pack(cpu, &spec, &runs)?),
-            _ => Blocks::F32(pack(cpu, &spec, &runs)?),
+            _ if spec.quantize => Blocks::Q8(pack(cpu, &spec, &runs, None)?),
+            Dtype::Bf16 if uniform => match survey(cpu, &spec, &runs)? {
+                Some(restorer) => Blocks::Narrow(pack(cpu, &spec, &runs, Some(&restorer))?, restorer),
+                None => Blocks::Bf16(pack(cpu, &spec, &runs, None)?),
+            },
+            Dtype::F16 if uniform => Blocks::F16(pack(cpu, &spec, &runs, None)?),
+            _ => Blocks::F32(pack(cpu, &spec, &runs, None)?),
         };
         let bias = spec.bias.map(|bias| {
             let mut packed = vec![[0.0; WIDTH]; panels];
@@ -86,6 +93,9 @@ impl Matrix {
                 *out = blocks[first + input / DEPTH].get(output % WIDTH, input % DEPTH);
             }
         });
+        if let Blocks::Narrow(_, restorer) = &self.blocks {
+            restorer.restore_weights(output / WIDTH, output % WIDTH, out);
+        }
     }
 }
 
@@ -105,25 +115,58 @@ fn runs(heights: &[usize], gated: bool, panel: usize) -> Vec<Run> {
     runs
 }
 
-fn pack<B: Block>(cpu: &mut Cpu, spec: &MatrixSpec<'_>, runs: &[Vec<Run>]) -> Result<Buffer<B>, Error> {
-    let (inputs, isa) = (spec.parts[0].shape().1, cpu.isa);
-    let mut blocks = cpu.arena.allocate::<B>(runs.len() * inputs.div_ceil(DEPTH))?;
+/// Calls `visit` with each panel's index and `size` items of `out`, a run's first slot, and that run's rows.
+fn read_panels<T: Send>(
+    pool: &mut Pool,
+    spec: &MatrixSpec<'_>,
+    runs: &[Vec<Run>],
+    (out, size): (&mut [T], usize),
+    visit: impl Fn(usize, &mut [T], usize, &mut [f32]) + Sync,
+) -> Result<(), Error> {
     let failure = OnceLock::new();
-    cpu.pool.for_chunks(&mut blocks, inputs.div_ceil(DEPTH), |index, panel| {
+    pool.for_chunks(out, size, |index, out| {
         for run in &runs[index] {
-            let mut rows = vec![0.0; run.rows.len() * inputs];
-            if let Err(error) = spec.parts[run.part].read(run.rows.start, &mut rows) {
-                _ = failure.set(error);
-                return;
+            let mut rows = vec![0.0; run.rows.len() * spec.parts[0].shape().1];
+            match spec.parts[run.part].read(run.rows.start, &mut rows) {
+                Ok(()) => visit(index, out, run.slot, &mut rows),
+                Err(error) => _ = failure.set(error),
             }
-            dispatch!(isa, _simd => for (index, block) in panel.iter_mut().enumerate() {
-                for (slot, row) in (run.slot..).zip(rows.chunks(inputs)) {
-                    block.set(slot, &padded(row, index));
-                }
-            });
         }
     });
-    failure.into_inner().map_or(Ok(blocks), |error| Err(error.into()))
+    failure.into_inner().map_or(Ok(()), |error| Err(error.into()))
+}
+
+fn survey(cpu: &mut Cpu, spec: &MatrixSpec<'_>, runs: &[Vec<Run>]) -> Result<Option<Restorer>, Error> {
+    let (inputs, isa, mut surveys) = (spec.parts[0].shape().1, cpu.isa, vec![Survey::default(); runs.len()]);
+    read_panels(&mut cpu.pool, spec, runs, (&mut surveys, 1), |_, survey, first, rows| {
+        dispatch!(isa, _simd => for (slot, row) in (first..).zip(rows.chunks(inputs)) {
+            survey[0].add(slot, row);
+        });
+    })?;
+    Ok(Restorer::new(surveys, runs.len() * WIDTH * inputs))
+}
+
+fn pack<B: Block>(
+    cpu: &mut Cpu,
+    spec: &MatrixSpec<'_>,
+    runs: &[Vec<Run>],
+    restorer: Option<&Restorer>,
+) -> Result<Buffer<B>, Error> {
+    let (inputs, isa) = (spec.parts[0].shape().1, cpu.isa);
+    let mut blocks = cpu.arena.allocate::<B>(runs.len() * inputs.div_ceil(DEPTH))?;
+    read_panels(&mut cpu.pool, spec, runs, (&mut blocks, inputs.div_ceil(DEPTH)), |index, panel, first, rows| {
+        dispatch!(isa, _simd => {
+            if let Some(restorer) = restorer {
+                (first..).zip(rows.chunks_mut(inputs)).for_each(|(slot, row)| restorer.prepare(index, slot, row));
+            }
+            for (index, block) in panel.iter_mut().enumerate() {
+                for (slot, row) in (first..).zip(rows.chunks(inputs)) {
+                    block.set(slot, &padded(row, index));
+                }
+            }
+        });
+    })?;
+    Ok(blocks)
 }
 
 /// The values of `row` that block number `block` multiplies.

@@ -7,6 +7,7 @@ mod kv;
 mod math;
 mod matrix;
 mod memory;
+mod narrow;
 mod pool;
 mod project;
 mod sample;

@@ -5,7 +5,7 @@
 
 use super::format::{Block, DEPTH, WIDTH};
 use super::math::silu;
-use super::matrix::{Matrix, padded};
+use super::matrix::{Blocks, Matrix, padded};
 use super::pool::Disjoint;
 use super::simd::{LANES, Simd, dispatch, prefetch};
 use super::{Cpu, Rows};
@@ -46,13 +46,23 @@ pub fn project<B: Block>(cpu: &mut Cpu, input: &Rows, matrix: &Matrix, blocks: &
         let yields = if matrix.gated { LANES } else { WIDTH };
         let columns = index * yields..matrix.outputs.min((index + 1) * yields);
         let mut sums = [[0.0; WIDTH]; MAX_GROUP_ROWS];
-        dispatch!(isa, simd => for (group, inputs) in inputs.chunks(group_rows * depth).enumerate() {
-            let sums = &mut sums[..inputs.len() / depth];
-            multiply(simd, panel, inputs, (group, groups), sums);
-            for (row, sums) in (group * group_rows..).zip(sums) {
-                let at = row * matrix.outputs;
-                // SAFETY: only this task writes these columns, one row at a time.
-                finish(matrix, index, sums, write, unsafe { out.slice(at + columns.start..at + columns.end) });
+        dispatch!(isa, simd => {
+            let unfolded = if groups > 2 { Some(B::unfold(panel)) } else { None };
+            for (group, inputs) in inputs.chunks(group_rows * depth).enumerate() {
+                let sums = &mut sums[..inputs.len() / depth];
+                let ahead = |part, parts| Lookahead::new(panel, group * parts + part, groups * parts);
+                match &unfolded {
+                    Some(unfolded) => multiply(simd, unfolded, inputs, ahead, sums),
+                    None => multiply(simd, panel, inputs, ahead, sums),
+                }
+                for (row, sums) in (group * group_rows..).zip(sums) {
+                    if let Blocks::Narrow(_, restorer) = &matrix.blocks {
+                        restorer.restore_sums(index, input.row(row), sums);
+                    }
+                    let at = row * matrix.outputs;
+                    // SAFETY: only this task writes these columns, one row at a time.
+                    finish(matrix, index, sums, write, unsafe { out.slice(at + columns.start..at + columns.end) });
+                }
             }
         });
     });
@@ -97,25 +107,24 @@ impl Lookahead {
     }
 }
 
-/// Picks the tile that fits the rows and the registers.
+/// Picks the tile that fits the rows and the registers. `ahead(i, n)` is for the i-th of the n passes that it makes.
 #[inline(always)]
 fn multiply<S: Simd, B: Block>(
     simd: S,
     panel: &[B],
     inputs: &[B::Input],
-    (group, groups): (usize, usize),
+    ahead: impl Fn(usize, usize) -> Lookahead,
     sums: &mut [[f32; WIDTH]],
 ) {
     macro_rules! tiles {
         ($($rows:literal)*) => {
             match sums.len() {
                 $($rows if const { S::MANY_REGISTERS || $rows <= 2 } => {
-                    tile::<S, B, $rows, 2, 0>(simd, panel, inputs, Lookahead::new(panel, group, groups), sums);
+                    tile::<S, B, $rows, 2, 0>(simd, panel, inputs, ahead(0, 1), sums);
                 }
                 $rows if const { $rows <= 5 } => {
-                    let ahead = |half| Lookahead::new(panel, 2 * group + half, 2 * groups);
-                    tile::<S, B, $rows, 1, 0>(simd, panel, inputs, ahead(0), sums);
-                    tile::<S, B, $rows, 1, 1>(simd, panel, inputs, ahead(1), sums);
+                    tile::<S, B, $rows, 1, 0>(simd, panel, inputs, ahead(0, 2), sums);
+                    tile::<S, B, $rows, 1, 1>(simd, panel, inputs, ahead(1, 2), sums);
                 })*
                 rows => unreachable!("a group of {rows} rows"),
             }
@@ -136,16 +145,17 @@ fn tile<S: Simd, B: Block, const R: usize, const H: usize, const FIRST: usize>(
     simd.enable(
         #[inline(always)]
         move || {
-            // Enough prefetches to reach every line: some at each of a block's 16 paces, and one for what is left over.
-            let per_pace = size_of::<B>() / (16 * CACHE_LINE);
-            let gap = ahead.stride / (size_of::<B>() / CACHE_LINE);
+            // Enough prefetches to reach every line: some at each of a block's 16 paces, and then those left over.
+            let lines = size_of::<B>() / CACHE_LINE;
+            let per_pace = lines / 16;
+            let gap = ahead.stride / lines;
             let mut next = ahead.start;
             let mut sums = [[simd.splat(0.0); H]; R];
             for (block, inputs) in panel.iter().zip(inputs.as_chunks::<R>().0) {
                 block.accumulate(simd, inputs, FIRST, &mut sums, |pace| {
                     (0..per_pace).for_each(|line| prefetch(next.wrapping_add((pace * per_pace + line) * gap)));
                 });
-                prefetch(next.wrapping_add(16 * per_pace * gap));
+                (16 * per_pace..lines).for_each(|line| prefetch(next.wrapping_add(line * gap)));
                 next = next.wrapping_add(ahead.stride);
             }
             for r in 0..R {
