@@ -146,7 +146,15 @@ impl Answer {
             piece.text += &text;
         }
         match self.echo_text.take() {
-            Some(text) => (self.characters, piece.text) = (text.chars().count(), text),
+            Some(text) => {
+                // Tokens that the tokenizer added before the text take no room in it.
+                let added = piece.text.rfind(&text).map_or(0, |start| piece.text[..start].chars().count());
+                (self.characters, piece.text) = (text.chars().count(), text);
+                piece
+                    .scores
+                    .iter_mut()
+                    .for_each(|score| score.offset = score.offset.saturating_sub(added).min(self.characters));
+            }
             // Token ids may end within a character, which the answer then completes.
             None => self.decoder = decoder,
         }

@@ -14,6 +14,9 @@ use crate::{Cluster, Prompt, Refusal, Request};
 /// Choices that may wait beyond those that can run.
 const MAX_WAITING: usize = 2048;
 
+/// Log-probabilities that a request with several choices may ask for, since its reply is held in memory.
+const MAX_SCORES: usize = 1_000_000;
+
 /// Tokenizing takes about a hundred times the text's size in memory, so only a few prompts do it at once.
 const TOKENIZERS: usize = 2;
 
@@ -40,7 +43,7 @@ impl Engine {
         self.status.borrow().clone()
     }
 
-    /// Whether the model has a usable chat template.
+    /// Whether the model has a chat template, working or not.
     pub fn can_chat(&self) -> bool {
         self.model.text.has_template()
     }
@@ -71,12 +74,21 @@ impl Engine {
             .map_err(|_| Refusal::Internal("the tokenizer failed".into()))??;
 
         let Request { temperature, top_k, top_p, logprobs, .. } = request;
-        let seed = request.seed.unwrap_or_else(rand::random);
+        let (top_p, mut scores) = (top_p.max(f32::MIN_POSITIVE), 0);
         let stop_tokens: Arc<[Token]> =
             if request.ignore_eos { [].into() } else { self.model.text.end_tokens().into() };
         let (mut jobs, mut answers) = (Vec::new(), Vec::new());
         for (tokens, prompt) in prompts {
             let max_tokens = answer_length(tokens.len(), request.max_tokens, context)?;
+            let scored_tokens = request.n * (max_tokens + if request.echo { tokens.len() } else { 0 });
+            scores += logprobs.map_or(0, |alternatives| scored_tokens * (alternatives as usize + 1));
+            if choices > 1 && scores > MAX_SCORES {
+                let problem =
+                    format!("choices times tokens times alternatives may be {MAX_SCORES} at most; split the request");
+                return Err(Refusal::invalid("logprobs", problem));
+            }
+            // Prompts that shared a drawn seed would share their noise, and equal ones their answer.
+            let seed = request.seed.unwrap_or_else(rand::random);
             for choice in 0..request.n {
                 let sampling = Sampling { temperature, top_k, top_p, seed: seed.wrapping_add(choice as u64), logprobs };
                 let score_prompt = request.echo && logprobs.is_some();

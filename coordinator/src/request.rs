@@ -87,8 +87,8 @@ impl Request {
             ("max_tokens", "must be at least 1".into())
         } else if !(self.temperature >= 0.0 && self.temperature.is_finite()) {
             ("temperature", "must be a finite number, 0 or more".into())
-        } else if !(self.top_p > 0.0 && self.top_p <= 1.0) {
-            ("top_p", "must be above 0 and at most 1".into())
+        } else if !(0.0..=1.0).contains(&self.top_p) {
+            ("top_p", "must be from 0 to 1".into())
         } else if self.logprobs > Some(MAX_LOGPROBS) {
             ("logprobs", format!("at most {MAX_LOGPROBS} alternatives can be reported"))
         } else if self.stop.len() > MAX_STOPS

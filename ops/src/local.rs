@@ -31,7 +31,9 @@ impl LocalStage {
     }
 
     async fn start_at(address: &str, recipe: Recipe) -> Result<Self> {
-        let mut child = Command::new(std::env::current_exe()?)
+        // After an upgrade the path is gone or leads to another release, but Linux still has this process's own file.
+        let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
+        let mut child = Command::new(program)
             .args(["stage", "--supervised", "--listen", address])
             .args(["--threads", &recipe.threads.to_string(), "--memory", &recipe.memory_bytes.max(1).to_string()])
             .env(KEY_VARIABLE, &recipe.secret)

@@ -16,9 +16,6 @@ use tokio::task::JoinSet;
 use crate::host::{self, parse_count};
 use crate::local::{LocalStage, Recipe};
 
-/// The coordinator's own work is light, and its cores are often a stage's too.
-const MAX_RUNTIME_THREADS: usize = 4;
-
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine options")]
 pub struct EngineArgs {
@@ -87,9 +84,14 @@ pub enum Load {
     ManyStreams,
 }
 
+pub enum Ended {
+    Finished,
+    BySignal(i32),
+}
+
 impl EngineArgs {
     /// Runs `work` against a pipeline for `model`, until it ends, the pipeline can't be formed, or a signal says to stop.
-    pub fn run(self, model: &str, load: Load, work: impl AsyncFnOnce(Engine) -> Result<()>) -> Result<()> {
+    pub fn run(self, model: &str, load: Load, work: impl AsyncFnOnce(Engine) -> Result<()>) -> Result<Ended> {
         let local = self.stage.is_empty();
         let count =
             if local { self.stages.unwrap_or(if load == Load::OneStream { 2 } else { 1 }) } else { self.stage.len() };
@@ -112,8 +114,8 @@ impl EngineArgs {
             recipes.extend(model.memory_shares().into_iter().map(recipe));
         }
 
-        let threads = (host::cores() / 2).clamp(1, MAX_RUNTIME_THREADS);
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+        // The worker drives the pipeline, while `work` has this thread and may block it.
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let cluster = Cluster { stages: self.stage, key, stage_timeout: self.stage_timeout };
         let outcome = runtime.block_on(supervise(model, cluster, recipes, work));
         // A read of the terminal can't be interrupted, and isn't worth waiting for.
@@ -140,7 +142,7 @@ async fn supervise(
     mut cluster: Cluster,
     recipes: Vec<Recipe>,
     work: impl AsyncFnOnce(Engine) -> Result<()>,
-) -> Result<()> {
+) -> Result<Ended> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let (mut tasks, has_served) = (JoinSet::new(), Arc::new(AtomicBool::new(false)));
     for recipe in recipes {
@@ -157,10 +159,10 @@ async fn supervise(
     });
 
     let outcome = tokio::select! {
-        outcome = work(engine) => outcome,
-        Some(ended) = tasks.join_next() => ended?,
-        _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
+        outcome = work(engine) => outcome.map(|()| Ended::Finished),
+        Some(ended) = tasks.join_next() => ended?.map(|()| Ended::Finished),
+        _ = interrupt.recv() => Ok(Ended::BySignal(SignalKind::interrupt().as_raw_value())),
+        _ = terminate.recv() => Ok(Ended::BySignal(SignalKind::terminate().as_raw_value())),
     };
     tasks.shutdown().await;
     // Lets the links say goodbye, so that remote stages are free for another coordinator at once.

@@ -8,7 +8,7 @@ use baton_coordinator::{Engine, Prompt, Request};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
-use crate::pipeline::{EngineArgs, Load, describe_split};
+use crate::pipeline::{Ended, EngineArgs, Load, describe_split};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,7 +57,9 @@ pub fn main(args: Args) -> Result<()> {
         {
             Ok(())
         }
-        outcome => outcome,
+        // A script must not take a cut-off answer for a whole one.
+        Ok(Ended::BySignal(signal)) => std::process::exit(128 + signal),
+        outcome => outcome.map(drop),
     }
 }
 

@@ -1,11 +1,16 @@
 //! `baton serve`.
 
 use std::net::TcpListener;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
 use baton_coordinator::http::{self, Api};
 
+use crate::host::cores;
 use crate::pipeline::{EngineArgs, Load, describe_split};
+
+/// The work is light, and the cores are often a stage's too.
+const MAX_HTTP_THREADS: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,25 +39,22 @@ pub fn main(args: Args) -> Result<()> {
         .map_err(|error| anyhow!("cannot listen on {host}:{port}: {error}; choose another --port or --host"))?;
     listener.set_nonblocking(true)?;
     let url = format!("http://{}", listener.local_addr()?);
+
+    // HTTP has threads of its own, so that no client can keep the pipeline's steps and heartbeats waiting.
+    let threads = (cores() / 2).clamp(1, MAX_HTTP_THREADS);
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let name = served_model_name.unwrap_or(model.clone());
+    let api = Arc::new(Api { engine: OnceLock::new(), name, root: model.clone(), key: api_key });
+    runtime.block_on(async { http::start(listener.try_into()?, api.clone()) })?;
+    tracing::info!("listening on {url}");
+
     engine.run(&model, Load::ManyStreams, async |engine| {
-        let api = Api {
-            engine: engine.clone(),
-            name: served_model_name.unwrap_or(model.clone()),
-            root: model.clone(),
-            key: api_key,
-        };
-        tracing::info!("listening on {url}");
-        tokio::spawn(async move {
-            loop {
-                engine.readiness(true).await;
-                tracing::info!(
-                    "ready: {}, context of {} tokens",
-                    describe_split(&engine),
-                    engine.status().max_model_len
-                );
-                engine.readiness(false).await;
-            }
-        });
-        Ok(tokio::spawn(http::serve(listener.try_into()?, api)).await??)
-    })
+        let engine = api.engine.get_or_init(|| engine);
+        loop {
+            engine.readiness(true).await;
+            tracing::info!("ready: {}, context of {} tokens", describe_split(engine), engine.status().max_model_len);
+            engine.readiness(false).await;
+        }
+    })?;
+    Ok(())
 }

@@ -38,7 +38,9 @@ fn text_and_chat_tokenize_as_in_transformers_and_decode_back() {
             (reply["choices"][0]["text"].clone(), reply["choices"][0]["logprobs"].clone())
         };
         let (from_text, from_tokens) = (scores(&expected["text"]), scores(&expected["text_tokens"]));
-        assert_eq!((&from_text.0, from_text.1), (&expected["text"], from_tokens.1));
+        assert_eq!((&from_text.0, &from_text.1["top_logprobs"]), (&expected["text"], &from_tokens.1["top_logprobs"]));
+        // The second word starts with the token after "the".
+        assert_eq!(from_text.1["text_offset"][1 + usize::from(!start.is_empty())], 3);
         assert_eq!(from_tokens.0, format!("{start}{}", expected["text"].as_str().unwrap()));
 
         let chat = server.post(
@@ -82,8 +84,13 @@ fn streams_add_up_to_the_whole_reply() {
     let chat = server.chunks(CHAT, json!({"messages": user("Hi"), "max_tokens": 9, "stream_options": {}}));
     assert!(chat.iter().all(|chunk| chunk["usage"].is_null() && chunk["object"] == "chat.completion.chunk"));
     assert_eq!(chat.iter().rposition(|chunk| chunk["choices"][0]["delta"]["role"] == "assistant"), Some(0));
-    let unseeded = || server.text(json!({"prompt": "one", "temperature": 2, "max_tokens": 30, "ignore_eos": true}));
-    assert_ne!(unseeded(), unseeded());
+    let unseeded =
+        server.post(TEXT, json!({"prompt": ["one", "one"], "temperature": 2, "max_tokens": 30, "ignore_eos": true}));
+    assert_ne!(unseeded["choices"][0]["text"], unseeded["choices"][1]["text"]);
+    assert_eq!(
+        server.text(json!({"prompt": "one", "temperature": 1, "top_p": 0})),
+        server.text(json!({"prompt": "one"}))
+    );
 }
 
 #[test]
@@ -127,7 +134,8 @@ fn bad_requests_get_an_error_that_names_the_fault_and_disturb_nobody() {
         (json!({"max_tokens": "9".repeat(5000)}), "max_tokens"),
         (json!({"temperature": -1}), "temperature"),
         (json!({"temperature": 1e60}), "temperature"),
-        (json!({"top_p": 0}), "top_p"),
+        (json!({"top_p": 1.5}), "top_p"),
+        (json!({"n": 200, "max_tokens": 900, "logprobs": 20}), "split the request"),
         (json!({"top_k": -2}), "top_k"),
         (json!({"n": 0}), "n"),
         (json!({"n": u64::MAX, "prompt": ["a", "b"]}), "n"),
@@ -172,6 +180,7 @@ fn reports_describe_the_server() {
         (&model["id"], &model["root"], &model["max_model_len"]),
         (&json!("tiny"), &json!(fixture("tiny/llama")), &json!(1024))
     );
+    assert_eq!((&server.get("/v1/models/tiny").1, server.get("/v1/models/other").0), (model, 404));
     assert_eq!((server.get("/health").0, server.get("/live").0), (200, 200));
     assert_eq!(server.stages("layers"), [json!([0, 3]), json!([3, 5])]);
     assert_eq!(

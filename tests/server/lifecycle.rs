@@ -123,3 +123,24 @@ fn a_coordinator_waits_for_a_stage_that_is_absent_or_taken() {
     signal("TERM", &first.process.child.id().into());
     assert_eq!(second.ready().post(TEXT, short())["usage"]["completion_tokens"], 20);
 }
+
+#[test]
+fn a_pause_of_the_coordinator_is_not_blamed_on_a_stage() {
+    let server = Server::start(&fixture("tiny/llama"), "--stages 2 --stage-timeout 3");
+    signal("STOP", &server.process.child.id().into());
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    signal("CONT", &server.process.child.id().into());
+    server.text(short());
+    assert_eq!(server.get("/cluster").1["generation"], 1);
+}
+
+#[test]
+fn probes_answer_while_the_model_is_being_fetched() {
+    let (silent_hub, cache) = (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), tempfile::tempdir().unwrap());
+    let mut command = Server::command("some/model", "");
+    command
+        .env("HF_ENDPOINT", format!("http://{}", silent_hub.local_addr().unwrap()))
+        .env("HF_HUB_CACHE", cache.path());
+    let server = Server::listening(command.env_remove("HF_HUB_OFFLINE"));
+    assert_eq!(["/live", "/health", "/cluster", "/v1/models"].map(|path| server.get(path).0), [200, 503, 200, 503]);
+}

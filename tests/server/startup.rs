@@ -82,3 +82,14 @@ fn a_stage_that_cannot_serve() {
     stage.logged("different cluster key");
     refused(&mut serve(), "add stages or memory");
 }
+
+#[test]
+fn run_does_not_pass_over_a_broken_template() {
+    let folder = altered("tiny/llama", json!({}));
+    fs::write(folder.path().join("chat_template.jinja"), "{% if").unwrap();
+    let run =
+        || baton("run --max-tokens 3 --stage-timeout 60", &[folder.path().to_str().unwrap(), "Hi"]).output().unwrap();
+    assert!(!run().status.success() && stderr(&run()).contains("template can't be read"));
+    fs::remove_file(folder.path().join("chat_template.jinja")).unwrap();
+    assert!(run().status.success());
+}

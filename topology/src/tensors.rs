@@ -40,7 +40,16 @@ impl TensorFile {
         let damaged = |reason: String| Error::Damaged { file: name.clone(), reason };
         let size = file.metadata().map_err(Error::io(name.as_ref()))?.len();
         let mut length = [0; 8];
-        file.read_exact_at(&mut length, 0).map_err(|error| damaged(error.to_string()))?;
+        file.read_exact_at(&mut length, 0).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => damaged("it has no header".into()),
+            _ => Error::io(name.as_ref())(error),
+        })?;
+        if &length == b"version " {
+            return Err(Error::Unsupported {
+                what: format!("the Git LFS pointer {name}"),
+                instead: "run `git lfs pull`",
+            });
+        }
         let length = u64::from_le_bytes(length);
         if length > MAX_HEADER_BYTES || 8 + length > size {
             return Err(damaged("it has no whole safetensors header".into()));

@@ -46,9 +46,8 @@ impl Fields {
 
     /// Reads the fields that both dialects share, which must be all that are left.
     pub fn finish(mut self, api: &Api, prompts: Vec<Prompt>) -> Result<(Request, Delivery), ApiError> {
-        if let Some(model) = self.take::<String>("model")?.filter(|model| *model != api.name) {
-            let message = format!("the model {model:?} doesn't exist; this server has {:?}", api.name);
-            return Err(ApiError::new(StatusCode::NOT_FOUND, message).code("model_not_found"));
+        if let Some(model) = self.take::<String>("model")? {
+            api.check_name(&model)?;
         }
         let defaults = Request::new(prompts);
         let request = Request {

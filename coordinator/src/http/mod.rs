@@ -6,10 +6,10 @@ mod error;
 mod fields;
 mod reply;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::extract::{DefaultBodyLimit, Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::Response;
@@ -28,7 +28,8 @@ const MAX_BODY_BYTES: usize = 4 << 20;
 const LATENCY_BUCKETS: [f64; 13] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0, 600.0];
 
 pub struct Api {
-    pub engine: Engine,
+    /// Empty while the model is being fetched.
+    pub engine: OnceLock<Engine>,
     /// What clients call the model.
     pub name: String,
     /// The folder or hub id that it came from.
@@ -37,10 +38,33 @@ pub struct Api {
     pub key: Option<String>,
 }
 
+impl Api {
+    fn engine(&self) -> Result<&Engine, Refusal> {
+        self.engine.get().ok_or_else(|| Refusal::Unavailable("the model is being fetched".into()))
+    }
+
+    fn check_name(&self, model: &str) -> Result<(), ApiError> {
+        let message = || format!("the model {model:?} doesn't exist; this server has {:?}", self.name);
+        if model == self.name {
+            Ok(())
+        } else {
+            Err(ApiError::new(StatusCode::NOT_FOUND, message()).code("model_not_found"))
+        }
+    }
+
+    fn card(&self, created: i64) -> Result<Value, ApiError> {
+        let max_model_len = self.engine()?.status().max_model_len;
+        Ok(json!({
+            "id": self.name, "object": "model", "created": created, "owned_by": "baton", "root": self.root,
+            "max_model_len": max_model_len,
+        }))
+    }
+}
+
 type Shared = State<Arc<Api>>;
 
-/// Serves until the listener fails. It installs the process's metrics recorder, so it can run only once.
-pub async fn serve(listener: TcpListener, api: Api) -> std::io::Result<()> {
+/// Starts serving on the current runtime. It installs the process's metrics recorder, so it can be called only once.
+pub fn start(listener: TcpListener, api: Arc<Api>) -> std::io::Result<()> {
     let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS).and_then(PrometheusBuilder::install_recorder);
     let metrics = metrics.map_err(std::io::Error::other)?;
     let upkeep = metrics.clone();
@@ -50,11 +74,12 @@ pub async fn serve(listener: TcpListener, api: Api) -> std::io::Result<()> {
             upkeep.run_upkeep();
         }
     });
-    let (api, started) = (Arc::new(api), chrono::Utc::now().timestamp());
+    let started = chrono::Utc::now().timestamp();
     let router = Router::new()
         .route("/v1/completions", post(completions::create))
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/models", get(move |api| async move { models(api, started) }))
+        .route("/v1/models/{*name}", get(move |api, name| async move { model(api, name, started) }))
         .route_layer(middleware::from_fn_with_state(api.clone(), authorise))
         .route("/health", get(health))
         .route("/live", get(|| async { Json(json!({"status": "alive"})) }))
@@ -70,7 +95,8 @@ pub async fn serve(listener: TcpListener, api: Api) -> std::io::Result<()> {
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(api);
     // Each token is a small write that must not wait for the last one's acknowledgement.
-    axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router).await
+    tokio::spawn(axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router).into_future());
+    Ok(())
 }
 
 async fn authorise(State(api): Shared, request: Request, next: Next) -> Result<Response, ApiError> {
@@ -86,22 +112,25 @@ async fn authorise(State(api): Shared, request: Request, next: Next) -> Result<R
     Ok(next.run(request).await)
 }
 
-fn models(State(api): Shared, created: i64) -> Json<Value> {
-    let max_model_len = api.engine.status().max_model_len;
-    let model = json!({"id": api.name, "object": "model", "created": created, "owned_by": "baton", "root": api.root, "max_model_len": max_model_len});
-    Json(json!({"object": "list", "data": [model]}))
+fn models(State(api): Shared, created: i64) -> Result<Json<Value>, ApiError> {
+    Ok(Json(json!({"object": "list", "data": [api.card(created)?]})))
+}
+
+fn model(State(api): Shared, Path(name): Path<String>, created: i64) -> Result<Json<Value>, ApiError> {
+    api.check_name(&name)?;
+    Ok(Json(api.card(created)?))
 }
 
 async fn health(State(api): Shared) -> Result<Json<Value>, ApiError> {
-    match api.engine.status().not_ready {
+    match api.engine()?.status().not_ready {
         None => Ok(Json(json!({"status": "ready"}))),
         Some(reason) => Err(Refusal::Unavailable(reason).into()),
     }
 }
 
 async fn cluster(State(api): Shared) -> Json<Value> {
-    let status = api.engine.status();
-    Json(
-        json!({"model": api.name, "generation": status.generation, "ready": status.not_ready.is_none(), "stages": status.stages}),
-    )
+    let status = api.engine.get().map(Engine::status);
+    let (generation, ready, stages) =
+        status.map_or(Default::default(), |status| (status.generation, status.not_ready.is_none(), status.stages));
+    Json(json!({"model": api.name, "generation": generation, "ready": ready, "stages": stages}))
 }

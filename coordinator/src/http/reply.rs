@@ -6,6 +6,8 @@ use axum::Json;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, BoxStream, SelectAll, StreamExt};
+use serde::Serialize;
+use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
 
 use super::Api;
@@ -51,6 +53,13 @@ struct Reply {
     envelope: Value,
 }
 
+#[derive(Serialize)]
+struct Body<C> {
+    #[serde(flatten)]
+    rest: Value,
+    choices: Vec<C>,
+}
+
 pub async fn send(
     api: &Api,
     request: Request,
@@ -58,7 +67,7 @@ pub async fn send(
     dialect: &'static Dialect,
 ) -> Result<Response, ApiError> {
     let (n, logprobs) = (request.n, request.logprobs.is_some());
-    let answers = api.engine.submit(request).await?;
+    let answers = api.engine()?.submit(request).await?;
     let pieces = |(index, answer): (usize, Answer)| {
         let next =
             move |mut answer: Answer| async move { Some(((index, answer.next().await?, answer.usage()), answer)) };
@@ -89,8 +98,14 @@ impl Reply {
             wholes[index].scores.extend(piece.scores);
             wholes[index].finish = piece.finish;
         }
-        let choices = wholes.iter().enumerate().map(|(index, whole)| self.choice(index, whole, Form::Whole)).collect();
-        Ok(Json(self.body(choices, true)).into_response())
+        // Many log-probabilities take a while to write out, and far more room as a tree than as text.
+        let write = move || {
+            let choice = |(index, whole): (usize, Piece)| to_raw_value(&self.choice(index, &whole, Form::Whole));
+            let choices = wholes.into_iter().enumerate().map(choice).collect::<Result<Vec<_>, _>>();
+            choices.map(|choices| Json(self.body(choices, true)).into_response()).ok()
+        };
+        let response = tokio::task::spawn_blocking(write).await.ok().flatten();
+        Ok(response.ok_or(Refusal::Internal("the reply could not be written".into()))?)
     }
 
     /// A stream that fails ends with an error event and no `[DONE]`, so that it can't be taken for a good one.
@@ -106,11 +121,11 @@ impl Reply {
                     };
                     let chunk = reply
                         .body(vec![reply.choice(index, &piece, form)], delivery.usage && delivery.continuous_usage);
-                    (vec![chunk.to_string()], Some(reply))
+                    (vec![json!(chunk).to_string()], Some(reply))
                 }
                 Some(Err(refusal)) => (vec![ApiError::from(refusal).body().to_string()], None),
                 None => {
-                    let usage = delivery.usage.then(|| reply.body(Vec::new(), true).to_string());
+                    let usage = delivery.usage.then(|| json!(reply.body::<Value>(Vec::new(), true)).to_string());
                     (usage.into_iter().chain(["[DONE]".into()]).collect(), None)
                 }
             })
@@ -134,9 +149,8 @@ impl Reply {
         choice
     }
 
-    fn body(&self, choices: Vec<Value>, with_usage: bool) -> Value {
+    fn body<C>(&self, choices: Vec<C>, with_usage: bool) -> Body<C> {
         let mut body = self.envelope.clone();
-        body["choices"] = choices.into();
         if with_usage {
             // A prompt counts once, however many choices it has.
             let prompts = |count: fn(&Usage) -> usize| self.usages.iter().step_by(self.n).map(count).sum::<usize>();
@@ -153,7 +167,7 @@ impl Reply {
                 },
             });
         }
-        body
+        Body { rest: body, choices }
     }
 }
 

@@ -234,8 +234,11 @@ async fn listen(
     tell: mpsc::Sender<News>,
 ) -> Result<(), Fault> {
     loop {
-        let report =
-            timeout(patience, reports.receive()).await.map_err(|_| Fault::Lost(format!("silent for {patience:?}")))?;
+        let report = tokio::select! {
+            biased;
+            report = reports.receive() => report,
+            () = time_awake(patience) => return Err(Fault::Lost(format!("silent for {patience:?}"))),
+        };
         match report.map_err(|error| Fault::Lost(error.to_string()))? {
             // Nobody waits on the counts, so they change without waking anyone.
             FromStage::Heartbeat(counts) => {
@@ -249,5 +252,12 @@ async fn listen(
             FromStage::Failed(reason) => return Err(Fault::Reported(reason)),
             FromStage::Welcome(_) | FromStage::Busy => return Err(Fault::Lost("it broke the protocol".into())),
         }
+    }
+}
+
+/// Sleeps in parts, so that a pause of this process counts as one part and isn't blamed on a stage.
+async fn time_awake(duration: Duration) {
+    for _ in 0..5 {
+        sleep(duration / 5).await;
     }
 }

@@ -18,7 +18,7 @@ pub struct Text {
     tokenizer: Tokenizer,
     vocabulary: Vocabulary,
     /// A model without a usable template still serves completions.
-    template: Result<Template, String>,
+    template: Option<Result<Template, String>>,
     end_tokens: Vec<Token>,
 }
 
@@ -35,13 +35,18 @@ impl Text {
         tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
 
         let settings = json("tokenizer_config.json")?;
-        let configs = [json("generation_config.json")?, serde_json::from_str(config).unwrap_or_default()];
+        let config: Value = serde_json::from_str(config).unwrap_or_default();
+        let configs = [json("generation_config.json")?, config["text_config"].clone(), config];
         let listed = configs.iter().map(|config| &config["eos_token_id"]);
         let listed = listed.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
         let named = template::token_text(&settings["eos_token"]).and_then(|text| tokenizer.token_to_id(text));
+        let template = Template::find(files.optional_text("chat_template.jinja")?, &settings);
+        if let Some(Err(reason)) = &template {
+            tracing::warn!("chat requests will be refused: {reason}");
+        }
         Ok(Self {
             end_tokens: listed.filter_map(|id| id.as_u64()?.try_into().ok()).chain(named).map(Token).collect(),
-            template: Template::new(files.optional_text("chat_template.jinja")?, &settings),
+            template,
             vocabulary: Vocabulary::new(&tokenizer)?,
             tokenizer,
         })
@@ -62,15 +67,14 @@ impl Text {
 
     /// The prompt for the assistant's next turn.
     pub fn render(&self, messages: &[Value], variables: &Map<String, Value>) -> Result<String, Refusal> {
-        let template = self
-            .template
-            .as_ref()
-            .map_err(|reason| Refusal::invalid("messages", format!("{reason}; use /v1/completions")))?;
+        let refusal = |reason: &str| Refusal::invalid("messages", format!("{reason}; use /v1/completions"));
+        let template = self.template.as_ref().ok_or_else(|| refusal("this model has no chat template"))?;
+        let template = template.as_ref().map_err(|reason| refusal(reason))?;
         template.render(messages, variables).map_err(|reason| Refusal::invalid("messages", reason))
     }
 
     pub fn has_template(&self) -> bool {
-        self.template.is_ok()
+        self.template.is_some()
     }
 
     pub fn end_tokens(&self) -> &[Token] {

@@ -20,18 +20,17 @@ pub fn token_text(token: &Value) -> Option<&str> {
 }
 
 impl Template {
-    /// From the text of `chat_template.jinja` if there is one, and `tokenizer_config.json`.
-    pub fn new(file: Option<String>, settings: &Value) -> Result<Self, String> {
+    /// From the text of `chat_template.jinja` if there is one, and `tokenizer_config.json`. `None` if neither has one.
+    pub fn find(file: Option<String>, settings: &Value) -> Option<Result<Self, String>> {
         let listed =
             settings["chat_template"].as_array().into_iter().flatten().find(|entry| entry["name"] == "default");
         let inline = listed.map_or(&settings["chat_template"], |entry| &entry["template"]).as_str();
-        let source = file.as_deref().or(inline).ok_or("this model has no chat template")?;
-        // These tags only mark the assistant's text for training.
-        let source = source
-            .replace(" endgeneration ", " endwith ")
-            .replace("% generation ", "% with ")
-            .replace("%- generation ", "%- with ");
+        Some(Self::new(file.as_deref().or(inline)?, settings))
+    }
 
+    fn new(source: &str, settings: &Value) -> Result<Self, String> {
+        // Jinja reads every kind of line end as a newline.
+        let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
         let broken = |error: Error| format!("this model's chat template can't be read: {error}");
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(broken)?);
@@ -64,6 +63,20 @@ impl Template {
             .and_then(|template| template.render(minijinja::Value::from(Serde(&context))));
         rendered.map_err(|error| format!("the model's chat template refused them: {error}"))
     }
+}
+
+/// `{% generation %}` only marks the assistant's text for training, so it becomes a block that does nothing.
+fn without_generation_tags(source: &str) -> String {
+    let rename = |text: &str| {
+        let tag =
+            text.split_once("%}").map(|(tag, _)| tag.trim_matches(|c: char| c.is_whitespace() || "-+".contains(c)));
+        if matches!(tag, Some("generation" | "endgeneration")) {
+            text.replacen("generation", "with", 1)
+        } else {
+            text.into()
+        }
+    };
+    source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
 }
 
 fn invalid(reason: impl ToString) -> Error {
@@ -109,13 +122,16 @@ mod tests {
     fn render(source: &str) -> Result<String, String> {
         let settings =
             json!({"bos_token": {"content": "<s>"}, "chat_template": [{"name": "default", "template": source}]});
-        Template::new(None, &settings)?.render(&[json!({"role": "user", "content": " <é> {{ 1 }}"})], &Map::new())
+        Template::find(None, &settings)
+            .unwrap()?
+            .render(&[json!({"role": "user", "content": " <é> {{ 1 }}"})], &Map::new())
     }
 
     #[test]
     fn templates_get_the_dialect_of_transformers() {
         let source = "{{ bos_token }}\n  {% for m in messages %}\n{% generation %}{{ m.content.strip() }}{% endgeneration %}\n  {% endfor %}";
         assert_eq!(render(source).unwrap(), "<s>\n<é> {{ 1 }}");
+        assert_eq!(render("a\r\n{%-generation%}b\rc{%endgeneration-%}\r\n").unwrap(), "ab\nc");
         assert_eq!(render("{{ messages | tojson }}").unwrap(), r#"[{"role": "user", "content": " <é> {{ 1 }}"}]"#);
         assert_eq!(render("{{ strftime_now('%Y') | length }}{% if tools is none %}!{% endif %}").unwrap(), "4!");
     }
@@ -124,6 +140,6 @@ mod tests {
     fn failures_say_why() {
         assert!(render("{{ raise_exception('roles must alternate') }}").unwrap_err().contains("roles must alternate"));
         assert!(render("{% if").unwrap_err().contains("can't be read"));
-        assert!(Template::new(None, &Value::Null).err().unwrap().contains("no chat template"));
+        assert!(Template::find(None, &Value::Null).is_none());
     }
 }
