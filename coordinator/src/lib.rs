@@ -25,6 +25,8 @@ pub use request::{Prompt, Refusal, Request};
 pub struct Options {
     pub quantization: Quantization,
     pub speculate: scheduler::Speculate,
+    pub draft_tokens: Option<u8>,
+    /// Used instead of the checkpoint's own head, if it has one.
     pub mtp_head: Option<PathBuf>,
     pub prefix_cache: bool,
     /// The model's own limit by default, or less if the KV cache is smaller.

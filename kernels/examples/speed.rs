@@ -3,7 +3,10 @@
 use std::time::Instant;
 
 use baton_kernels::cpu::{Cpu, Isa};
-use baton_kernels::{Attention, Backend, Dtype, Error, Heads, MatrixSpec, SpanLayout, WeightSource, Write};
+use baton_kernels::{
+    Attention, Backend, DeltaShape, Dtype, Error, Heads, MatrixSpec, Norm, Recurrence, SpanLayout, StateLayout,
+    WeightSource, Write,
+};
 
 const LAYERS: usize = 32;
 const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
@@ -54,17 +57,41 @@ fn products(cpu: &mut Cpu, quantize: bool) -> Result<(), Error> {
 }
 
 fn attention(cpu: &mut Cpu) -> Result<(), Error> {
-    let layer = |_| Ok(Attention { cache: cpu.kv_cache(256, HEADS)?, norms: None, window: None, first_key: 0 });
+    let layer =
+        |_| Ok(Attention { cache: cpu.kv_cache(256, HEADS)?, norms: None, window: None, first_key: 0, gated: false });
     let mut layers = (0..LAYERS).map(layer).collect::<Result<Vec<_>, Error>>()?;
     let mut batch = cpu.batch(vec![0.1; HEADS.dim / 2])?;
     print!("  attention, positions: ms");
     for positions in [0..4096, 63..64, 4095..4096, 0..512] {
         let mut qkv = cpu.rows(positions.len(), (HEADS.query + 2 * HEADS.kv) * HEADS.dim)?;
         let mut out = cpu.rows(positions.len(), HEADS.query * HEADS.dim)?;
-        cpu.arrange(&[SpanLayout { positions: positions.clone(), pages: (0..256).collect() }], &mut batch);
+        cpu.arrange(&[SpanLayout { positions: positions.clone(), pages: (0..256).collect(), state: None }], &mut batch);
         let mut run = || layers.iter_mut().for_each(|layer| cpu.attend(&mut qkv, layer, &batch, &mut out));
         // The first span only fills the cache.
         if positions.len() == 4096 { run() } else { print!("  {positions:?}: {:.2}", fastest_seconds(run) * 1e3) }
+    }
+    println!();
+    Ok(())
+}
+
+/// One layer of Qwen3.5-9B's shape.
+fn recurrence(cpu: &mut Cpu) -> Result<(), Error> {
+    let shape = DeltaShape { key_heads: 16, value_heads: 32, key_dim: 128, value_dim: 128, taps: 4 };
+    let mut layer = Recurrence {
+        states: cpu.states(1, shape)?,
+        convolution: vec![0.25; shape.taps * shape.channels()],
+        decay_rates: vec![0.1; shape.value_heads],
+        decay_biases: vec![0.0; shape.value_heads],
+        norm: Norm { weight: vec![1.0; shape.value_dim], epsilon: 1e-6 },
+    };
+    let mut batch = cpu.batch(Vec::new())?;
+    print!("  one recurrent layer, rows: ms");
+    for rows in [128, 4, 1] {
+        let (mut input, mut out) = (cpu.rows(rows, shape.inputs())?, cpu.rows(rows, shape.outputs())?);
+        cpu.upload(&vec![0.5; rows * shape.inputs()], &mut input);
+        let state = Some(StateLayout { slot: 0, folded: 8, settled: 8 + rows, restore: None, save: None });
+        cpu.arrange(&[SpanLayout { positions: 8..8 + rows, pages: vec![0; 9], state }], &mut batch);
+        print!("  {rows}: {:.2}", fastest_seconds(|| cpu.recur(&input, &mut layer, &batch, &mut out)) * 1e3);
     }
     println!();
     Ok(())
@@ -79,6 +106,7 @@ fn main() -> Result<(), Error> {
             products(cpu, true)?;
             products(cpu, false)?;
             attention(cpu)?;
+            recurrence(cpu)?;
         }
     }
     Ok(())

@@ -13,6 +13,9 @@ pub use weights::{Dtype, MatrixSpec, WeightSource};
 /// Token slots in one KV page.
 pub const PAGE_TOKENS: usize = 16;
 
+/// How many rows of a sequence may lie beyond its settled recurrent state.
+pub const MAX_UNSETTLED_TOKENS: usize = 32;
+
 /// The widest attention head that a back end must handle.
 pub const MAX_HEAD_DIM: usize = 256;
 
@@ -38,6 +41,8 @@ pub trait Backend: Send + 'static {
     type Rows: Send;
     /// One attention layer's F16 keys and values, in pages.
     type KvCache: Send;
+    /// One recurrent layer's F32 states, in slots, each with a log of its latest inputs.
+    type States: Send;
     /// Where each row of a step lies in its sequence and in the cache.
     type Batch: Send;
 
@@ -46,10 +51,11 @@ pub trait Backend: Send + 'static {
     /// Holds `capacity` rows of zeros at first.
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, Error>;
     fn kv_cache(&mut self, pages: usize, heads: Heads) -> Result<Self::KvCache, Error>;
-    /// `frequencies` are the rotary angles per position, one for each pair of a head's columns.
+    fn states(&mut self, slots: usize, shape: DeltaShape) -> Result<Self::States, Error>;
+    /// `frequencies` are the rotary angles per position, one for each pair of a head's leading columns.
     fn batch(&mut self, frequencies: Vec<f32>) -> Result<Self::Batch, Error>;
 
-    /// Describes the rows that [`attend`](Self::attend) will be given: those of `spans`, in order.
+    /// Describes the rows that [`attend`](Self::attend) and [`recur`](Self::recur) will be given: those of `spans`.
     fn arrange(&mut self, spans: &[SpanLayout], batch: &mut Self::Batch);
     fn upload(&mut self, values: &[f32], out: &mut Self::Rows);
     fn download(&mut self, rows: &Self::Rows) -> Vec<f32>;
@@ -64,6 +70,9 @@ pub trait Backend: Send + 'static {
     /// Causal attention. A row of `qkv` holds a token's query, key and value heads, and may be overwritten.
     /// Keys and values enter the cache first.
     fn attend(&mut self, qkv: &mut Self::Rows, layer: &mut Attention<Self>, batch: &Self::Batch, out: &mut Self::Rows);
+    /// Gated DeltaNet, token by token. A row of `input` holds a token's queries, keys and values, then each value head's
+    /// write strength, each one's decay, and the output's gates.
+    fn recur(&mut self, input: &Self::Rows, layer: &mut Recurrence<Self>, batch: &Self::Batch, out: &mut Self::Rows);
     /// Picks a token from each row, or `None` where a logit is not finite. Column i is token `tokens[i]`, or i itself.
     fn sample(&mut self, logits: &Self::Rows, tokens: Option<&[u32]>, picks: &[Pick]) -> Vec<Option<Sample>>;
 }
@@ -98,6 +107,60 @@ pub struct Attention<B: Backend + ?Sized> {
     pub window: Option<usize>,
     /// Positions before this one hold no key.
     pub first_key: usize,
+    /// A row ends with a gate for each output, whose sigmoid multiplies it.
+    pub gated: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaShape {
+    pub key_heads: usize,
+    /// A multiple of `key_heads`.
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// The length of the causal convolution.
+    pub taps: usize,
+}
+
+impl DeltaShape {
+    /// Of the queries, keys and values together, which are what is convolved.
+    pub fn channels(self) -> usize {
+        2 * self.key_heads * self.key_dim + self.outputs()
+    }
+
+    pub fn inputs(self) -> usize {
+        self.channels() + 2 * self.value_heads + self.outputs()
+    }
+
+    pub fn outputs(self) -> usize {
+        self.value_heads * self.value_dim
+    }
+}
+
+/// One Gated DeltaNet layer: its states and its small weights.
+pub struct Recurrence<B: Backend + ?Sized> {
+    pub states: B::States,
+    /// By tap, oldest first, then by channel.
+    pub convolution: B::Vector,
+    /// For each value head, the state decays by `exp(-rate * softplus(input + bias))`.
+    pub decay_rates: B::Vector,
+    pub decay_biases: B::Vector,
+    /// Applied to each head's output, before its gate.
+    pub norm: Norm<B>,
+}
+
+/// How a span uses its recurrent state. The rows from `folded` to the span's start are replayed from the slot's log.
+#[derive(Clone, Copy, Debug)]
+pub struct StateLayout {
+    /// No two spans of a batch share one, or save to one in use.
+    pub slot: usize,
+    /// The position that the state stands at, and the one to leave it at. The span ends at most
+    /// [`MAX_UNSETTLED_TOKENS`] after that. At position 0 the state is empty, whatever the slot holds.
+    pub folded: usize,
+    pub settled: usize,
+    /// Slots to copy from first, and to copy to last.
+    pub restore: Option<usize>,
+    pub save: Option<usize>,
 }
 
 /// Consecutive rows of one sequence.
@@ -106,6 +169,7 @@ pub struct SpanLayout {
     pub positions: Range<usize>,
     /// The sequence's pages from position 0, covering `positions`.
     pub pages: Vec<u32>,
+    pub state: Option<StateLayout>,
 }
 
 /// How to pick a token from one row of logits.

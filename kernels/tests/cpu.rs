@@ -186,11 +186,11 @@ proptest! {
         let mut results = Vec::new();
         for (index, mut cpu) in back_ends().enumerate() {
             let cache = cpu.kv_cache(pages.len(), heads).unwrap();
-            let mut layer = Attention { cache, norms: None, window, first_key: 0 };
+            let mut layer = Attention { cache, norms: None, window, first_key: 0, gated: false };
             let mut batch = cpu.batch(frequencies(heads)).unwrap();
             let (mut rows, mut out) = (cpu.rows(count + 16, width).unwrap(), cpu.rows(count + 16, heads.query * dim).unwrap());
             let mut run = |values: &[f32], start: usize, pages: &[u32]| {
-                cpu.arrange(&[SpanLayout { positions: start..start + values.len() / width, pages: pages.to_vec() }], &mut batch);
+                cpu.arrange(&[SpanLayout { positions: start..start + values.len() / width, pages: pages.to_vec(), state: None }], &mut batch);
                 cpu.upload(values, &mut rows);
                 cpu.attend(&mut rows, &mut layer, &batch, &mut out);
                 cpu.download(&out)

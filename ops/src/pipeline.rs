@@ -34,7 +34,10 @@ pub struct EngineArgs {
     /// Where drafts come from. It changes the speed, never the answer
     #[arg(long, default_value = "auto", value_parser = one_of(&SPECULATE))]
     speculate: Speculate,
-    /// An MTP head made for this model
+    /// How far ngram and mtp draft, and the most that auto asks of the MTP head [default: 7, 3 and 8]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..32))]
+    num_speculative_tokens: Option<u8>,
+    /// An MTP head made for this model [default: the checkpoint's own, if it has one]
     #[arg(long, value_name = "FILE")]
     mtp_head: Option<PathBuf>,
     /// Never reuse the KV pages of an earlier request
@@ -127,6 +130,7 @@ impl EngineArgs {
         Options {
             quantization: self.quantization,
             speculate: self.speculate,
+            draft_tokens: self.num_speculative_tokens,
             mtp_head: self.mtp_head.clone(),
             prefix_cache: !self.no_prefix_cache,
             max_model_len: self.max_model_len,

@@ -5,13 +5,14 @@
 //! kept with its page, so the head holds nothing for a sequence as such.
 
 use baton_kernels::{Backend, Norm, Pick, SpanLayout, Write};
-use baton_wire::{Outcome, PAGE_TOKENS, Span, Token};
+use baton_wire::{Draft, Outcome, PAGE_TOKENS, Span, Token};
 
 use crate::Error;
 use crate::executor::layout;
 use crate::layer::{Layer, Workspace};
+use crate::mixer::Mixer;
 use crate::terminal::{Picker, kept, pick_at};
-use crate::weights::{Linear, Loader};
+use crate::weights::{Linear, Loader, Part};
 
 pub struct Drafter<B: Backend> {
     embedding_norm: Norm<B>,
@@ -19,9 +20,8 @@ pub struct Drafter<B: Backend> {
     fc: B::Matrix,
     layer: Layer<B>,
     norm: Norm<B>,
-    /// The rows of the LM head for `vocab`.
-    head: B::Matrix,
-    vocab: Vec<u32>,
+    /// The tokens that it may draft, if not all, and their rows of the LM head.
+    shortlist: Option<(Vec<u32>, B::Matrix)>,
     pub picker: Picker<B>,
     /// For each page, the trunk's hidden state at the last of its positions that stands.
     page_hidden: B::Rows,
@@ -31,10 +31,16 @@ pub struct Drafter<B: Backend> {
     joined: B::Rows,
 }
 
+/// The trunk's tables, which the head shares.
+pub struct Tables<'a, B: Backend> {
+    pub embedding: &'a B::Matrix,
+    pub lm_head: &'a B::Matrix,
+}
+
 /// A sequence that is being drafted for.
 struct Chain<'a> {
     span: &'a Span,
-    drafts: &'a mut Vec<Token>,
+    drafts: &'a mut Vec<Draft>,
     depth: usize,
     /// Its newest row: where that is in the batch, and in the sequence.
     row: usize,
@@ -42,22 +48,23 @@ struct Chain<'a> {
 }
 
 impl<B: Backend> Drafter<B> {
-    pub fn load(loader: &mut Loader<B>, vocab: &[u32], lm_head: &str, capacity: usize) -> Result<Self, Error> {
-        let hidden = loader.config.hidden;
+    pub fn load(loader: &mut Loader<B>, vocab: Option<&[u32]>, lm_head: &str, capacity: usize) -> Result<Self, Error> {
+        let (hidden, mixer) = (loader.config.hidden, Mixer::attention(loader, "mtp.layers.0", None, 1)?);
         Ok(Self {
             embedding_norm: loader.norm("mtp.pre_fc_norm_embedding", hidden)?,
             hidden_norm: loader.norm("mtp.pre_fc_norm_hidden", hidden)?,
             fc: loader.linear(Linear {
-                parts: &[("mtp.fc".into(), hidden)],
+                parts: &[Part::new("mtp.fc".into(), hidden)],
                 inputs: 2 * hidden,
                 bias: false,
                 gated: false,
             })?,
-            layer: Layer::load(loader, "mtp.layers.0", None, 1)?,
+            layer: Layer::load(loader, "mtp.layers.0", mixer)?,
             norm: loader.norm("mtp.norm", hidden)?,
-            head: loader.table(lm_head, Some(vocab))?,
-            vocab: vocab.to_vec(),
-            picker: Picker::new(loader.backend, hidden, vocab.len())?,
+            shortlist: vocab
+                .map(|vocab| loader.table(lm_head, Some(vocab)).map(|rows| (vocab.to_vec(), rows)))
+                .transpose()?,
+            picker: Picker::new(loader.backend, hidden, vocab.map_or(loader.config.vocab, <[_]>::len))?,
             page_hidden: loader.backend.rows(loader.kv_pages, hidden)?,
             kv_pages: loader.kv_pages,
             previous: loader.backend.rows(capacity, hidden)?,
@@ -71,7 +78,7 @@ impl<B: Backend> Drafter<B> {
         &mut self,
         backend: &mut B,
         rows: &mut Workspace<B>,
-        embedding: &B::Matrix,
+        tables: Tables<B>,
         trunk: &B::Rows,
         spans: &[&Span],
         outcomes: &mut [Outcome],
@@ -112,8 +119,8 @@ impl<B: Backend> Drafter<B> {
         backend.copy_rows(trunk, &to_pages, self.kv_pages, &mut self.page_hidden);
 
         while !tokens.is_empty() {
-            self.forward(backend, rows, embedding, &tokens, &layouts);
-            (tokens, layouts) = self.draft(backend, &rows.normed, &mut chains);
+            self.forward(backend, rows, tables.embedding, &tokens, &layouts);
+            (tokens, layouts) = self.draft(backend, tables.lm_head, &rows.normed, &mut chains);
         }
     }
 
@@ -137,15 +144,22 @@ impl<B: Backend> Drafter<B> {
     }
 
     /// Adds a draft to each chain, and sets up the next row of those that go on.
-    fn draft(&mut self, backend: &mut B, states: &B::Rows, chains: &mut Vec<Chain>) -> (Vec<u32>, Vec<SpanLayout>) {
+    fn draft(
+        &mut self,
+        backend: &mut B,
+        lm_head: &B::Matrix,
+        states: &B::Rows,
+        chains: &mut Vec<Chain>,
+    ) -> (Vec<u32>, Vec<SpanLayout>) {
         // The trunk will sample with the same noise, which makes a draft at any temperature as likely to hold as it can be.
-        let pick = |chain: &Chain| (chain.row, Pick { logprobs: None, ..pick_at(chain.span, chain.position + 1) });
+        let pick = |chain: &Chain| (chain.row, Pick { logprobs: Some(0), ..pick_at(chain.span, chain.position + 1) });
         let picks: Vec<_> = chains.iter().map(pick).collect();
-        let mut samples = self.picker.pick(backend, &self.head, Some(&self.vocab), states, &picks).into_iter();
+        let (vocab, head) = self.shortlist.as_ref().map_or((None, lm_head), |(vocab, rows)| (Some(&vocab[..]), rows));
+        let mut samples = self.picker.pick(backend, head, vocab, states, &picks).into_iter();
         let (mut tokens, mut layouts, mut pairs) = (Vec::new(), Vec::new(), Vec::new());
         chains.retain_mut(|chain| {
             let Some(sample) = samples.next().flatten() else { return false };
-            chain.drafts.push(Token(sample.token));
+            chain.drafts.push(Draft { token: Token(sample.token), confidence: sample.logprob.map_or(0.0, libm::expf) });
             if chain.drafts.len() == chain.depth {
                 return false;
             }

@@ -4,17 +4,18 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::time::Instant;
 
-use baton_kernels::{Backend, SpanLayout};
-use baton_topology::{Checkpoint, ModelConfig, ModelFiles, MtpHead, TensorFile};
-use baton_wire::{Assignment, Outcome, PAGE_TOKENS, Quantization, Span, SpanKind, StageTime, Step, Verdict};
+use baton_kernels::{Backend, SpanLayout, StateLayout};
+use baton_topology::{Checkpoint, LayerKind, ModelConfig, ModelFiles, MtpHead, TensorFile};
+use baton_wire::{
+    Assignment, Outcome, PAGE_TOKENS, Position, Quantization, Span, SpanKind, StageTime, StateSlot, Step, Verdict,
+};
 
-use crate::drafter::Drafter;
+use crate::drafter::{Drafter, Tables};
 use crate::layer::{Layer, Workspace};
+use crate::mixer::Mixer;
 use crate::terminal::Terminal;
 use crate::weights::Loader;
 use crate::{Error, Ledger, require};
-
-const EMBEDDING: &str = "model.embed_tokens.weight";
 
 /// What a step becomes.
 #[derive(Debug)]
@@ -29,6 +30,7 @@ pub struct Executor<B: Backend> {
     ledger: Ledger,
     is_first: bool,
     kv_pages: usize,
+    state_slots: usize,
     max_step_tokens: usize,
     rows: Workspace<B>,
     layers: Vec<Layer<B>>,
@@ -53,7 +55,8 @@ impl<B: Backend> Executor<B> {
         let (is_first, is_terminal) = (range.start == 0, range.end == config.layers());
         let (kv_pages, max_step_tokens) = (assignment.kv_pages as usize, assignment.max_step_tokens as usize);
         require(!range.is_empty() && range.end <= config.layers(), "layers that the model doesn't have")?;
-        require(is_terminal || mtp_head.is_none(), "an MTP head for a stage that is not the last")?;
+        let (state_slots, drafts) = (assignment.state_slots as usize, mtp_head.is_some() || assignment.native_mtp);
+        require(is_terminal || !drafts, "an MTP head for a stage that is not the last")?;
         let mtp_head = mtp_head.map(|file| MtpHead::new(file, &assignment.model, &config)).transpose()?;
 
         let files = ModelFiles::at(assignment.model.clone())?;
@@ -63,22 +66,32 @@ impl<B: Backend> Executor<B> {
             config: &config,
             quantize: assignment.quantization == Quantization::Q8_0,
             kv_pages,
+            state_slots,
             lookup: &mut |name, shape| match &mtp_head {
                 Some(head) if name.starts_with("mtp.") => head.tensors.tensor(name, shape),
                 _ => checkpoint.tensor(name, shape),
             },
         };
-        let layer = |index| Layer::load(loader, &format!("model.layers.{index}"), config.windows[index], 0);
+        let layer = |index: usize| {
+            let prefix = format!("{}.layers.{index}", config.prefix);
+            let mixer = match (config.kinds[index], config.delta) {
+                (LayerKind::Attention { window }, _) => Mixer::attention(loader, &prefix, window, 0)?,
+                (LayerKind::Recurrent, Some(delta)) => Mixer::recurrence(loader, &prefix, delta)?,
+                (LayerKind::Recurrent, None) => unreachable!("a config with recurrent layers has their shape"),
+            };
+            Layer::load(loader, &prefix, mixer)
+        };
         let layers = range.map(layer).collect::<Result<_, _>>()?;
-        let head_name = if config.tied { EMBEDDING } else { "lm_head.weight" };
-        let embeds = is_first || mtp_head.is_some();
+        let embedding_name = format!("{}.embed_tokens.weight", config.prefix);
+        let head_name = if config.tied { &embedding_name } else { "lm_head.weight" };
+        let embeds = is_first || drafts;
         let lm_head = (is_terminal && !(config.tied && embeds)).then(|| loader.table(head_name, None)).transpose()?;
-        let embedding = embeds.then(|| loader.table(EMBEDDING, None)).transpose()?;
+        let embedding = embeds.then(|| loader.table(&embedding_name, None)).transpose()?;
         let terminal = is_terminal.then(|| Terminal::load(loader, max_step_tokens)).transpose()?;
         // The MTP head adds up to one row to each span.
-        let capacity = max_step_tokens * if mtp_head.is_some() { 2 } else { 1 };
-        let drafter =
-            mtp_head.as_ref().map(|head| Drafter::load(loader, &head.draft_vocab, head_name, capacity)).transpose()?;
+        let capacity = max_step_tokens * if drafts { 2 } else { 1 };
+        let vocab = mtp_head.as_ref().map(|head| &head.draft_vocab[..]);
+        let drafter = drafts.then(|| Drafter::load(loader, vocab, head_name, capacity)).transpose()?;
         let rows = Workspace::new(&mut backend, &config, capacity)?;
         Ok(Self {
             backend,
@@ -86,6 +99,7 @@ impl<B: Backend> Executor<B> {
             ledger,
             is_first,
             kv_pages,
+            state_slots,
             max_step_tokens,
             rows,
             layers,
@@ -101,7 +115,7 @@ impl<B: Backend> Executor<B> {
         let start = Instant::now();
         self.check(&step)?;
         let carried: Vec<_> = step.spans.iter().map(|span| if span.void { 0 } else { span.tokens.len() }).collect();
-        self.ledger.enter(&step.commands, &mut step.spans)?;
+        let folded = self.ledger.enter(&step.commands, &mut step.spans)?;
         let live: Vec<_> = step.spans.iter().filter(|span| !span.void).collect();
 
         let Self { backend, rows, .. } = self;
@@ -115,7 +129,7 @@ impl<B: Backend> Executor<B> {
                 backend.upload(&step.activations, &mut rows.residual);
             }
         }
-        let layouts: Vec<_> = live.iter().map(|span| layout(span, span.start.index()..end(span))).collect();
+        let layouts: Vec<_> = live.iter().zip(folded).map(|(span, folded)| trunk_layout(span, folded)).collect();
         backend.arrange(&layouts, &mut rows.batch);
         for layer in &mut self.layers {
             layer.forward(backend, rows);
@@ -131,7 +145,7 @@ impl<B: Backend> Executor<B> {
         let mut judged = terminal.judge(backend, lm_head, &rows.residual, &live, &self.ledger);
         let drafting = Instant::now();
         if let (Some(drafter), Some(embedding)) = (&mut self.drafter, &self.embedding) {
-            drafter.extend(backend, rows, embedding, terminal.hidden(), &live, &mut judged);
+            drafter.extend(backend, rows, Tables { embedding, lm_head }, terminal.hidden(), &live, &mut judged);
         }
         let draft_micros = micros_since(drafting);
         let mut judged = judged.into_iter();
@@ -146,8 +160,20 @@ impl<B: Backend> Executor<B> {
 
     /// A step comes from a peer, and the back end takes its indices on trust.
     fn check(&self, step: &Step) -> Result<(), Error> {
-        let mut sequences = HashSet::new();
+        let (mut sequences, mut slots) = (HashSet::new(), HashSet::new());
         for span in &step.spans {
+            require(
+                span.state.is_some() == self.config.delta.is_some(),
+                "a span that doesn't suit the model's layers",
+            )?;
+            if let Some(state) = span.state {
+                let exists = |slot: &StateSlot| (slot.0 as usize) < self.state_slots;
+                let mut written = [state.slot].into_iter().chain(state.save);
+                require(
+                    state.restore.iter().all(exists) && written.all(|slot| exists(&slot) && slots.insert(slot)),
+                    "a bad state slot",
+                )?;
+            }
             let next = if let SpanKind::Prefill { next, .. } = &span.kind { next.as_ref() } else { None };
             let sampling = span.sampling;
             require(sequences.insert(span.sequence), "two spans of one sequence in a step")?;
@@ -180,7 +206,19 @@ fn end(span: &Span) -> usize {
 }
 
 pub(crate) fn layout(span: &Span, positions: Range<usize>) -> SpanLayout {
-    SpanLayout { positions, pages: span.pages.iter().map(|page| page.0).collect() }
+    SpanLayout { positions, pages: span.pages.iter().map(|page| page.0).collect(), state: None }
+}
+
+fn trunk_layout(span: &Span, folded: Position) -> SpanLayout {
+    let index = |slot: StateSlot| slot.0 as usize;
+    let state = span.state.map(|state| StateLayout {
+        slot: index(state.slot),
+        folded: folded.index(),
+        settled: state.settled.index(),
+        restore: state.restore.map(index),
+        save: state.save.map(index),
+    });
+    SpanLayout { state, ..layout(span, span.start.index()..end(span)) }
 }
 
 /// Removes the rows of spans that arrived with `carried` rows and were voided here.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use baton_wire::{Command, Epoch, Position, SequenceId, Span, SpanKind, StageCounts, Token};
+use baton_wire::{Command, Epoch, MAX_UNSETTLED_TOKENS, Position, SequenceId, Span, SpanKind, StageCounts, Token};
 
 use crate::{Error, require};
 
@@ -11,6 +11,8 @@ use crate::{Error, require};
 struct Entry {
     /// Where the next span must start.
     length: Position,
+    /// Where its recurrent state stands. What follows is in the state's log, and can still be cut.
+    folded: Position,
     epoch: Epoch,
     cancelled: Option<Epoch>,
     /// Known only to the terminal stage: the token that the next window must start with.
@@ -25,13 +27,14 @@ pub struct Ledger(Arc<Mutex<HashMap<SequenceId, Entry>>>);
 
 impl Ledger {
     /// Applies a step's commands and enters its spans, marking those that are not to be computed.
-    pub fn enter(&self, commands: &[Command], spans: &mut [Span]) -> Result<(), Error> {
-        let mut entries = self.entries();
+    /// Returns where the recurrent state of each of the others stands.
+    pub fn enter(&self, commands: &[Command], spans: &mut [Span]) -> Result<Vec<Position>, Error> {
+        let (mut entries, mut folded) = (self.entries(), Vec::new());
         for command in commands {
             match *command {
                 Command::Trim { sequence, length, epoch } => {
                     let entry = entries.get_mut(&sequence).ok_or(Error::Protocol("Trim of an unknown sequence"))?;
-                    require(length <= entry.length, "Trim beyond the end of a sequence")?;
+                    require((entry.folded..=entry.length).contains(&length), "Trim outside what can be cut")?;
                     (entry.length, entry.epoch) = (length, epoch);
                     entry.checkpoints.clear();
                 }
@@ -45,7 +48,14 @@ impl Ledger {
             let is_window = span.kind == SpanKind::Window;
             require(!is_window || entries.contains_key(&span.sequence), "a window of an unknown sequence")?;
             // A first span starts after whatever the prefix cache supplied.
-            let entry = entries.entry(span.sequence).or_insert(Entry { length: span.start, ..Entry::default() });
+            let restores = !entries.contains_key(&span.sequence) && span.start > Position(0);
+            require(span.state.is_none_or(|state| state.restore.is_some() == restores), "a snapshot out of place")?;
+            let folded_at_first = span.state.map_or(Position(0), |_| span.start);
+            let entry = entries.entry(span.sequence).or_insert(Entry {
+                length: span.start,
+                folded: folded_at_first,
+                ..Entry::default()
+            });
             require(span.epoch == entry.epoch, "a span of another epoch")?;
             let continues = span.start == entry.length && !span.void;
             if is_window {
@@ -55,11 +65,21 @@ impl Ledger {
             } else {
                 require(continues, "a prefill chunk out of place")?;
             }
-            if !span.void {
-                entry.length = Position::at(span.start.index() + span.tokens.len());
+            if span.void {
+                continue;
+            }
+            entry.length = Position::at(span.start.index() + span.tokens.len());
+            folded.push(entry.folded);
+            if let Some(state) = span.state {
+                let unsettled = entry.length.index().checked_sub(state.settled.index());
+                let most = if state.save.is_some() { 0 } else { MAX_UNSETTLED_TOKENS };
+                let fits =
+                    entry.folded <= state.settled.min(span.start) && unsettled.is_some_and(|count| count <= most);
+                require(fits, "a state settled out of place")?;
+                entry.folded = state.settled;
             }
         }
-        Ok(())
+        Ok(folded)
     }
 
     /// The terminal stage sampled `token` for `position`, which rejects whatever the span held from there on.
@@ -101,10 +121,11 @@ mod tests {
             pages: Vec::new(),
             kind,
             sampling: Sampling::GREEDY,
+            state: None,
             draft_depth: 0,
             void: false,
         }];
-        ledger.enter(&[], &mut spans).map(|()| !spans[0].void)
+        ledger.enter(&[], &mut spans).map(|_| !spans[0].void)
     }
 
     #[test]
@@ -125,7 +146,7 @@ mod tests {
         for start in [1, 3, 5] {
             assert!(runs(&ledger, SpanKind::Window, 0, start, &[7, 7]).unwrap());
         }
-        let counts_after = |command| ledger.enter(&[command], &mut []).map(|()| ledger.counts()).unwrap();
+        let counts_after = |command| ledger.enter(&[command], &mut []).map(|_| ledger.counts()).unwrap();
         assert_eq!(counts_after(Command::Retire { sequence: ID, start: Position(1) }).checkpoints, 2);
         assert_eq!(counts_after(Command::Retire { sequence: ID, start: Position(1) }).checkpoints, 2);
         assert_eq!(counts_after(Command::Trim { sequence: ID, length: Position(4), epoch: Epoch(1) }).checkpoints, 0);

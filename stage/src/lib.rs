@@ -7,6 +7,7 @@ mod drafter;
 mod executor;
 mod layer;
 mod ledger;
+mod mixer;
 mod server;
 mod session;
 mod terminal;
@@ -17,6 +18,7 @@ pub use ledger::Ledger;
 pub use server::{Device, serve};
 
 const _: () = assert!(baton_wire::PAGE_TOKENS == baton_kernels::PAGE_TOKENS);
+const _: () = assert!(baton_wire::MAX_UNSETTLED_TOKENS == baton_kernels::MAX_UNSETTLED_TOKENS);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -15,13 +15,35 @@ pub struct Loader<'a, B> {
     pub config: &'a ModelConfig,
     pub quantize: bool,
     pub kv_pages: usize,
+    pub state_slots: usize,
     pub lookup: Lookup<'a>,
+}
+
+/// One linear layer of a checkpoint.
+pub struct Part {
+    name: String,
+    outputs: usize,
+    /// Those of its outputs to take, if not all.
+    only: Option<Vec<u32>>,
+}
+
+impl Part {
+    pub fn new(name: String, outputs: usize) -> Self {
+        Self { name, outputs, only: None }
+    }
+
+    /// Of a layer whose outputs alternate between two kinds in runs of `run`, only kind `which`.
+    pub fn alternate(self, run: usize, which: usize) -> Self {
+        Self {
+            only: Some((0..self.outputs as u32).filter(|&output| output as usize / run % 2 == which).collect()),
+            ..self
+        }
+    }
 }
 
 /// Linear layers that read the same input, and so load as one matrix.
 pub struct Linear<'a> {
-    /// Each one's name and number of outputs.
-    pub parts: &'a [(String, usize)],
+    pub parts: &'a [Part],
     pub inputs: usize,
     pub bias: bool,
     pub gated: bool,
@@ -30,10 +52,14 @@ pub struct Linear<'a> {
 impl<B: Backend> Loader<'_, B> {
     pub fn linear(&mut self, linear: Linear) -> Result<B::Matrix, Error> {
         let (mut sources, mut bias) = (Vec::new(), Vec::new());
-        for (name, outputs) in linear.parts {
-            sources.push(self.source(&format!("{name}.weight"), &[*outputs, linear.inputs])?);
+        for Part { name, outputs, only } in linear.parts {
+            let source = self.source(&format!("{name}.weight"), &[*outputs, linear.inputs])?;
+            sources.push(Source { only: only.as_deref(), ..source });
             if linear.bias {
-                bias.extend(self.floats(&format!("{name}.bias"), *outputs)?);
+                let all = self.floats(&format!("{name}.bias"), &[*outputs])?;
+                bias.extend(
+                    only.as_ref().map(|rows| rows.iter().map(|&row| all[row as usize]).collect()).unwrap_or(all),
+                );
             }
         }
         let parts: Vec<_> = sources.iter().map(|source| source as &dyn WeightSource).collect();
@@ -53,13 +79,14 @@ impl<B: Backend> Loader<'_, B> {
     }
 
     pub fn norm(&mut self, name: &str, width: usize) -> Result<Norm<B>, Error> {
-        let weight = self.floats(&format!("{name}.weight"), width)?;
+        let mut weight = self.floats(&format!("{name}.weight"), &[width])?;
+        weight.iter_mut().for_each(|weight| *weight += self.config.norm_offset);
         Ok(Norm { weight: self.backend.vector(weight)?, epsilon: self.config.norm_epsilon })
     }
 
-    fn floats(&mut self, name: &str, width: usize) -> Result<Vec<f32>, Error> {
-        let source = self.source(name, &[width])?;
-        let mut values = vec![0.0; width];
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>, Error> {
+        let source = self.source(name, shape)?;
+        let mut values = vec![0.0; shape.iter().product()];
         source.read(0, &mut values).map_err(baton_kernels::Error::from)?;
         Ok(values)
     }

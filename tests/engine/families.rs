@@ -6,7 +6,7 @@ use baton_wire::{Quantization, Sampling, Token};
 
 use crate::harness::{Seen, Setup, fixture, run};
 
-pub const FAMILIES: [&str; 5] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3"];
+pub const FAMILIES: [&str; 7] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5-text"];
 pub const VOCAB: usize = 270;
 
 /// The mean and the largest error over every token's log-probability at every position.
@@ -16,7 +16,8 @@ fn errors(family: &str, quantization: Quantization) -> (f64, f64) {
     let prompt: Vec<_> =
         expected["tokens"].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect();
     let reference = TensorFile::open(&fixture(family).join("logits.safetensors")).unwrap();
-    let reference = reference.tensor("logits", &[prompt.len(), VOCAB]).unwrap();
+    let name = if quantization == Quantization::None { "logits" } else { "quantised" };
+    let reference = reference.tensor(name, &[prompt.len(), VOCAB]).unwrap();
 
     let sampling = Sampling { logprobs: Some(VOCAB as u32), ..Sampling::GREEDY };
     let job = Job { prompt: prompt.into(), max_tokens: 1, sampling, stop_tokens: [].into(), score_prompt: true };
@@ -39,19 +40,13 @@ fn errors(family: &str, quantization: Quantization) -> (f64, f64) {
     (errors.iter().sum::<f64>() / errors.len() as f64, errors.into_iter().fold(0.0, f64::max))
 }
 
-/// What is left is the rounding of keys and values to F16.
+/// What is left is the rounding of keys and values to F16. For Q8_0, transformers was given the rounded weights.
 #[test]
 fn logits_match_transformers() {
     for family in FAMILIES {
-        let (mean, largest) = errors(family, Quantization::None);
-        assert!(mean < 0.002 && largest < 0.03, "{family}: mean {mean}, largest {largest}");
-    }
-}
-
-#[test]
-fn quantised_logits_stay_close() {
-    for family in FAMILIES {
-        let (mean, largest) = errors(family, Quantization::Q8_0);
-        assert!((0.002..0.08).contains(&mean) && largest < 1.0, "{family}: mean {mean}, largest {largest}");
+        for quantization in [Quantization::None, Quantization::Q8_0] {
+            let (mean, largest) = errors(family, quantization);
+            assert!(mean < 0.002 && largest < 0.03, "{family}, {quantization:?}: mean {mean}, largest {largest}");
+        }
     }
 }

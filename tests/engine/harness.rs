@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use baton_coordinator::scheduler::{Event, Job, JobId, Scheduler, Settings, Speculate};
 use baton_kernels::cpu::{Cpu, Isa};
 use baton_stage::{Executor, Ledger, Output};
-use baton_topology::{Footprint, ModelConfig, ModelFiles, TensorFile};
+use baton_topology::{Drafting, Footprint, ModelConfig, ModelFiles, TensorFile};
 use baton_wire::{
-    Assignment, Epoch, Outcome, Quantization, SequenceId, SpanKind, StageCounts, StageTime, Step, Verdict,
+    Assignment, Draft, Epoch, Outcome, Quantization, SequenceId, Span, SpanKind, StageCounts, StageTime, Step, Verdict,
 };
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -33,8 +33,12 @@ pub struct Setup {
 impl Setup {
     /// One stage and one sequence at a time, with nothing clever.
     pub fn plain(model: PathBuf) -> Self {
+        let state_slots = usize::from(model.to_str().unwrap().contains("qwen3_5"));
         let settings = Settings {
             kv_pages: 64,
+            state_slots,
+            max_model_len: 1024,
+            draft_tokens: None,
             max_sequences: 1,
             max_step_tokens: 512,
             prefix_cache: false,
@@ -60,6 +64,8 @@ pub struct Seen {
     pub void_windows: usize,
     pub skipped_early: usize,
     pub most_steps_in_flight: usize,
+    pub most_windows_in_flight: usize,
+    pub restores: usize,
 }
 
 struct Stage {
@@ -72,10 +78,15 @@ struct Stage {
 fn load(setup: &Setup) -> Vec<Stage> {
     let files = ModelFiles::find(setup.model.to_str().unwrap()).unwrap();
     let config = files.text("config.json").unwrap();
-    let split =
-        Footprint::new(&ModelConfig::parse(&config).unwrap(), setup.quantization, None).split(setup.stages).unwrap();
+    let split = Footprint::new(&ModelConfig::parse(&config).unwrap(), setup.quantization, Drafting::None)
+        .split(setup.stages)
+        .unwrap();
     let stage = |(index, layers): (usize, std::ops::Range<usize>)| {
+        let drafts = setup.settings.mtp_head && index + 1 == setup.stages;
+        let native_mtp = drafts && setup.model.ends_with("qwen3_5");
         let assignment = Assignment {
+            native_mtp,
+            state_slots: setup.settings.state_slots as u32,
             model: files.source().clone(),
             config: config.clone(),
             layers: layers.start as u32..layers.end as u32,
@@ -84,8 +95,7 @@ fn load(setup: &Setup) -> Vec<Stage> {
             max_step_tokens: setup.settings.max_step_tokens as u32,
             next: None,
         };
-        let head = (setup.settings.mtp_head && index + 1 == setup.stages)
-            .then(|| TensorFile::open(&setup.model.join("mtp.safetensors")).unwrap());
+        let head = (drafts && !native_mtp).then(|| TensorFile::open(&setup.model.join("mtp.safetensors")).unwrap());
         let ledger = Ledger::default();
         let executor = Executor::load(Cpu::new(setup.threads, setup.isa), &assignment, head, ledger.clone()).unwrap();
         Stage { executor, ledger, queue: VecDeque::new(), cancels: VecDeque::new() }
@@ -95,22 +105,42 @@ fn load(setup: &Setup) -> Vec<Stage> {
 
 /// Each job's events. Those in `aborted` are dropped at a random moment. Panics if anything is left behind.
 pub fn run(setup: &Setup, jobs: &[Job], aborted: &[usize], seed: u64, seen: &mut Seen) -> Vec<Vec<Event>> {
+    run_with_drafts(setup, jobs, aborted, seed, seen, |_, _, _| {})
+}
+
+/// `forge` may change the drafts of each verdict. It is given the span, and the position of the first draft.
+pub fn run_with_drafts(
+    setup: &Setup,
+    jobs: &[Job],
+    aborted: &[usize],
+    seed: u64,
+    seen: &mut Seen,
+    mut forge: impl FnMut(&Span, usize, &mut Vec<Draft>),
+) -> Vec<Vec<Event>> {
     let (mut rng, mut stages) = (StdRng::seed_from_u64(seed), load(setup));
     let mut scheduler = Scheduler::new(setup.settings.clone());
     let (mut events, mut verdicts) = (vec![Vec::new(); jobs.len()], VecDeque::<Verdict>::new());
     let (mut unsent, mut doomed) = (jobs.iter().cloned().enumerate(), BTreeMap::new());
-    let mut rows_in_flight = VecDeque::new();
+    let mut in_flight = VecDeque::<Vec<Span>>::new();
     for turn in 0.. {
         assert!(turn < 1_000_000, "no progress with seed {seed}");
         while let Some(step) = scheduler.next_step() {
-            rows_in_flight.push_back(step.spans.iter().map(|span| span.tokens.len() as u32).sum::<u32>());
+            in_flight.push_back(step.spans.clone());
+            for span in &step.spans {
+                let fellow = |other: &&Span| {
+                    (other.sequence, other.epoch, other.kind) == (span.sequence, span.epoch, SpanKind::Window)
+                };
+                seen.most_windows_in_flight =
+                    seen.most_windows_in_flight.max(in_flight.iter().flatten().filter(fellow).count());
+                seen.restores += usize::from(span.state.is_some_and(|state| state.restore.is_some()));
+            }
             stages[0].queue.push_back(step);
         }
-        seen.most_steps_in_flight = seen.most_steps_in_flight.max(rows_in_flight.len());
+        seen.most_steps_in_flight = seen.most_steps_in_flight.max(in_flight.len());
         let cancels = scheduler.take_cancels();
         stages.iter_mut().for_each(|stage| stage.cancels.extend(&cancels));
         scheduler.take_events().into_iter().for_each(|(id, event)| events[id.0 as usize].push(event));
-        if rows_in_flight.is_empty() && unsent.len() == 0 {
+        if in_flight.is_empty() && unsent.len() == 0 {
             break;
         }
 
@@ -129,8 +159,15 @@ pub fn run(setup: &Setup, jobs: &[Job], aborted: &[usize], seed: u64, seen: &mut
             10..20 => {
                 if let Some(mut verdict) = verdicts.pop_front() {
                     seen.void_windows += verdict.outcomes.iter().filter(|outcome| **outcome == Outcome::Void).count();
+                    let spans = in_flight.pop_front().unwrap();
+                    for (span, outcome) in spans.iter().zip(&mut verdict.outcomes) {
+                        if let Outcome::Done { samples, drafts, .. } = outcome {
+                            let kept = if span.kind == SpanKind::Window { samples.len() } else { span.tokens.len() };
+                            forge(span, span.start.index() + kept + 1, drafts);
+                        }
+                    }
                     // Real times would make the run depend on the machine.
-                    let micros = 1000 + 30 * rows_in_flight.pop_front().unwrap();
+                    let micros = 1000 + 30 * spans.iter().map(|span| span.tokens.len() as u32).sum::<u32>();
                     verdict.times.fill(StageTime { compute_micros: micros, held_micros: micros });
                     verdict.draft_micros = 0;
                     let round_trip =
@@ -152,7 +189,7 @@ pub fn run(setup: &Setup, jobs: &[Job], aborted: &[usize], seed: u64, seen: &mut
     }
 
     let load = scheduler.load();
-    assert_eq!((load.running, load.waiting, load.pages_used), (0, 0, 0), "seed {seed}");
+    assert_eq!((load.running, load.waiting, load.pages_used, load.states_used), (0, 0, 0, 0), "seed {seed}");
     assert!(
         stages.iter().all(|stage| stage.ledger.counts() == StageCounts::default()),
         "a stage leaked with seed {seed}"

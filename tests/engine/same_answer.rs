@@ -11,7 +11,7 @@ use crate::families::{FAMILIES, VOCAB};
 use crate::harness::{Seen, Setup, fixture, run};
 
 /// The events without the counts that may differ. Distinct floats print differently, so this compares bits.
-fn answer(events: &[Event]) -> Vec<String> {
+pub fn answer(events: &[Event]) -> Vec<String> {
     let show = |event: &Event| match event {
         Event::Started { prompt_scores, .. } => format!("{prompt_scores:?}"),
         Event::Token { scored, .. } => format!("{scored:?}"),
@@ -20,7 +20,7 @@ fn answer(events: &[Event]) -> Vec<String> {
     events.iter().map(show).collect()
 }
 
-fn tokens(events: &[Event]) -> impl Iterator<Item = Token> {
+pub fn tokens(events: &[Event]) -> impl Iterator<Item = Token> {
     events.iter().filter_map(|event| if let Event::Token { scored, .. } = event { Some(scored.token) } else { None })
 }
 
@@ -59,7 +59,8 @@ fn workload(plain: &Setup, rng: &mut StdRng) -> Vec<Job> {
 
 fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
     let is_llama = plain.model.ends_with("llama");
-    let speculate = *[Speculate::Off, Speculate::Ngram, Speculate::Auto, Speculate::Mtp][..3 + usize::from(is_llama)]
+    let has_head = is_llama || plain.model.ends_with("qwen3_5");
+    let speculate = *[Speculate::Off, Speculate::Ngram, Speculate::Auto, Speculate::Mtp][..3 + usize::from(has_head)]
         .choose(rng)
         .unwrap();
     let fewest_pages = jobs.iter().map(|job| (job.prompt.len() + job.max_tokens.max(1)).div_ceil(16)).max().unwrap();
@@ -74,7 +75,10 @@ fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
             max_step_tokens: *[1, 2, 7, 16, 50, 512, 512].choose(rng).unwrap(),
             prefix_cache: rng.random_ratio(3, 4),
             speculate,
-            mtp_head: is_llama && matches!(speculate, Speculate::Mtp | Speculate::Auto),
+            state_slots: plain.settings.state_slots * [1, 2, 5, 50].choose(rng).unwrap(),
+            max_model_len: 1024,
+            draft_tokens: *[None, Some(1), Some(20)].choose(rng).unwrap(),
+            mtp_head: has_head && matches!(speculate, Speculate::Mtp | Speculate::Auto),
         },
         ..plain.clone()
     }
@@ -83,7 +87,7 @@ fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
 #[test]
 fn no_split_batch_chunk_cache_draft_or_preemption_changes_a_bit() {
     let (mut seen, mut cached, mut accepted, mut overturned) = (Seen::default(), 0, 0, 0);
-    for (round, family) in FAMILIES.into_iter().chain(["llama"; 5]).enumerate() {
+    for (round, family) in FAMILIES.into_iter().chain(["llama", "qwen3_5", "qwen3_5", "llama"]).enumerate() {
         let quantization = [Quantization::None, Quantization::Q8_0][round % 2];
         let plain = Setup { quantization, ..Setup::plain(fixture(family)) };
         let jobs = workload(&plain, &mut StdRng::seed_from_u64(round as u64));
@@ -114,6 +118,7 @@ fn no_split_batch_chunk_cache_draft_or_preemption_changes_a_bit() {
         seen.preemptions as usize,
         seen.void_windows,
         seen.skipped_early,
+        seen.restores,
         seen.most_steps_in_flight,
     ];
     assert!(covered.iter().all(|&count| count >= 10), "too little was exercised: {covered:?}");

@@ -30,6 +30,40 @@ fn stages_threads_and_instruction_sets_give_the_same_bits() {
 }
 
 #[test]
+fn a_hybrid_model_drafts_with_its_own_head_and_resumes_from_snapshots() {
+    let ask = |prompt: &str| json!({"prompt": prompt, "max_tokens": 60, "logprobs": 2, "temperature": 5, "seed": 1, "ignore_eos": true});
+    let model = fixture("tiny/qwen3_5");
+    let (plain, server) = (
+        Server::start(&model, "--speculate off --no-prefix-cache"),
+        Server::start(&model, "--stages 3 --speculate mtp"),
+    );
+    // The second prompt shows where prompts part, so the third can start there.
+    for (ending, cached) in [("a", 0), ("b", 0), ("c", 32), ("a", 64)] {
+        let ask = ask(&("x".repeat(40) + &ending.repeat(30)));
+        let (got, want) = (server.post(TEXT, ask.clone()), plain.post(TEXT, ask));
+        assert_eq!(
+            (&got["choices"], &got["usage"]["prompt_tokens_details"]["cached_tokens"]),
+            (&want["choices"], &json!(cached))
+        );
+        assert!(
+            got["usage"]["completion_tokens_details"].as_object().unwrap().values().all(|count| *count != 0),
+            "{}",
+            got["usage"]
+        );
+    }
+    let text: Vec<_> = plain.text(ask("Hi")).chars().collect();
+    for stop in text.windows(2).step_by(3).take(8).map(String::from_iter) {
+        let ask = merged(ask("Hi"), json!({"stop": stop}));
+        assert_eq!(server.post(TEXT, ask.clone())["choices"], plain.post(TEXT, ask)["choices"]);
+    }
+    let is_empty = |field| server.stages(field) == [0, 0, 0];
+    eventually("empty stages", || (is_empty("sequences") && is_empty("checkpoints")).then_some(()));
+
+    let headless = Server::start(&fixture("tiny/qwen3_5-text"), "--stages 2");
+    assert_eq!(headless.post(TEXT, ask("Hi"))["usage"]["completion_tokens"], 60);
+}
+
+#[test]
 fn text_and_chat_tokenize_as_in_transformers_and_decode_back() {
     for (family, start) in [("tiny/llama", ""), ("tiny/mistral", "<s>")] {
         let (server, expected) = (Server::start(&fixture(family), ""), read_json(fixture(family) + "/expected.json"));

@@ -10,7 +10,7 @@ const MAX_DIMENSION: usize = 1 << 24;
 const MAX_LAYERS: usize = 4096;
 const MAX_HEAD_DIM: usize = 256;
 
-/// Llama, Mistral, Qwen2 and Qwen3 are one decoder with different options.
+/// Every supported family is one decoder with different options.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelConfig {
     pub vocab: usize,
@@ -19,8 +19,19 @@ pub struct ModelConfig {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// Each layer's sliding window, if it has one.
-    pub windows: Vec<Option<usize>>,
+    /// How many of a head's leading columns RoPE turns.
+    pub rotary_dim: usize,
+    pub kinds: Vec<LayerKind>,
+    /// The shape of the recurrent layers, if there are any.
+    pub delta: Option<DeltaConfig>,
+    /// What the names of the trunk's tensors begin with.
+    pub prefix: &'static str,
+    /// The config says that there is an MTP head. Only the tensors can say for sure.
+    pub claims_mtp: bool,
+    /// Each query head has a gate for its output.
+    pub attention_gate: bool,
+    /// Added to the weights of every norm but the recurrent layers' own.
+    pub norm_offset: f32,
     pub max_positions: usize,
     pub norm_epsilon: f32,
     pub rope_theta: f64,
@@ -33,6 +44,29 @@ pub struct ModelConfig {
     pub tied: bool,
     /// Of one weight, as the config declares it.
     pub weight_bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LayerKind {
+    Attention {
+        window: Option<usize>,
+    },
+    /// Gated DeltaNet.
+    Recurrent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub struct DeltaConfig {
+    #[serde(rename = "linear_num_key_heads")]
+    pub key_heads: usize,
+    #[serde(rename = "linear_num_value_heads")]
+    pub value_heads: usize,
+    #[serde(rename = "linear_key_head_dim")]
+    pub key_dim: usize,
+    #[serde(rename = "linear_value_head_dim")]
+    pub value_dim: usize,
+    #[serde(rename = "linear_conv_kernel_dim")]
+    pub taps: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
@@ -48,6 +82,7 @@ enum Family {
     Mistral,
     Qwen2,
     Qwen3,
+    Qwen35,
 }
 
 #[derive(Deserialize)]
@@ -68,6 +103,8 @@ struct Raw {
     use_sliding_window: Option<bool>,
     max_window_layers: Option<usize>,
     layer_types: Option<Vec<String>>,
+    full_attention_interval: Option<usize>,
+    mtp_num_hidden_layers: Option<usize>,
 }
 
 impl ModelConfig {
@@ -76,13 +113,25 @@ impl ModelConfig {
         let json: Value = serde_json::from_str(text).map_err(invalid)?;
         let family = family(&json)?;
         refuse_other_arithmetic(&json)?;
+        // A checkpoint with a vision tower nests its language model. The tower is never loaded.
+        let (nested, tied) = (json["model_type"] == "qwen3_5", json["tie_word_embeddings"] == true);
+        let json = if nested { json["text_config"].clone() } else { json };
+        refuse_other_arithmetic(&json)?;
         let mut raw: Raw = serde_path_to_error::deserialize(&json).map_err(invalid)?;
         // Null means no window, but a missing key means the default one.
         if family != Family::Llama && json.get("sliding_window").is_none() {
             raw.sliding_window = Some(4096);
         }
-        let (rope_theta, rope_scaling) = rope(&json)?;
-        let attention_bias = matches!(family, Family::Llama | Family::Qwen3) && raw.attention_bias == Some(true);
+        let (rope_theta, rope_scaling, rotary_share) = rope(&json, family)?;
+        let (hybrid, kinds) = (family == Family::Qwen35, kinds(family, &raw)?);
+        let delta = kinds.contains(&LayerKind::Recurrent).then(|| serde_path_to_error::deserialize(&json));
+        let head_dim = raw.head_dim.unwrap_or(match family {
+            Family::Qwen3 => 128,
+            Family::Qwen35 => 256,
+            _ => raw.hidden_size / raw.num_attention_heads.max(1),
+        });
+        let attention_bias =
+            matches!(family, Family::Llama | Family::Qwen3 | Family::Qwen35) && raw.attention_bias == Some(true);
         let config = Self {
             vocab: raw.vocab_size,
             hidden: raw.hidden_size,
@@ -92,15 +141,18 @@ impl ModelConfig {
                 Family::Mistral if json.get("num_key_value_heads").is_none() => 8,
                 _ => raw.num_attention_heads,
             }),
-            head_dim: raw.head_dim.unwrap_or(match family {
-                Family::Qwen3 => 128,
-                _ => raw.hidden_size / raw.num_attention_heads.max(1),
-            }),
-            windows: windows(family, &raw)?,
+            head_dim,
+            rotary_dim: (head_dim as f64 * rotary_share) as usize,
+            kinds,
+            delta: delta.transpose().map_err(invalid)?,
+            prefix: if nested { "model.language_model" } else { "model" },
+            claims_mtp: hybrid && raw.mtp_num_hidden_layers > Some(0),
+            attention_gate: hybrid,
+            norm_offset: if hybrid { 1.0 } else { 0.0 },
             max_positions: raw.max_position_embeddings.unwrap_or(match family {
                 Family::Llama => 2048,
                 Family::Mistral => 131_072,
-                Family::Qwen2 | Family::Qwen3 => 32_768,
+                Family::Qwen2 | Family::Qwen3 | Family::Qwen35 => 32_768,
             }),
             norm_epsilon: raw.rms_norm_eps.unwrap_or(1e-6),
             rope_theta,
@@ -108,8 +160,8 @@ impl ModelConfig {
             qkv_bias: attention_bias || family == Family::Qwen2,
             output_bias: attention_bias,
             mlp_bias: family == Family::Llama && raw.mlp_bias == Some(true),
-            qk_norm: family == Family::Qwen3,
-            tied: raw.tie_word_embeddings == Some(true),
+            qk_norm: hybrid || family == Family::Qwen3,
+            tied: tied || raw.tie_word_embeddings == Some(true),
             weight_bytes: if json["dtype"] == "float32" || json["torch_dtype"] == "float32" { 4 } else { 2 },
         };
         config.check()?;
@@ -117,10 +169,12 @@ impl ModelConfig {
     }
 
     pub fn layers(&self) -> usize {
-        self.windows.len()
+        self.kinds.len()
     }
 
     fn check(&self) -> Result<(), Error> {
+        let delta =
+            self.delta.unwrap_or(DeltaConfig { key_heads: 1, value_heads: 1, key_dim: 1, value_dim: 1, taps: 1 });
         for (name, value, least, most) in [
             ("vocab_size", self.vocab, 1, MAX_DIMENSION),
             ("hidden_size", self.hidden, 1, MAX_DIMENSION),
@@ -128,7 +182,13 @@ impl ModelConfig {
             ("num_attention_heads", self.heads, 1, MAX_DIMENSION / MAX_HEAD_DIM),
             ("num_key_value_heads", self.kv_heads, 1, self.heads),
             ("head_dim", self.head_dim, 2, MAX_HEAD_DIM),
+            ("head_dim times partial_rotary_factor", self.rotary_dim, 2, self.head_dim),
             ("max_position_embeddings", self.max_positions, 2, MAX_DIMENSION),
+            ("linear_num_value_heads", delta.value_heads, 1, 4096),
+            ("linear_num_key_heads", delta.key_heads, 1, delta.value_heads),
+            ("linear_key_head_dim", delta.key_dim, 1, 1024),
+            ("linear_value_head_dim", delta.value_dim, 1, 1024),
+            ("linear_conv_kernel_dim", delta.taps, 1, 64),
         ] {
             if !(least..=most).contains(&value) {
                 return Err(invalid(format!("{name} is {value}, and must be from {least} to {most}")));
@@ -147,11 +207,18 @@ impl ModelConfig {
         };
         let rules = [
             (self.heads.is_multiple_of(self.kv_heads), "num_key_value_heads must divide num_attention_heads"),
-            (self.head_dim.is_multiple_of(2), "head_dim must be even"),
+            (
+                delta.value_heads.is_multiple_of(delta.key_heads),
+                "linear_num_key_heads must divide linear_num_value_heads",
+            ),
+            (
+                self.head_dim.is_multiple_of(2) && self.rotary_dim.is_multiple_of(2),
+                "head_dim and its rotated part must be even",
+            ),
             (self.norm_epsilon >= 0.0 && self.norm_epsilon.is_finite(), "rms_norm_eps must be finite and not negative"),
             (self.rope_theta > 0.0, "rope_theta must be positive"),
             (scaling_is_sound, "the RoPE scaling's factors must be positive, and high_freq_factor the larger"),
-            (!self.windows.contains(&Some(0)), "sliding_window must be positive"),
+            (!self.kinds.contains(&LayerKind::Attention { window: Some(0) }), "sliding_window must be positive"),
         ];
         rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(invalid(rule)))
     }
@@ -162,16 +229,19 @@ fn invalid(reason: impl ToString) -> Error {
 }
 
 fn family(json: &Value) -> Result<Family, Error> {
-    let instead = "Baton runs causal language models of the types llama, mistral, qwen2 and qwen3";
+    let instead = "Baton runs causal language models of the types llama, mistral, qwen2, qwen3 and qwen3_5";
     let family = match json["model_type"].as_str() {
         Some("llama") => Family::Llama,
         Some("mistral") => Family::Mistral,
         Some("qwen2") => Family::Qwen2,
         Some("qwen3") => Family::Qwen3,
+        Some("qwen3_5" | "qwen3_5_text") => Family::Qwen35,
         _ => return Err(Error::Unsupported { what: format!("model_type {}", json["model_type"]), instead }),
     };
     match json["architectures"][0].as_str() {
-        Some(name) if !name.ends_with("ForCausalLM") => Err(Error::Unsupported { what: format!("{name:?}"), instead }),
+        Some(name) if !name.ends_with("ForCausalLM") && name != "Qwen3_5ForConditionalGeneration" => {
+            Err(Error::Unsupported { what: format!("{name:?}"), instead })
+        }
         _ => Ok(family),
     }
 }
@@ -185,6 +255,9 @@ fn refuse_other_arithmetic(json: &Value) -> Result<(), Error> {
         ("final_logit_softcapping", Value::Null, "use a model without it"),
         ("dual_chunk_attention_config", Value::Null, "use a model without it"),
         ("llama_4_scaling", Value::Null, "use a model without it"),
+        ("attn_output_gate", true.into(), "only gated attention is, where a model has the option"),
+        ("output_gate_type", "swish".into(), "only swish is"),
+        ("mtp_use_dedicated_embeddings", false.into(), "only an MTP head that shares the trunk's is"),
         ("is_causal", true.into(), "only causal attention is"),
     ];
     for (name, supported, instead) in options {
@@ -197,7 +270,8 @@ fn refuse_other_arithmetic(json: &Value) -> Result<(), Error> {
 }
 
 /// Older configs spread these over `rope_theta` and `rope_scaling`; newer ones gather them in `rope_parameters`.
-fn rope(json: &Value) -> Result<(f64, Option<RopeScaling>), Error> {
+/// Returns theta, the scaling, and the share of a head that turns.
+fn rope(json: &Value, family: Family) -> Result<(f64, Option<RopeScaling>, f64), Error> {
     let mut options = serde_json::Map::new();
     for name in ["rope_theta", "partial_rotary_factor"] {
         options.insert(name.into(), json[name].clone());
@@ -219,9 +293,15 @@ fn rope(json: &Value) -> Result<(f64, Option<RopeScaling>), Error> {
     }
     let options = Value::Object(options);
     let partial = &options["partial_rotary_factor"];
-    if !partial.is_null() && partial.as_f64() != Some(1.0) {
-        return Err(Error::Unsupported { what: format!("partial_rotary_factor = {partial}"), instead: "only 1 is" });
-    }
+    let share = match (family, partial.as_f64()) {
+        (Family::Qwen35, Some(share)) => share,
+        (Family::Qwen35, None) if partial.is_null() => 0.25,
+        (_, share) if partial.is_null() || share == Some(1.0) => 1.0,
+        _ => {
+            let what = format!("partial_rotary_factor = {partial}");
+            return Err(Error::Unsupported { what, instead: "this model_type turns whole heads" });
+        }
+    };
     let theta: Option<f64> =
         Deserialize::deserialize(&options["rope_theta"]).map_err(|e| invalid(format!("rope_theta: {e}")))?;
     let scaling = match &options["rope_type"] {
@@ -233,10 +313,10 @@ fn rope(json: &Value) -> Result<(f64, Option<RopeScaling>), Error> {
             return Err(Error::Unsupported { what: format!("RoPE scaling {kind}"), instead: "linear and llama3 are" });
         }
     };
-    Ok((theta.unwrap_or(10_000.0), scaling))
+    Ok((theta.unwrap_or(10_000.0), scaling, share))
 }
 
-fn windows(family: Family, raw: &Raw) -> Result<Vec<Option<usize>>, Error> {
+fn kinds(family: Family, raw: &Raw) -> Result<Vec<LayerKind>, Error> {
     let layers = raw.num_hidden_layers;
     if !(1..=MAX_LAYERS).contains(&layers) {
         return Err(invalid(format!("num_hidden_layers is {layers}, and must be from 1 to {MAX_LAYERS}")));
@@ -254,21 +334,28 @@ fn windows(family: Family, raw: &Raw) -> Result<Vec<Option<usize>>, Error> {
         _ => (raw.sliding_window.filter(|_| raw.use_sliding_window == Some(true)), raw.max_window_layers.unwrap_or(28)),
     };
     let Some(kinds) = &raw.layer_types else {
-        return Ok((0..layers).map(|layer| window.filter(|_| layer >= first)).collect());
+        let kind = |layer: usize| match family {
+            Family::Qwen35 if !(layer + 1).is_multiple_of(raw.full_attention_interval.unwrap_or(4)) => {
+                LayerKind::Recurrent
+            }
+            _ => LayerKind::Attention { window: window.filter(|_| layer >= first) },
+        };
+        return Ok((0..layers).map(kind).collect());
     };
     if kinds.len() != layers {
         return Err(invalid("layer_types must have an entry for each layer"));
     }
-    let window_of = |kind: &String| match kind.as_str() {
-        "full_attention" => Ok(None),
-        "sliding_attention" => {
-            window.map(Some).ok_or_else(|| invalid("sliding_attention needs a sliding_window in use"))
-        }
-        _ => {
-            Err(Error::Unsupported { what: format!("layer type {kind:?}"), instead: "full and sliding attention are" })
-        }
+    let kind = |name: &String| match name.as_str() {
+        "full_attention" => Ok(LayerKind::Attention { window: None }),
+        "sliding_attention" if window.is_some() => Ok(LayerKind::Attention { window }),
+        "sliding_attention" => Err(invalid("sliding_attention needs a sliding_window in use")),
+        "linear_attention" if family == Family::Qwen35 => Ok(LayerKind::Recurrent),
+        _ => Err(Error::Unsupported {
+            what: format!("layer type {name:?}"),
+            instead: "this model_type has no such layer",
+        }),
     };
-    kinds.iter().map(window_of).collect()
+    kinds.iter().map(kind).collect()
 }
 
 #[cfg(test)]
@@ -316,7 +403,8 @@ pub(crate) mod tests {
     fn windows_follow_each_family() {
         let windows = |mut changes: Value| {
             changes["num_hidden_layers"] = 2.into();
-            config(changes).unwrap().windows
+            let window = |kind| if let LayerKind::Attention { window } = kind { window } else { panic!("{kind:?}") };
+            config(changes).unwrap().kinds.into_iter().map(window).collect::<Vec<_>>()
         };
         assert_eq!(windows(json!({})), [None, None]);
         assert_eq!(windows(json!({"model_type": "mistral"})), [Some(4096); 2]);

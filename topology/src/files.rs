@@ -121,6 +121,15 @@ impl<'a> Checkpoint<'a> {
         names.into_iter().try_for_each(|name| self.shard(name).map(drop))
     }
 
+    /// Whether it holds an MTP head of its own. A checkpoint in one file has to be fetched to tell.
+    pub fn has_mtp_head(&mut self) -> Result<bool, Error> {
+        let name = "mtp.fc.weight";
+        match &self.shard_of {
+            Some(shard_of) => Ok(shard_of.contains_key(name)),
+            None => Ok(self.shard(SINGLE_FILE.into())?.has(name)),
+        }
+    }
+
     pub fn tensor(&mut self, name: &str, shape: &[usize]) -> Result<Tensor, Error> {
         let shard = match &self.shard_of {
             Some(shard_of) => {

@@ -9,11 +9,11 @@ mod tensors;
 
 use std::path::{Path, PathBuf};
 
-pub use config::{ModelConfig, RopeScaling};
+pub use config::{DeltaConfig, LayerKind, ModelConfig, RopeScaling};
 pub use files::{Checkpoint, ModelFiles};
 pub use hub::https;
 pub use mtp::MtpHead;
-pub use split::Footprint;
+pub use split::{Drafting, Footprint};
 pub use tensors::{Dtype, Tensor, TensorFile};
 
 /// Each of these reads as one line that says what to do.

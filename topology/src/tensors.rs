@@ -84,6 +84,10 @@ impl TensorFile {
         Ok(Tensor { file: self.file.clone(), start, dtype, rows, columns: shape[shape.len() - 1] })
     }
 
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.index.info(name).is_some()
+    }
+
     /// A list of I32.
     pub(crate) fn integers(&self, name: &str) -> Result<Vec<i32>, Error> {
         let info = self.info(name)?;

@@ -62,6 +62,10 @@ pub struct Assignment {
     pub layers: Range<u32>,
     pub quantization: Quantization,
     pub kv_pages: u32,
+    /// Zero unless the model has recurrent layers.
+    pub state_slots: u32,
+    /// Draft with the MTP head that the checkpoint itself holds.
+    pub native_mtp: bool,
     /// The most tokens that one step will hold.
     pub max_step_tokens: u32,
     /// The stage to send steps on to. The terminal stage has none.

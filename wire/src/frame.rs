@@ -121,6 +121,7 @@ mod tests {
             pages: vec![PageId(3), PageId(9)],
             kind: SpanKind::Prefill { next: Some(Token(4)), score: true },
             sampling: Sampling::GREEDY,
+            state: None,
             draft_depth: 3,
             void: false,
         };

@@ -23,6 +23,10 @@ newtype! {
     PageId(u32)
 }
 newtype! {
+    /// Room for one sequence's recurrent state. The same number means the same state on every stage.
+    StateSlot(u32)
+}
+newtype! {
     /// How many times a sequence has been trimmed.
     Epoch(u32)
 }

@@ -10,16 +10,19 @@ mod transport;
 
 pub use control::{Assignment, FromStage, ModelSource, Purpose, Quantization, StageCounts, StageInfo, ToStage};
 pub use frame::{MAX_FRAME_BYTES, Message, Receiver, Sender};
-pub use ids::{Epoch, Generation, PageId, Position, SequenceId, StepId, Token};
+pub use ids::{Epoch, Generation, PageId, Position, SequenceId, StateSlot, StepId, Token};
 pub use key::ClusterKey;
 pub use link::{Arrival, Channel, Link, Listener};
-pub use step::{Command, Outcome, Sampling, Scored, Span, SpanKind, StageTime, Step, Verdict};
+pub use step::{Command, Draft, Outcome, Sampling, Scored, Span, SpanKind, StageTime, StateUse, Step, Verdict};
 
 /// Peers must agree on this exactly. Any change to a message's layout or meaning raises it.
 pub const PROTOCOL_VERSION: u32 = 1;
 
 /// Token slots in one KV page.
 pub const PAGE_TOKENS: usize = 16;
+
+/// The most drafts that a sequence with recurrent state may have in flight: each one's inputs are logged with the state.
+pub const MAX_UNSETTLED_TOKENS: usize = 32;
 
 /// Why a link could not be made or used.
 #[derive(Debug, thiserror::Error)]

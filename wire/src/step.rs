@@ -2,7 +2,7 @@
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::{Epoch, PageId, Position, SequenceId, StepId, Token};
+use crate::{Epoch, PageId, Position, SequenceId, StateSlot, StepId, Token};
 
 /// A micro-batch. Every stage applies its commands, then computes its spans together.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
@@ -35,12 +35,26 @@ pub struct Span {
     pub tokens: Vec<Token>,
     /// The sequence's pages from position 0. They cover the span, and as much of `draft_depth` as could be spared.
     pub pages: Vec<PageId>,
+    /// Present if the model has recurrent layers.
+    pub state: Option<StateUse>,
     pub kind: SpanKind,
     pub sampling: Sampling,
     /// How many tokens the MTP head should draft after the span's last sample.
     pub draft_depth: u8,
     /// Set by a stage that skipped the span.
     pub void: bool,
+}
+
+/// Where a span's recurrent state is.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub struct StateUse {
+    pub slot: StateSlot,
+    /// The tokens before this position are committed, and are folded into the state. The rest are only logged.
+    pub settled: Position,
+    /// A snapshot to begin from. A sequence's first span needs one, unless it starts at 0.
+    pub restore: Option<StateSlot>,
+    /// Where to leave a snapshot of the state after the span, which must be settled to its end.
+    pub save: Option<StateSlot>,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
@@ -99,8 +113,15 @@ pub enum Outcome {
         /// New tokens: the accepted drafts, then one more.
         samples: Vec<Scored>,
         /// The MTP head's guess at what follows the samples.
-        drafts: Vec<Token>,
+        drafts: Vec<Draft>,
     },
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub struct Draft {
+    pub token: Token,
+    /// The probability that the head gave it.
+    pub confidence: f32,
 }
 
 /// A token with the model's log-probabilities at its position, before temperature and thresholds.

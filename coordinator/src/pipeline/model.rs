@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use baton_topology::{Checkpoint, Footprint, ModelConfig, ModelFiles, MtpHead, TensorFile};
+use baton_topology::{Checkpoint, Drafting, Footprint, ModelConfig, ModelFiles, MtpHead, TensorFile};
 use baton_wire::{Assignment, MAX_FRAME_BYTES, PAGE_TOKENS, StageInfo};
 
-use crate::scheduler::{Settings, Speculate};
+use crate::scheduler::{MAX_SNAPSHOTS, Settings, Speculate};
 use crate::text::Text;
 use crate::{Error, Options};
 
@@ -21,6 +21,7 @@ pub struct Model {
     pub(crate) split: Vec<Range<usize>>,
     config_text: String,
     files: ModelFiles,
+    drafting: Drafting,
     footprint: Footprint,
 }
 
@@ -28,6 +29,7 @@ pub struct Model {
 #[derive(Clone, Copy)]
 pub struct Capacity {
     pub kv_pages: usize,
+    pub state_slots: usize,
     pub max_model_len: usize,
 }
 
@@ -39,13 +41,18 @@ impl Model {
         let config = ModelConfig::parse(&config_text)?;
         let head =
             options.mtp_head.as_deref().map(|path| MtpHead::new(TensorFile::open(path)?, files.source(), &config));
-        let head = head.transpose()?.filter(|_| matches!(options.speculate, Speculate::Mtp | Speculate::Auto));
-        options.mtp_head.take_if(|_| head.is_none());
-        check(&options, &config)?;
-        let footprint = Footprint::new(&config, options.quantization, head.map(|head| head.draft_vocab.len()));
+        let drafting = match head.transpose()? {
+            _ if !matches!(options.speculate, Speculate::Mtp | Speculate::Auto) => Drafting::None,
+            Some(head) => Drafting::File { draft_vocab: head.draft_vocab.len() },
+            None if config.claims_mtp && Checkpoint::open(&files)?.has_mtp_head()? => Drafting::Native,
+            None => Drafting::None,
+        };
+        options.mtp_head.take_if(|_| drafting == Drafting::None);
+        check(&options, &config, drafting)?;
+        let footprint = Footprint::new(&config, options.quantization, drafting);
         let split = footprint.split(stages)?;
         let text = Text::load(&files, &config_text)?;
-        Ok(Self { options, text, config, split, config_text, files, footprint })
+        Ok(Self { options, text, config, split, config_text, files, drafting, footprint })
     }
 
     /// Downloads all the weights and checks that they are whole, for stages on this machine to find. Blocks.
@@ -56,8 +63,12 @@ impl Model {
     /// Each stage's fraction of the memory that the model and a usual KV cache need.
     pub fn memory_shares(&self) -> Vec<f64> {
         let pages = (self.context() / PAGE_TOKENS) as f64;
-        let need =
-            |layers| self.footprint.weight_bytes(layers) as f64 + pages * self.footprint.page_bytes(layers) as f64;
+        let (footprint, states) = (&self.footprint, MAX_SNAPSHOTS as f64);
+        let need = |layers| {
+            footprint.weight_bytes(layers) as f64
+                + pages * footprint.page_bytes(layers) as f64
+                + states * footprint.state_bytes(layers) as f64
+        };
         let total: f64 = self.split.iter().map(need).sum();
         self.split.iter().map(|layers| need(layers) / total).collect()
     }
@@ -66,21 +77,31 @@ impl Model {
         let Options { kv_cache_tokens, max_model_len, .. } = self.options;
         let mut kv_pages = kv_cache_tokens.unwrap_or(self.context().max(DEFAULT_KV_TOKENS)).div_ceil(PAGE_TOKENS);
         let least_pages = kv_cache_tokens.or(max_model_len).unwrap_or(1).div_ceil(PAGE_TOKENS);
+        let wanted_slots = self.options.max_sequences + if self.options.prefix_cache { MAX_SNAPSHOTS } else { 0 };
+        let mut state_slots = if self.config.delta.is_some() { wanted_slots } else { 0 };
+        let mut budgets = Vec::new();
         for ((address, info), layers) in stages.iter().zip(&self.split) {
-            let (weights, page) = (self.footprint.weight_bytes(layers), self.footprint.page_bytes(layers));
-            let fits = ((info.memory_bytes as f64 * USABLE_MEMORY) as u64).saturating_sub(weights) / page;
-            if fits < least_pages as u64 {
-                let needed = (weights as f64 + page as f64 * least_pages as f64) / USABLE_MEMORY;
-                let [needed, has] = [needed, info.memory_bytes as f64].map(|bytes| (bytes / f64::from(1 << 20)).ceil());
+            let Self { footprint, .. } = self;
+            let (page, state) = (footprint.page_bytes(layers) as f64, footprint.state_bytes(layers) as f64);
+            let free = info.memory_bytes as f64 * USABLE_MEMORY - footprint.weight_bytes(layers) as f64;
+            let spare = free - page * least_pages as f64 - state;
+            if spare < 0.0 {
+                let has = info.memory_bytes as f64;
+                let [needed, has] = [has - spare / USABLE_MEMORY, has].map(|bytes| (bytes / f64::from(1 << 20)).ceil());
                 let reason = format!(
                     "layers {layers:?} and their KV cache need {needed} MiB and it has {has}; \
                      add stages or memory, use --quantization q8_0, or lower --kv-cache-tokens or --max-model-len"
                 );
                 return Err(Error::Stage { address: (*address).into(), reason });
             }
-            kv_pages = kv_pages.min(fits as usize);
+            // Further states may take half of what is spare.
+            state_slots = state_slots.min((1.0 + spare / 2.0 / state.max(1.0)) as usize);
+            budgets.push((free, page, state));
         }
-        Ok(Capacity { kv_pages, max_model_len: self.context().min(kv_pages * PAGE_TOKENS) })
+        for (free, page, state) in budgets.into_iter().filter(|(_, page, _)| *page > 0.0) {
+            kv_pages = kv_pages.min(((free - state * state_slots as f64) / page) as usize);
+        }
+        Ok(Capacity { kv_pages, state_slots, max_model_len: self.context().min(kv_pages * PAGE_TOKENS) })
     }
 
     pub(super) fn assignment(&self, stage: usize, capacity: Capacity, next: Option<String>) -> Assignment {
@@ -90,15 +111,27 @@ impl Model {
             layers: self.split[stage].start as u32..self.split[stage].end as u32,
             quantization: self.options.quantization,
             kv_pages: capacity.kv_pages as u32,
+            state_slots: capacity.state_slots as u32,
+            native_mtp: self.drafting == Drafting::Native && next.is_none(),
             max_step_tokens: self.options.max_step_tokens as u32,
             next,
         }
     }
 
     pub(super) fn settings(&self, capacity: Capacity) -> Settings {
-        let Options { max_sequences, max_step_tokens, prefix_cache, speculate, .. } = self.options;
-        let mtp_head = self.options.mtp_head.is_some();
-        Settings { kv_pages: capacity.kv_pages, max_sequences, max_step_tokens, prefix_cache, speculate, mtp_head }
+        let Options { max_sequences, max_step_tokens, prefix_cache, speculate, draft_tokens, .. } = self.options;
+        let (Capacity { kv_pages, state_slots, max_model_len }, mtp_head) = (capacity, self.drafting != Drafting::None);
+        Settings {
+            kv_pages,
+            state_slots,
+            max_model_len,
+            max_sequences,
+            max_step_tokens,
+            prefix_cache,
+            speculate,
+            draft_tokens,
+            mtp_head,
+        }
     }
 
     pub(super) fn context(&self) -> usize {
@@ -106,12 +139,12 @@ impl Model {
     }
 }
 
-fn check(options: &Options, config: &ModelConfig) -> Result<(), Error> {
+fn check(options: &Options, config: &ModelConfig, drafting: Drafting) -> Result<(), Error> {
     // Half a frame for activations leaves plenty for the spans.
     let step_limit = MAX_FRAME_BYTES / 2 / (config.hidden * size_of::<f32>());
     let problem = match (options.max_model_len, options.kv_cache_tokens) {
-        _ if options.speculate == Speculate::Mtp && options.mtp_head.is_none() => {
-            "--speculate mtp needs an MTP head; name one with --mtp-head".into()
+        _ if options.speculate == Speculate::Mtp && drafting == Drafting::None => {
+            "--speculate mtp needs an MTP head, and the checkpoint has none; name one with --mtp-head".into()
         }
         _ if options.max_step_tokens > step_limit => {
             format!("--max-num-batched-tokens can be at most {step_limit} for this model")

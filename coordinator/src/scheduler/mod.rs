@@ -1,6 +1,6 @@
 //! The scheduler: a state machine with no socket and no clock. Jobs and verdicts go in; steps and events come out.
 //!
-//! It alone owns the KV pages. Steps run in the same order on every stage, so a page freed now may be used by the very
+//! It alone owns the KV pages and the recurrent states. Steps run in the same order on every stage, so a page freed now may be used by the very
 //! next step, and nothing ever waits for a stage to confirm it.
 
 mod cost;
@@ -8,6 +8,7 @@ mod pages;
 mod plan;
 mod sequence;
 mod speculation;
+mod states;
 mod suffix;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -21,6 +22,8 @@ use pages::Pages;
 use sequence::Sequence;
 pub use speculation::Speculate;
 use speculation::Speculator;
+pub(crate) use states::MAX_SNAPSHOTS;
+use states::States;
 
 /// The most steps that are ever in flight.
 pub const MAX_STEPS_IN_FLIGHT: usize = 64;
@@ -28,10 +31,15 @@ pub const MAX_STEPS_IN_FLIGHT: usize = 64;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub kv_pages: usize,
+    /// Zero unless the model has recurrent layers.
+    pub state_slots: usize,
+    pub max_model_len: usize,
     pub max_sequences: usize,
     pub max_step_tokens: usize,
     pub prefix_cache: bool,
     pub speculate: Speculate,
+    /// How far the modes that always draft do so, and the most that `Auto` asks of the MTP head.
+    pub draft_tokens: Option<u8>,
     /// Whether the terminal stage has an MTP head.
     pub mtp_head: bool,
 }
@@ -81,6 +89,7 @@ pub struct Load {
     pub waiting: usize,
     /// Held by running sequences. Pages that only the prefix cache keeps count as free.
     pub pages_used: usize,
+    pub states_used: usize,
     pub preemptions: u64,
 }
 
@@ -110,6 +119,7 @@ struct SentSpan {
 pub struct Scheduler {
     settings: Settings,
     pages: Pages,
+    states: States,
     costs: Costs,
     speculator: Speculator,
     waiting: BTreeMap<JobId, Sequence>,
@@ -128,8 +138,9 @@ impl Scheduler {
     pub fn new(settings: Settings) -> Self {
         Self {
             pages: Pages::new(settings.kv_pages),
-            costs: Costs::new(settings.max_step_tokens),
-            speculator: Speculator::new(settings.speculate, settings.mtp_head),
+            states: States::new(settings.state_slots),
+            costs: Costs::new(settings.max_step_tokens.min(settings.max_model_len)),
+            speculator: Speculator::new(settings.speculate, settings.mtp_head, settings.draft_tokens),
             settings,
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
@@ -189,6 +200,7 @@ impl Scheduler {
             running: self.running.len(),
             waiting: self.waiting.len(),
             pages_used: self.settings.kv_pages - self.pages.available(),
+            states_used: self.states.used(),
             preemptions: self.preemptions,
         }
     }
@@ -225,7 +237,9 @@ impl Scheduler {
             sequence.windows_in_flight -= usize::from(span.kind == SpanKind::Window);
             let mut emit = |event| self.events.push((span.job, event));
             let overturned = sequence.commit(samples, &mut self.speculator, &mut emit);
-            sequence.hints.mtp_drafts = drafts.into();
+            if !drafts.is_empty() {
+                sequence.hints.mtp_drafts = drafts.into();
+            }
             if !sequence.finished && (overturned || kept < span.positions.len()) {
                 self.cancels.extend((sequence.windows_in_flight > 0).then_some((sequence.id, sequence.epoch)));
                 self.commands.push(sequence.trim());
@@ -235,6 +249,9 @@ impl Scheduler {
             // The newest token is committed, but its slot is either empty or holds a rejected draft.
             let computed = (span.positions.start + kept).min(sequence.tokens.len());
             self.pages.publish(&mut sequence.pages, &sequence.tokens[..computed]);
+            if let Some(lease) = &mut sequence.state {
+                self.states.publish(lease, computed, sequence.pages.prefix());
+            }
         }
         if sequence.finished {
             self.release(span.job);
@@ -248,6 +265,9 @@ impl Scheduler {
         self.cancels.extend((sequence.windows_in_flight > 0).then_some((sequence.id, sequence.epoch)));
         self.commands.push(Command::Release { sequence: sequence.id });
         self.pages.release(std::mem::take(&mut sequence.pages));
+        if let Some(lease) = sequence.state.take() {
+            self.states.release(lease);
+        }
         Some(sequence)
     }
 

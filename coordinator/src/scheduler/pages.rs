@@ -6,7 +6,7 @@ use baton_wire::{PAGE_TOKENS, PageId, Token};
 
 /// Stands for a whole cached prefix. It is never reused, so an evicted page's descendants can't be reached by mistake.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-struct Prefix(u64);
+pub struct Prefix(u64);
 
 /// A page's tokens, and what came before them. Being the map's key, it is compared in full on a hit.
 type Key = (Prefix, [Token; PAGE_TOKENS]);
@@ -27,6 +27,10 @@ impl PageTable {
 
     pub fn published(&self) -> usize {
         self.published
+    }
+
+    pub fn prefix(&self) -> Prefix {
+        self.prefix
     }
 }
 
@@ -58,12 +62,18 @@ impl Pages {
         self.free.len() + self.idle.len()
     }
 
+    /// The cached pages that `tokens` begin with, each with the prefix that it ends.
+    pub fn lookup(&self, tokens: &[Token]) -> impl Iterator<Item = (PageId, Prefix)> {
+        tokens.as_chunks().0.iter().scan(Prefix::default(), |prefix, tokens| {
+            self.cache.get(&(*prefix, *tokens)).copied().inspect(|entry| *prefix = entry.1)
+        })
+    }
+
     /// Pages for `length` tokens, with as much of `prefix` as the cache has, and how many tokens that is.
     /// `None` if it would leave fewer than `headroom` pages.
     pub fn acquire(&mut self, prefix: &[Token], length: usize, headroom: usize) -> Option<(PageTable, usize)> {
         let mut table = PageTable::default();
-        for tokens in prefix.as_chunks().0 {
-            let Some(&(page, prefix)) = self.cache.get(&(table.prefix, *tokens)) else { break };
+        for (page, prefix) in self.lookup(prefix) {
             table.ids.push(page);
             (table.published, table.prefix) = (table.ids.len(), prefix);
         }

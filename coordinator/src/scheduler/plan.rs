@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use baton_wire::{Command, PAGE_TOKENS, PageId, Position, Sampling, Span, SpanKind, Step, StepId, Token};
+use baton_wire::{Command, PAGE_TOKENS, PageId, Position, Sampling, Span, SpanKind, StateUse, Step, StepId, Token};
 
+use super::pages::{PageTable, Pages};
 use super::sequence::Sequence;
+use super::states::{StateLease, States};
 use super::{Flight, JobId, MAX_STEPS_IN_FLIGHT, Scheduler, SentSpan};
 
 /// A step under construction.
@@ -61,22 +63,24 @@ impl Scheduler {
         Step { id, commands: std::mem::take(&mut self.commands), spans, ..Step::default() }
     }
 
-    /// A step that costs what decoding `rows` sequences would, and that nobody reads.
+    /// A step of `rows` rows that each need logits, as decoding ones do. Nobody reads it, so one page does for all.
     fn probe(&mut self, rows: usize) -> Step {
-        let span = |_| Span {
-            sequence: self.new_sequence_id(),
+        let sequence = self.new_sequence_id();
+        let span = Span {
+            sequence,
             epoch: Default::default(),
             start: Position(0),
-            tokens: vec![Token(0)],
-            pages: vec![PageId(0)],
-            kind: SpanKind::Prefill { next: None, score: false },
+            tokens: vec![Token(0); rows],
+            pages: vec![PageId(0); rows.div_ceil(PAGE_TOKENS)],
+            state: (self.settings.state_slots > 0)
+                .then(|| StateUse { settled: Position::at(rows), ..StateUse::default() }),
+            kind: SpanKind::Prefill { next: None, score: true },
             sampling: Sampling::GREEDY,
             draft_depth: 0,
             void: false,
         };
-        let step = (0..rows).map(span).collect();
-        let step = self.launch(step, Vec::new(), false, false);
-        self.commands.extend(step.spans.iter().map(|span| Command::Release { sequence: span.sequence }));
+        let step = self.launch(vec![span], Vec::new(), false, false);
+        self.commands.push(Command::Release { sequence });
         step
     }
 
@@ -95,13 +99,16 @@ impl Scheduler {
                 continue;
             }
             // A page of headroom for each running sequence, so that admitting one doesn't at once pre-empt another.
-            let (known, headroom) = (sequence.known_tokens().len(), self.running.len());
-            let Some((pages, cached)) = self.pages.acquire(sequence.cacheable_tokens(), known, headroom) else {
+            let states = (self.settings.state_slots > 0).then_some(&mut self.states);
+            let Some((pages, state, cached)) =
+                house(sequence, &mut self.pages, states, self.running.len(), self.settings.prefix_cache)
+            else {
                 return;
             };
             let run = self.new_sequence_id();
             if let Some(mut sequence) = self.waiting.remove(&id) {
                 sequence.start(run, pages, cached);
+                sequence.state = state;
                 backlog += sequence.unsent_prefill();
                 self.running.insert(id, sequence);
             }
@@ -136,12 +143,12 @@ impl Scheduler {
         for id in ready {
             self.make_room(id);
             let Some(sequence) = self.running.get_mut(&id) else { break };
-            let limit = (sequence.room() - 1).min(share - 1);
+            let limit = sequence.draft_room().min(share - 1);
             let mut drafts = self.speculator.drafts(&plan, &mut sequence.hints, &sequence.tokens, limit);
             // Drafts use pages that are to spare, and never cause a pre-emption.
             let wanted = sequence.tokens.len() + drafts.len() + usize::from(plan.mtp_depth);
             drafts.truncate(self.pages.grow(&mut sequence.pages, wanted) - sequence.tokens.len());
-            batch.push(id, sequence.window(drafts, plan.mtp_depth));
+            batch.push(id, sequence.window(&mut self.states, drafts, plan.mtp_depth));
         }
         !batch.spans.is_empty()
     }
@@ -171,12 +178,12 @@ impl Scheduler {
             return false;
         }
         let (before, limit) = (batch.rows, self.settings.max_step_tokens.min(batch.rows + size));
-        let draft_depth = self.speculator.first_mtp_depth();
+        let draft_depth = self.speculator.mtp_depth();
         for (&id, sequence) in self.running.iter_mut().filter(|(_, sequence)| sequence.unsent_prefill() > 0) {
             if batch.rows == limit {
                 break;
             }
-            batch.push(id, sequence.chunk(limit - batch.rows, draft_depth));
+            batch.push(id, sequence.chunk(&mut self.states, limit - batch.rows, draft_depth));
         }
         batch.rows > before
     }
@@ -189,15 +196,35 @@ impl Scheduler {
         }
         for (&id, sequence) in self.running.iter_mut().filter(|(_, sequence)| !sequence.ahead.is_empty()) {
             let start = sequence.window_start();
-            let limit = (sequence.room() - 1)
-                .saturating_sub(sequence.ahead.len())
-                .min(self.settings.max_step_tokens - batch.rows);
+            let limit = sequence.draft_room().min(self.settings.max_step_tokens - batch.rows);
             let ahead = sequence.ahead.make_contiguous();
             let mut drafts = self.speculator.further_drafts(&mut sequence.hints, &sequence.tokens, ahead, limit);
-            drafts.truncate(self.pages.grow(&mut sequence.pages, start + drafts.len()) - start);
+            let depth = self.speculator.mtp_depth();
+            drafts.truncate(self.pages.grow(&mut sequence.pages, start + drafts.len() + usize::from(depth)) - start);
             if !drafts.is_empty() {
-                batch.push(id, sequence.window(drafts, 0));
+                batch.push(id, sequence.window(&mut self.states, drafts, depth));
             }
         }
     }
+}
+
+/// Pages and a state for all that a sequence knows, and how many of its tokens they already cover.
+fn house(
+    sequence: &Sequence,
+    pages: &mut Pages,
+    states: Option<&mut States>,
+    headroom: usize,
+    share: bool,
+) -> Option<(PageTable, Option<StateLease>, usize)> {
+    let (known, cacheable) = (sequence.known_tokens().len(), sequence.cacheable_tokens());
+    let Some(states) = states else {
+        return pages.acquire(cacheable, known, headroom).map(|(table, cached)| (table, None, cached));
+    };
+    // As if nothing were cached, because taking a slot may evict a snapshot and so must not be in vain.
+    if pages.available() < known.div_ceil(PAGE_TOKENS) + headroom {
+        return None;
+    }
+    let prefixes: Vec<_> = pages.lookup(cacheable).map(|(_, prefix)| prefix).collect();
+    let (lease, skipped) = states.acquire(&prefixes, if share { known - 1 } else { 0 })?;
+    pages.acquire(&cacheable[..skipped], known, headroom).map(|(table, cached)| (table, Some(lease), cached))
 }

@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
-use baton_wire::{Command, Epoch, Position, Scored, SequenceId, Span, SpanKind, Token};
+use baton_wire::{Command, Epoch, MAX_UNSETTLED_TOKENS, Position, Scored, SequenceId, Span, SpanKind, Token};
 
 use super::pages::PageTable;
 use super::speculation::{Hints, Speculator};
+use super::states::{StateLease, States};
 use super::{Event, Finish, Job};
 
 pub struct Sequence {
@@ -21,6 +22,7 @@ pub struct Sequence {
     pub id: SequenceId,
     pub epoch: Epoch,
     pub pages: PageTable,
+    pub state: Option<StateLease>,
     /// How many tokens have been sent as prefill or found in the cache, until the run's first sample arrives.
     pub prefilled: Option<usize>,
     /// The drafts in flight, which follow `tokens`.
@@ -46,6 +48,7 @@ impl Sequence {
             id: SequenceId::default(),
             epoch: Epoch::default(),
             pages: PageTable::default(),
+            state: None,
             prefilled: None,
             ahead: VecDeque::new(),
             windows_in_flight: 0,
@@ -88,13 +91,20 @@ impl Sequence {
         self.job.prompt.len() + self.job.max_tokens - self.tokens.len()
     }
 
+    /// How many more drafts may be put in flight.
+    pub fn draft_room(&self) -> usize {
+        let most = if self.state.is_some() { MAX_UNSETTLED_TOKENS } else { usize::MAX };
+        (self.room() - 1).min(most).saturating_sub(self.ahead.len())
+    }
+
     /// The next chunk of prefill, of at most `limit` tokens.
-    pub fn chunk(&mut self, limit: usize, draft_depth: u8) -> Span {
+    pub fn chunk(&mut self, states: &mut States, limit: usize, draft_depth: u8) -> Span {
         let start = self.tokens.len() - self.unsent_prefill();
-        let end = self.tokens.len().min(start + limit);
+        let snapshot = self.state.as_ref().and_then(|lease| lease.stops.front().copied());
+        let end = snapshot.unwrap_or(self.tokens.len()).min(start + limit);
         self.prefilled = Some(end);
         let kind = SpanKind::Prefill { next: self.tokens.get(end).copied(), score: self.needs_scores() };
-        self.span(start, self.tokens[start..end].to_vec(), kind, draft_depth)
+        self.span(states, start, self.tokens[start..end].to_vec(), kind, draft_depth)
     }
 
     /// Where the next window starts: at the last committed token, or after the windows in flight.
@@ -102,12 +112,12 @@ impl Sequence {
         self.tokens.len() + self.ahead.len() - usize::from(self.windows_in_flight == 0)
     }
 
-    pub fn window(&mut self, drafts: Vec<Token>, draft_depth: u8) -> Span {
+    pub fn window(&mut self, states: &mut States, drafts: Vec<Token>, draft_depth: u8) -> Span {
         let start = self.window_start();
         self.ahead.extend(&drafts);
         self.windows_in_flight += 1;
         let committed = self.tokens.get(start).copied();
-        self.span(start, committed.into_iter().chain(drafts).collect(), SpanKind::Window, draft_depth)
+        self.span(states, start, committed.into_iter().chain(drafts).collect(), SpanKind::Window, draft_depth)
     }
 
     /// Takes the scores of a chunk that began at `start`. A run after pre-emption repeats those of the one before.
@@ -157,11 +167,12 @@ impl Sequence {
         self.job.score_prompt && self.opening.is_some()
     }
 
-    fn span(&self, start: usize, tokens: Vec<Token>, kind: SpanKind, draft_depth: u8) -> Span {
+    fn span(&mut self, states: &mut States, start: usize, tokens: Vec<Token>, kind: SpanKind, draft_depth: u8) -> Span {
         Span {
             sequence: self.id,
             epoch: self.epoch,
             start: Position::at(start),
+            state: self.state.as_mut().map(|lease| states.use_for(lease, start + tokens.len(), self.tokens.len())),
             tokens,
             pages: self.pages.ids().to_vec(),
             kind,

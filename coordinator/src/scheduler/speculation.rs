@@ -2,18 +2,24 @@
 
 use std::collections::VecDeque;
 
-use baton_wire::Token;
+use baton_wire::{Draft, Token};
 
 use super::cost::Costs;
 use super::suffix::SuffixIndex;
 
-/// Drafts in one window.
+/// The most drafts that `Auto` puts in one window.
 const MAX_DRAFTS: usize = 15;
-const MAX_MTP_DEPTH: usize = 4;
 
-/// What the modes that always draft ask for.
-const FIXED_SUFFIX_DRAFTS: usize = 7;
-const FIXED_MTP_DEPTH: u8 = 3;
+/// The rows of any other window. A longer run of drafts is cut into several, so that they overlap across stages.
+const WINDOW_ROWS: usize = 8;
+
+/// How far to draft, unless told.
+const SUFFIX_DRAFTS: u8 = 7;
+const MTP_DEPTH: u8 = 3;
+const AUTO_MTP_DEPTH: u8 = 8;
+
+/// The head's drafts are tracked in this many equal classes of its confidence.
+const CONFIDENCE_CLASSES: usize = 8;
 
 /// While the MTP head doesn't pay, it still drafts one token in this many steps, to see whether that has changed.
 const PROBE_INTERVAL: u64 = 16;
@@ -40,7 +46,7 @@ pub enum Speculate {
 pub struct Hints {
     suffixes: SuffixIndex,
     /// The head's guess at what follows the committed tokens.
-    pub mtp_drafts: VecDeque<Token>,
+    pub mtp_drafts: VecDeque<Draft>,
 }
 
 /// What holds for all the windows of a step.
@@ -52,9 +58,12 @@ pub struct Plan {
 
 pub struct Speculator {
     mode: Speculate,
-    mtp_head: bool,
+    /// The most tokens to ask of the MTP head, which is none if there isn't one.
+    deepest: u8,
+    suffix_drafts: usize,
     /// Moving averages: how often a draft holds when those before it did, and what the head needs for each.
     suffix_acceptance: [f64; MATCH_CLASSES.len()],
+    confidence_acceptance: [f64; CONFIDENCE_CLASSES],
     mtp_acceptance: f64,
     mtp_seconds: f64,
     /// Rows in recent windows.
@@ -71,6 +80,10 @@ fn class(match_length: usize) -> usize {
     MATCH_CLASSES.iter().rposition(|(shortest, _)| match_length >= *shortest).unwrap_or(0)
 }
 
+fn confidence_class(draft: &Draft) -> usize {
+    ((draft.confidence * CONFIDENCE_CLASSES as f32) as usize).min(CONFIDENCE_CLASSES - 1)
+}
+
 /// The number of drafts that yields most tokens per second, and that rate. `odds` gives each draft's chance of holding.
 fn best_length(odds: impl Iterator<Item = f64>, seconds: impl Fn(usize) -> f64) -> (usize, f64) {
     let (mut best, mut reach, mut tokens) = ((0, 1.0 / seconds(0)), 1.0, 1.0);
@@ -85,15 +98,22 @@ fn best_length(odds: impl Iterator<Item = f64>, seconds: impl Fn(usize) -> f64) 
 }
 
 impl Speculator {
-    pub fn new(mode: Speculate, mtp_head: bool) -> Self {
+    pub fn new(mode: Speculate, mtp_head: bool, draft_tokens: Option<u8>) -> Self {
+        let deepest = match mode {
+            Speculate::Mtp if mtp_head => draft_tokens.unwrap_or(MTP_DEPTH),
+            Speculate::Auto if mtp_head => draft_tokens.unwrap_or(AUTO_MTP_DEPTH).min(MAX_DRAFTS as u8),
+            _ => 0,
+        };
         Self {
             mode,
-            mtp_head,
+            deepest,
+            suffix_drafts: draft_tokens.unwrap_or(SUFFIX_DRAFTS).into(),
+            confidence_acceptance: std::array::from_fn(|class| (class as f64 + 0.5) / CONFIDENCE_CLASSES as f64),
             suffix_acceptance: MATCH_CLASSES.map(|(_, acceptance)| acceptance),
             mtp_acceptance: 0.5,
             mtp_seconds: 0.0,
             window: 1.0,
-            mtp_depth: if mtp_head && matches!(mode, Speculate::Mtp | Speculate::Auto) { FIXED_MTP_DEPTH } else { 0 },
+            mtp_depth: if mode == Speculate::Auto { deepest.min(MTP_DEPTH) } else { deepest },
             plans: 0,
         }
     }
@@ -102,8 +122,8 @@ impl Speculator {
         self.window.round() as usize
     }
 
-    /// The depth to ask for at the end of a prompt.
-    pub fn first_mtp_depth(&self) -> u8 {
+    /// The depth last planned.
+    pub fn mtp_depth(&self) -> u8 {
         self.mtp_depth
     }
 
@@ -113,60 +133,80 @@ impl Speculator {
         }
         let cycles: Vec<_> = (0..=MAX_DRAFTS).map(|drafts| costs.decode_groups(decoding, drafts + 1).1).collect();
         self.plans += 1;
-        let odds = std::iter::repeat_n(self.mtp_acceptance, if self.mtp_head { MAX_MTP_DEPTH } else { 0 });
+        let odds = std::iter::repeat_n(self.mtp_acceptance, self.deepest.into());
         self.mtp_depth = best_length(odds, |depth| cycles[depth] + depth as f64 * self.mtp_seconds).0 as u8;
-        let probes = self.mtp_head && self.plans.is_multiple_of(PROBE_INTERVAL);
+        let probes = self.deepest > 0 && self.plans.is_multiple_of(PROBE_INTERVAL);
         Plan { mtp_depth: self.mtp_depth.max(probes.into()), cycles }
     }
 
     /// At most `limit` drafts to follow `tokens`.
     pub fn drafts(&mut self, plan: &Plan, hints: &mut Hints, tokens: &[Token], limit: usize) -> Vec<Token> {
-        let limit = limit.min(MAX_DRAFTS);
-        let mut from_head: Vec<_> = hints.mtp_drafts.iter().copied().take(limit).collect();
+        let from_head = hints.mtp_drafts.iter().map(|draft| draft.token);
         let drafts = match self.mode {
             Speculate::Off => Vec::new(),
-            Speculate::Mtp => from_head,
-            Speculate::Ngram => hints
-                .suffixes
-                .find(tokens, &[], limit.min(FIXED_SUFFIX_DRAFTS))
-                .map_or(Vec::new(), |found| found.drafts),
-            Speculate::Auto => {
-                let seconds = |drafts: usize| plan.cycles[drafts];
-                let (length, head_rate) =
-                    best_length(std::iter::repeat_n(self.mtp_acceptance, from_head.len()), seconds);
-                from_head.truncate(length);
-                let from_suffix = hints.suffixes.find(tokens, &[], limit).and_then(|mut found| {
-                    // Each draft that holds makes the match one longer.
-                    let odds = (found.length..).take(limit).map(|length| self.suffix_acceptance[class(length)]);
-                    let (length, rate) = best_length(odds, seconds);
-                    found.drafts.truncate(length);
-                    (rate > head_rate).then_some(found.drafts)
-                });
-                from_suffix.unwrap_or(from_head)
-            }
+            Speculate::Mtp => from_head.take(limit.min(WINDOW_ROWS - 1)).collect(),
+            Speculate::Ngram => self.suffix_chain(hints, tokens, &[], limit.min(self.suffix_drafts)).0,
+            Speculate::Auto => self.best_drafts(plan, hints, tokens, limit.min(MAX_DRAFTS)),
         };
         blend(&mut self.window, drafts.len() as f64 + 1.0, 0.1);
         drafts
     }
 
+    /// The better of a suffix match, and the head's drafts extended by one; each cut where it stops paying.
+    fn best_drafts(&self, plan: &Plan, hints: &mut Hints, tokens: &[Token], limit: usize) -> Vec<Token> {
+        let cut = |(mut drafts, odds): (Vec<Token>, Vec<f64>)| {
+            let (length, rate) = best_length(odds.into_iter(), |drafts| plan.cycles[drafts]);
+            drafts.truncate(length);
+            (drafts, rate)
+        };
+        let from_suffix = cut(self.suffix_chain(hints, tokens, &[], limit));
+        let mut chain = self.head_chain(hints, limit);
+        if chain.0.is_empty() {
+            return from_suffix.0;
+        }
+        let extension = self.suffix_chain(hints, tokens, &chain.0, limit - chain.0.len());
+        chain.extend(extension.0.into_iter().zip(extension.1));
+        let from_head = cut(chain);
+        if from_head.1 > from_suffix.1 { from_head.0 } else { from_suffix.0 }
+    }
+
+    /// The head's first `limit` drafts, and each one's chance of holding if those before it do.
+    fn head_chain(&self, hints: &Hints, limit: usize) -> (Vec<Token>, Vec<f64>) {
+        let drafts = hints.mtp_drafts.iter().take(limit);
+        drafts.map(|draft| (draft.token, self.confidence_acceptance[confidence_class(draft)])).unzip()
+    }
+
+    /// The same for a suffix match, which each draft that holds makes one longer.
+    fn suffix_chain(
+        &self,
+        hints: &mut Hints,
+        tokens: &[Token],
+        ahead: &[Token],
+        limit: usize,
+    ) -> (Vec<Token>, Vec<f64>) {
+        let Some(found) = hints.suffixes.find(tokens, ahead, limit) else { return Default::default() };
+        found.drafts.into_iter().zip((found.length..).map(|length| self.suffix_acceptance[class(length)])).unzip()
+    }
+
     /// At most `limit` drafts to follow those in flight, or none if they would probably be wasted.
     pub fn further_drafts(&self, hints: &mut Hints, tokens: &[Token], ahead: &[Token], limit: usize) -> Vec<Token> {
-        if !self.uses_suffixes() {
-            return Vec::new();
-        }
-        let found = hints.suffixes.find(tokens, ahead, limit.min(FIXED_SUFFIX_DRAFTS + 1)).filter(|found| {
-            let first = found.length.saturating_sub(ahead.len());
-            let odds = (first..=first + ahead.len()).map(|length| self.suffix_acceptance[class(length)]);
-            odds.product::<f64>() >= FOLLOW_ON_CONFIDENCE
-        });
-        found.map_or(Vec::new(), |found| found.drafts)
+        let limit = limit.min(WINDOW_ROWS);
+        let likely = |odds: &[f64]| odds.iter().take(ahead.len() + 1).product::<f64>() >= FOLLOW_ON_CONFIDENCE;
+        let rest = |(drafts, odds): (Vec<Token>, Vec<f64>)| {
+            let wanted = self.mode == Speculate::Mtp || likely(&odds);
+            drafts.strip_prefix(ahead).filter(|rest| wanted && !rest.is_empty()).map(<[_]>::to_vec)
+        };
+        let reach = ahead.len() + limit;
+        let from_suffix = self.uses_suffixes().then(|| rest(self.suffix_chain(hints, tokens, &[], reach))).flatten();
+        from_suffix.or_else(|| rest(self.head_chain(hints, reach))).unwrap_or_default()
     }
 
     /// `next` is about to follow `tokens`. Both sources are marked against it, whether or not their draft was sent.
     pub fn observe_token(&mut self, hints: &mut Hints, tokens: &[Token], next: Token) {
         if let Some(draft) = hints.mtp_drafts.pop_front() {
-            blend(&mut self.mtp_acceptance, draft == next, 0.02);
-            if draft != next {
+            blend(&mut self.mtp_acceptance, draft.token == next, 0.02);
+            blend(&mut self.confidence_acceptance[confidence_class(&draft)], draft.token == next, 0.02);
+            if draft.token != next {
                 hints.mtp_drafts.clear();
             }
         }
@@ -193,13 +233,28 @@ mod tests {
     use super::*;
 
     fn depth_after(right_in_ten: u32, costs: &Costs, streams: usize) -> u8 {
-        let mut speculator = Speculator::new(Speculate::Auto, true);
+        let mut speculator = Speculator::new(Speculate::Auto, true, None);
         for index in 0..500 {
-            let mut hints = Hints { mtp_drafts: [Token(0)].into(), ..Hints::default() };
+            let mut hints =
+                Hints { mtp_drafts: [Draft { token: Token(0), confidence: 0.5 }].into(), ..Hints::default() };
             speculator.observe_token(&mut hints, &[], Token((index % 10 >= right_in_ten).into()));
             speculator.observe_drafting(1, 500);
         }
         speculator.plan(costs, streams).mtp_depth
+    }
+
+    #[test]
+    fn auto_cuts_a_chain_at_a_doubtful_draft_and_extends_a_sure_one() {
+        let (mut speculator, costs) = (Speculator::new(Speculate::Auto, true, None), measured(2, |_| 100));
+        let tokens: Vec<_> = (0..20).chain([99]).map(Token).collect();
+        let mut drafts = |confidences: &[f32], streams| {
+            let mtp_drafts =
+                (0..).zip(confidences).map(|(id, &confidence)| Draft { token: Token(id), confidence }).collect();
+            let plan = speculator.plan(&costs, streams);
+            speculator.drafts(&plan, &mut Hints { mtp_drafts, ..Hints::default() }, &tokens, 100)
+        };
+        assert_eq!(drafts(&[0.99, 0.01, 0.99], 8), tokens[..1]);
+        assert_eq!(drafts(&[0.99; 3], 1)[..4], tokens[..4]);
     }
 
     #[test]

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::math::sigmoid;
 use super::pool::Disjoint;
 use super::segment::{Partial, Query, SEGMENT_KEYS, Segment};
 use super::simd::dispatch;
@@ -68,7 +69,14 @@ pub fn attend(cpu: &mut Cpu, qkv: &Rows, layer: &Attention<Cpu>, batch: &Batch, 
             let (row, head) = place(task, query);
             let start = (row * heads.query + head) * heads.dim;
             // SAFETY: each query belongs to one task, which finishes it once.
-            Partial::finish(total, unsafe { out.slice(start..start + heads.dim) });
+            let out = unsafe { out.slice(start..start + heads.dim) };
+            Partial::finish(total, out);
+            if layer.gated {
+                let gates = &qkv.row(row)[(heads.query + 2 * heads.kv + head) * heads.dim..];
+                dispatch!(isa, _simd => for (out, gate) in out.iter_mut().zip(gates) {
+                    *out *= sigmoid(*gate);
+                });
+            }
         }
     };
 

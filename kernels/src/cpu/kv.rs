@@ -76,11 +76,12 @@ impl Batch {
 /// Norms and rotates the queries and keys in place, scales the queries, and writes keys and values to the cache.
 pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, layer: &mut Attention<Cpu>, batch: &Batch) {
     let (heads, width, isa) = (layer.cache.heads, qkv.width, cpu.isa);
-    assert!(width == (heads.query + 2 * heads.kv) * heads.dim && qkv.length == batch.slots.len());
-    assert_eq!(batch.frequencies.len() * 2, heads.dim);
+    let (gates, rotary) = (if layer.gated { heads.query } else { 0 }, 2 * batch.frequencies.len());
+    assert!(width == (heads.query + 2 * heads.kv + gates) * heads.dim && qkv.length == batch.slots.len());
+
     let (norms, query_scale) = (&layer.norms, 1.0 / (heads.dim as f32).sqrt());
     cpu.pool.for_chunks(qkv.values_mut(), super::ROWS_PER_TASK * width, |task, rows| {
-        let rotations = batch.rotations[task * super::ROWS_PER_TASK * heads.dim..].chunks(heads.dim);
+        let rotations = batch.rotations[task * super::ROWS_PER_TASK * rotary..].chunks(rotary);
         dispatch!(isa, _simd => for (row, rotation) in rows.chunks_mut(width).zip(rotations) {
             for (index, head) in row.chunks_mut(heads.dim).take(heads.query + heads.kv).enumerate() {
                 let is_key = index >= heads.query;
@@ -113,10 +114,12 @@ pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, layer: &mut Attention<Cpu>, batch: &
     }
 }
 
-/// Column i pairs with column i + dim / 2.
+/// Among the leading columns that turn, column i of the first half pairs with column i of the second.
 #[inline(always)]
 fn rotate(head: &mut [f32], rotation: &[f32], scale: f32) {
-    let (sines, cosines) = rotation.split_at(head.len() / 2);
+    let (sines, cosines) = rotation.split_at(rotation.len() / 2);
+    let (head, still) = head.split_at_mut(rotation.len());
+    still.iter_mut().for_each(|value| *value *= scale);
     let (first, second) = head.split_at_mut(sines.len());
     for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(sines.iter().zip(cosines)) {
         (*a, *b) = ((*a * cos - *b * sin) * scale, (*b * cos + *a * sin) * scale);

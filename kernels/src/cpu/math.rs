@@ -27,6 +27,11 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
 
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
 /// Folds value i into lane i mod 16, then merges the lanes pairwise.
 #[inline(always)]
 fn reduce(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32, merge: impl Fn(f32, f32) -> f32) -> f32 {
@@ -55,6 +60,11 @@ pub fn sum(values: &[f32]) -> f32 {
     reduce(values, 0.0, |sum, value| sum + value, |a, b| a + b)
 }
 
+#[inline(always)]
+pub fn sum_of_squares(values: &[f32]) -> f32 {
+    reduce(values, 0.0, |sum, value| value.mul_add(value, sum), |a, b| a + b)
+}
+
 /// Passes over NaN.
 #[inline(always)]
 pub fn max(values: &[f32]) -> f32 {
@@ -70,8 +80,7 @@ pub fn all_finite(values: &[f32]) -> bool {
 #[inline(always)]
 pub fn rms_norm(values: &mut [f32], weight: &[f32], epsilon: f32) {
     assert_eq!(values.len(), weight.len());
-    let squares = reduce(values, 0.0, |sum, value| value.mul_add(value, sum), |a, b| a + b);
-    let scale = 1.0 / (squares / values.len() as f32 + epsilon).sqrt();
+    let scale = 1.0 / (sum_of_squares(values) / values.len() as f32 + epsilon).sqrt();
     for (value, weight) in values.iter_mut().zip(weight) {
         *value = *value * scale * weight;
     }

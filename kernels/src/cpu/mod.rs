@@ -2,6 +2,7 @@
 #![expect(unsafe_code, reason = "vector instructions, huge pages and the thread pool")]
 
 mod attention;
+mod delta;
 mod format;
 mod kv;
 mod math;
@@ -17,6 +18,7 @@ mod simd;
 mod x86;
 
 use bytemuck::Pod;
+pub use delta::States;
 pub use kv::{Batch, KvCache};
 pub use matrix::Matrix;
 use memory::{Arena, Buffer};
@@ -24,7 +26,9 @@ use pool::Pool;
 pub use simd::Isa;
 use simd::dispatch;
 
-use crate::{Attention, Backend, Error, Heads, MatrixSpec, Norm, Pick, Sample, SpanLayout, Write};
+use crate::{
+    Attention, Backend, DeltaShape, Error, Heads, MatrixSpec, Norm, Pick, Recurrence, Sample, SpanLayout, Write,
+};
 
 /// Row-wise work is too light to share out in smaller pieces.
 const ROWS_PER_TASK: usize = 8;
@@ -81,6 +85,7 @@ impl Backend for Cpu {
     type Vector = Vec<f32>;
     type Rows = Rows;
     type KvCache = KvCache;
+    type States = States;
     type Batch = Batch;
 
     fn matrix(&mut self, spec: MatrixSpec<'_>) -> Result<Matrix, Error> {
@@ -97,6 +102,10 @@ impl Backend for Cpu {
 
     fn kv_cache(&mut self, pages: usize, heads: Heads) -> Result<KvCache, Error> {
         KvCache::new(self, pages, heads)
+    }
+
+    fn states(&mut self, slots: usize, shape: DeltaShape) -> Result<States, Error> {
+        States::new(self, slots, shape)
     }
 
     fn batch(&mut self, frequencies: Vec<f32>) -> Result<Batch, Error> {
@@ -153,6 +162,10 @@ impl Backend for Cpu {
     fn attend(&mut self, qkv: &mut Rows, layer: &mut Attention<Self>, batch: &Batch, out: &mut Rows) {
         kv::enter(self, qkv, layer, batch);
         attention::attend(self, qkv, layer, batch, out);
+    }
+
+    fn recur(&mut self, input: &Rows, layer: &mut Recurrence<Self>, batch: &Batch, out: &mut Rows) {
+        delta::recur(self, input, layer, batch, out);
     }
 
     fn sample(&mut self, logits: &Rows, tokens: Option<&[u32]>, picks: &[Pick]) -> Vec<Option<Sample>> {

@@ -1,9 +1,9 @@
-//! The executor on its own: the bundled MTP head against its reference, and steps that break the protocol.
+//! The executor on its own: MTP heads against their references, and steps that break the protocol.
 
 use std::path::{Path, PathBuf};
 
 use baton_kernels::cpu::{Cpu, Isa};
-use baton_wire::{Command, Epoch, PageId, Position, Sampling, SequenceId, Token};
+use baton_wire::{Command, Epoch, PageId, Position, Sampling, SequenceId, StateUse, Token};
 
 use super::*;
 
@@ -16,7 +16,10 @@ fn in_repository(path: &str) -> PathBuf {
 fn load(model: &str, layers: Range<u32>, head: Option<&str>) -> Executor<Cpu> {
     let files = ModelFiles::find(model).unwrap();
     let (model, config) = (files.source().clone(), files.text("config.json").unwrap());
+    let native_mtp = ModelConfig::parse(&config).unwrap().claims_mtp;
     let assignment = Assignment {
+        state_slots: 2,
+        native_mtp,
         model,
         config,
         layers,
@@ -36,6 +39,7 @@ fn span(start: usize, tokens: &[Token], kind: SpanKind, draft_depth: u8) -> Span
         start: Position::at(start),
         tokens: tokens.to_vec(),
         pages: (0..16).map(PageId).collect(),
+        state: None,
         kind,
         sampling: Sampling::GREEDY,
         draft_depth,
@@ -53,7 +57,7 @@ fn draft(executor: &mut Executor<Cpu>, spans: &[Span]) -> (Option<Token>, Vec<To
     let Some(Output::Verdict(mut verdict)) = last else { panic!("no verdict") };
     let Some(Outcome::Done { samples, drafts, .. }) = verdict.outcomes.pop() else { panic!("no outcome") };
     let logits = executor.backend.download(&executor.drafter.as_ref().unwrap().picker.logits);
-    (samples.last().map(|sample| sample.token), drafts, logits)
+    (samples.last().map(|sample| sample.token), drafts.iter().map(|draft| draft.token).collect(), logits)
 }
 
 #[test]
@@ -89,6 +93,52 @@ fn drafts_match_the_reference_however_the_context_arrived() {
         // By a window whose drafts are rejected.
         let window = span(end - 1, &[context[end - 1], Token(7), Token(8)], SpanKind::Window, 3);
         assert!(draft(executor, &[&chunks[..], &[window]].concat()) == whole);
+    }
+}
+
+fn settled_at(position: u32, span: Span) -> Span {
+    Span { state: Some(StateUse { settled: Position(position), ..StateUse::default() }), ..span }
+}
+
+#[test]
+fn a_native_head_matches_transformers_for_three_chained_drafts() {
+    let folder = in_repository("tests/fixtures/tiny/qwen3_5");
+    let executor = &mut load(folder.to_str().unwrap(), 0..4, None);
+    let expected: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
+    let context: Vec<_> =
+        expected["tokens"].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect();
+    let reference = TensorFile::open(&folder.join("logits.safetensors")).unwrap().tensor("drafts", &[3, 270]).unwrap();
+    for depth in 0..3 {
+        let (_, _, got) = draft(executor, &[settled_at(40, span(0, &context, SAMPLE, depth as u8 + 1))]);
+        let mut want = [0; 4 * 270];
+        reference.read_rows(depth, &mut want).unwrap();
+        let errors = got.iter().zip(want.as_chunks().0).map(|(got, want)| (got - f32::from_le_bytes(*want)).abs());
+        assert!(
+            got.len() == 270 && errors.clone().all(|error| error < 0.02),
+            "draft {depth}: {}",
+            errors.fold(0.0, f32::max)
+        );
+    }
+}
+
+#[test]
+fn a_state_used_wrongly_is_an_error_and_not_a_panic() {
+    let faults: [fn(&mut Span); 7] = [
+        |span| span.state = None,
+        |span| span.start = Position(16),
+        |span| span.state.as_mut().unwrap().slot = StateSlot(2),
+        |span| span.state.as_mut().unwrap().settled = Position(7),
+        |span| span.state.as_mut().unwrap().settled = Position(41),
+        |span| span.state.as_mut().unwrap().save = Some(StateSlot(0)),
+        |span| span.state.as_mut().unwrap().restore = Some(StateSlot(1)),
+    ];
+    for (index, fault) in faults.into_iter().enumerate() {
+        let executor = &mut load(in_repository("tests/fixtures/tiny/qwen3_5").to_str().unwrap(), 0..4, None);
+        let mut span = settled_at(40, span(0, &[Token(1); 40], SAMPLE, 0));
+        fault(&mut span);
+        let step = Step { spans: vec![span], ..Step::default() };
+        assert!(matches!(executor.run(step, Instant::now()), Err(Error::Protocol(_))), "fault {index}");
     }
 }
 
