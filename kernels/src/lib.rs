@@ -3,7 +3,9 @@
 //! Every operation computes each output row from that row's inputs alone, and adds in one fixed order. A row's bits
 //! therefore don't depend on its neighbours, on how rows are tiled or on the thread count.
 
+pub mod check;
 pub mod cpu;
+pub mod cuda;
 mod weights;
 
 use std::ops::Range;
@@ -19,20 +21,34 @@ pub const MAX_UNSETTLED_TOKENS: usize = 32;
 /// The widest attention head that a back end must handle.
 pub const MAX_HEAD_DIM: usize = 256;
 
+/// The most top tokens that a [`Pick`] may ask for.
+pub const MAX_TOP_TOKENS: usize = 512;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot allocate {bytes} bytes: {reason}")]
     OutOfMemory { bytes: usize, reason: std::io::Error },
     #[error("cannot read weights: {0}")]
     Read(#[from] std::io::Error),
+    /// A driver, library or card that is missing, too old or too small. It says what to do.
+    #[error("{0}")]
+    Unavailable(String),
+    /// A fault while running, after which the back end is of no more use.
+    #[error("{0}")]
+    Failed(String),
 }
 
 /// A device that holds tensors and computes on them.
 ///
-/// Tensors are opaque and stay on the device. Operations may be queued; only [`download`](Self::download) and
-/// [`sample`](Self::sample) wait for results. Everything that can fail is allocated at load. Callers validate shapes
-/// and indices, and a back end panics on ones that don't fit.
+/// Tensors are opaque and stay on the device, and all are allocated at load. Operations may be queued: only
+/// [`finish_download`](Self::finish_download) and [`samples`](Self::samples) wait, and they report any fault since the
+/// last wait. Callers validate shapes and indices, and a back end panics on ones that don't fit.
 pub trait Backend: Send + 'static {
+    /// Whether operations return before they have run, so that the caller can start more meanwhile.
+    const QUEUES_WORK: bool;
+    /// Rows of logits worth holding at once. A large vocabulary makes each most of a megabyte.
+    const LOGIT_ROWS: usize;
+
     /// Weights that map rows of one width to rows of another.
     type Matrix: Send;
     /// Weights with one value per column.
@@ -54,17 +70,29 @@ pub trait Backend: Send + 'static {
     fn states(&mut self, slots: usize, shape: DeltaShape) -> Result<Self::States, Error>;
     /// `frequencies` are the rotary angles per position, one for each pair of a head's leading columns.
     fn batch(&mut self, frequencies: Vec<f32>) -> Result<Self::Batch, Error>;
+    /// Allocates working space for the tensors made so far. It comes after them and before any operation.
+    fn reserve(&mut self, _limits: Limits) -> Result<(), Error> {
+        Ok(())
+    }
 
     /// Describes the rows that [`attend`](Self::attend) and [`recur`](Self::recur) will be given: those of `spans`.
     fn arrange(&mut self, spans: &[SpanLayout], batch: &mut Self::Batch);
     fn upload(&mut self, values: &[f32], out: &mut Self::Rows);
-    fn download(&mut self, rows: &Self::Rows) -> Vec<f32>;
+    /// Two downloads may be under way at once. They finish in the order they started.
+    fn start_download(&mut self, rows: &Self::Rows);
+    fn finish_download(&mut self) -> Result<Vec<f32>, Error>;
+    fn download(&mut self, rows: &Self::Rows) -> Result<Vec<f32>, Error> {
+        self.start_download(rows);
+        self.finish_download()
+    }
     /// Copies row `source` of `from` to row `target` of `out` for each pair, and makes `out` hold `length` rows.
     fn copy_rows(&mut self, from: &Self::Rows, pairs: &[(usize, usize)], length: usize, out: &mut Self::Rows);
     /// Each row of `left` followed by the same row of `right`.
     fn concat(&mut self, left: &Self::Rows, right: &Self::Rows, out: &mut Self::Rows);
     /// The weight rows that `tokens` index.
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
+    /// The same for tokens that were sampled but not yet collected, by their place in that list.
+    fn embed_samples(&mut self, table: &Self::Matrix, samples: &[usize], out: &mut Self::Rows);
     fn rms_norm(&mut self, input: &Self::Rows, norm: &Norm<Self>, out: &mut Self::Rows);
     fn project(&mut self, input: &Self::Rows, weights: &Self::Matrix, write: Write, out: &mut Self::Rows);
     /// Causal attention. A row of `qkv` holds a token's query, key and value heads, and may be overwritten.
@@ -73,8 +101,46 @@ pub trait Backend: Send + 'static {
     /// Gated DeltaNet, token by token. A row of `input` holds a token's queries, keys and values, then each value head's
     /// write strength, each one's decay, and the output's gates.
     fn recur(&mut self, input: &Self::Rows, layer: &mut Recurrence<Self>, batch: &Self::Batch, out: &mut Self::Rows);
-    /// Picks a token from each row, or `None` where a logit is not finite. Column i is token `tokens[i]`, or i itself.
-    fn sample(&mut self, logits: &Self::Rows, tokens: Option<&[u32]>, picks: &[Pick]) -> Vec<Option<Sample>>;
+    /// Picks a token from each row. Column i is token `tokens[i]`, or i itself.
+    fn sample(&mut self, logits: &Self::Rows, tokens: Option<&[u32]>, picks: &[Pick]);
+    /// Collects what was picked since the last call: `None` where a logit was not finite.
+    fn samples(&mut self) -> Result<Vec<Option<Sample>>, Error>;
+
+    /// Among back ends that were opened as a group, gives each the first one's `length` rows. All must call it.
+    fn broadcast(&mut self, rows: &mut Self::Rows, length: usize);
+    /// Adds every group member's `part` to `out`, in rank order. All must call it.
+    fn add_parts(&mut self, part: &Self::Rows, out: &mut Self::Rows);
+    /// Sets queued work going, without waiting for it. From one call to the next, the members of a group must queue
+    /// the same operations or none that involves the others.
+    fn submit(&mut self) -> Result<(), Error>;
+
+    fn graph_counts(&self) -> GraphCounts {
+        GraphCounts::default()
+    }
+}
+
+/// The most that a back end will be asked to do at once.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// In one batch.
+    pub rows: usize,
+    /// Of all a batch's spans together, counting a shared page each time.
+    pub pages: usize,
+    /// Values in one upload or download.
+    pub transfer: usize,
+    /// Picks not yet collected. One that lists top tokens counts [`Limits::TOP_PICK`] times.
+    pub picks: usize,
+}
+
+impl Limits {
+    pub const TOP_PICK: usize = 1 + MAX_TOP_TOKENS;
+}
+
+/// How often a run of operations was recorded for replay, and how often one was replayed.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct GraphCounts {
+    pub captures: u64,
+    pub reuses: u64,
 }
 
 /// What [`Backend::project`] does with what is already in its output.
@@ -89,7 +155,7 @@ pub struct Norm<B: Backend + ?Sized> {
     pub epsilon: f32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Heads {
     pub query: usize,
     /// Divides `query`.
@@ -129,7 +195,17 @@ impl DeltaShape {
     }
 
     pub fn inputs(self) -> usize {
-        self.channels() + 2 * self.value_heads + self.outputs()
+        self.logged() + self.outputs()
+    }
+
+    /// An input row without its gates, which don't affect the state.
+    fn logged(self) -> usize {
+        self.channels() + 2 * self.value_heads
+    }
+
+    /// A slot's log also holds the rows that the convolution still needs.
+    fn log_rows(self) -> usize {
+        MAX_UNSETTLED_TOKENS + self.taps - 1
     }
 
     pub fn outputs(self) -> usize {
@@ -170,6 +246,19 @@ pub struct SpanLayout {
     /// The sequence's pages from position 0, covering `positions`.
     pub pages: Vec<u32>,
     pub state: Option<StateLayout>,
+}
+
+/// Each span's use of its state. Panics if one breaks the rules of [`StateLayout`].
+fn checked_states(spans: &[SpanLayout]) -> Vec<StateLayout> {
+    let mut slots = std::collections::HashSet::new();
+    let checked = |SpanLayout { positions, state, .. }: &SpanLayout| {
+        let state = state.expect("a recurrent layer needs a state");
+        assert!(state.folded <= positions.start.min(state.settled) && state.settled <= positions.end);
+        assert!((positions.start - state.folded).max(positions.end - state.settled) <= MAX_UNSETTLED_TOKENS);
+        assert!(slots.insert(state.slot), "two spans share a state");
+        state
+    };
+    spans.iter().map(checked).collect()
 }
 
 /// How to pick a token from one row of logits.

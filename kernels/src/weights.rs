@@ -48,3 +48,13 @@ pub struct MatrixSpec<'a> {
     /// Store Q8_0 instead of the parts' own type.
     pub quantize: bool,
 }
+
+impl MatrixSpec<'_> {
+    /// Each part's rows. Panics if the parts don't go together.
+    pub(crate) fn heights(&self) -> Vec<usize> {
+        let heights: Vec<_> = self.parts.iter().map(|part| part.shape().0).collect();
+        assert!(self.parts.iter().all(|part| part.shape().1 == self.parts[0].shape().1));
+        assert!(!self.gated || matches!(heights[..], [gates, values] if gates == values));
+        heights
+    }
+}

@@ -140,7 +140,7 @@ proptest! {
                     cpu.upload(input, &mut x);
                     cpu.upload(before, &mut y);
                     cpu.project(&x, &matrix, if add { Write::Add } else { Write::Replace }, &mut y);
-                    result.extend(cpu.download(&y));
+                    result.extend(cpu.download(&y).unwrap());
                 }
                 results.push(result);
             }
@@ -164,7 +164,7 @@ proptest! {
             let matrix = cpu.matrix(MatrixSpec { parts: &[&table], gated: false, bias: None, quantize }).unwrap();
             let mut out = cpu.rows(50, columns).unwrap();
             cpu.embed(&matrix, &(0..50).collect::<Vec<_>>(), &mut out);
-            prop_assert_eq!(cpu.download(&out), table.stored(quantize));
+            prop_assert_eq!(cpu.download(&out).unwrap(), table.stored(quantize));
         }
     }
 }
@@ -193,7 +193,7 @@ proptest! {
                 cpu.arrange(&[SpanLayout { positions: start..start + values.len() / width, pages: pages.to_vec(), state: None }], &mut batch);
                 cpu.upload(values, &mut rows);
                 cpu.attend(&mut rows, &mut layer, &batch, &mut out);
-                cpu.download(&out)
+                cpu.download(&out).unwrap()
             };
             // What an earlier owner left in a page must never show.
             pages.iter().for_each(|&page| _ = run(&vec![f32::NAN; 16 * width], 0, &[page]));
@@ -223,6 +223,6 @@ fn tiny_bf16_weights_keep_their_value() {
         let (mut input, mut out) = (cpu.rows(1, 64).unwrap(), cpu.rows(1, 32).unwrap());
         cpu.upload(&std::array::from_fn::<_, 64, _>(|i| if i == 5 { 1048576.0 } else { 0.0 }), &mut input);
         cpu.project(&input, &matrix, Write::Replace, &mut out);
-        assert_eq!(cpu.download(&out)[..4], [0.0, -3.0, 32.0, 1048576.0]);
+        assert_eq!(cpu.download(&out).unwrap()[..4], [0.0, -3.0, 32.0, 1048576.0]);
     }
 }

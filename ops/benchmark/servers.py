@@ -114,7 +114,7 @@ def start_baton(server: Server, programs: Programs, setup: Setup) -> None:
         flags += ["--mtp-head", MTP_HEAD]
     for host in range(setup.hosts):
         port = free_port(socket.SOCK_DGRAM)
-        server.spawn(programs.baton, "stage", "--listen", f"127.0.0.1:{port}", "--threads", setup.threads)
+        server.spawn(programs.baton, "stage", "--listen", f"127.0.0.1:{port}", "--threads", setup.threads, "--device", "cpu")
         # The coordinator shares the first host.
         flags += ["--stage", server.behind_link(socket.SOCK_DGRAM, port, setup.delay_ms if host else 0)]
     server.spawn(programs.baton, "serve", f"HuggingFaceTB/SmolLM2-{setup.model.size}-Instruct", *flags)

@@ -26,6 +26,29 @@ pub fn available_memory() -> u64 {
     system.available_memory().min(in_container)
 }
 
+/// What a stage may use.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Memory {
+    Bytes(u64),
+    /// Of what is free when it starts.
+    Percent(f64),
+}
+
+impl Memory {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let Some(number) = text.strip_suffix('%') else { return parse_bytes(text).map(Self::Bytes) };
+        let percent = number.parse().ok().filter(|&percent| percent > 0.0 && percent <= 100.0);
+        percent.map(Self::Percent).ok_or("expected a share over 0% and up to 100%".into())
+    }
+
+    pub fn of(self, free: u64) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::Percent(percent) => (free as f64 * percent / 100.0) as u64,
+        }
+    }
+}
+
 /// Reads sizes such as `24GiB`, `1.5GB` and `4096`.
 pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
@@ -56,5 +79,7 @@ mod tests {
     fn sizes_have_decimal_and_binary_units() {
         assert_eq!(["24GiB", "1.5 GB", "4096", "2kib"].map(parse_bytes), [24 << 30, 1_500_000_000, 4096, 2048].map(Ok));
         assert!(["", "GiB", "-1GB", "3 apples", "inf"].map(parse_bytes).iter().all(Result::is_err));
+        assert_eq!(["25%", "3kB"].map(|text| Memory::parse(text).unwrap().of(1000)), [250, 3000]);
+        assert!(["0%", "101%", "%", "NaN%"].map(Memory::parse).iter().all(Result::is_err));
     }
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStdin, Command};
 
+use crate::device::Choice;
 use crate::host::KEY_VARIABLE;
 
 const RESTART_DELAY: Duration = Duration::from_millis(500);
@@ -14,7 +15,9 @@ const RESTART_DELAY: Duration = Duration::from_millis(500);
 pub struct Recipe {
     pub secret: String,
     pub threads: usize,
-    pub memory_bytes: u64,
+    pub device: Choice,
+    /// Its share of the memory that is free on that device.
+    pub memory_percent: f64,
 }
 
 pub struct LocalStage {
@@ -35,7 +38,8 @@ impl LocalStage {
         let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
         let mut child = Command::new(program)
             .args(["stage", "--supervised", "--listen", address])
-            .args(["--threads", &recipe.threads.to_string(), "--memory", &recipe.memory_bytes.max(1).to_string()])
+            .args(["--threads", &recipe.threads.to_string(), "--memory", &format!("{}%", recipe.memory_percent)])
+            .args(["--device", &recipe.device.to_string()])
             .env(KEY_VARIABLE, &recipe.secret)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

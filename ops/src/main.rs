@@ -1,6 +1,8 @@
 //! The `baton` command line.
 
 mod bench;
+mod device;
+mod doctor;
 mod host;
 mod local;
 mod pipeline;
@@ -26,6 +28,8 @@ enum Command {
     Stage(stage::Args),
     /// Measure any OpenAI-compatible server
     Bench(bench::Args),
+    /// Check that this machine's GPUs are found, right and fast
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -46,6 +50,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::main(args),
         Command::Stage(args) => stage::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Doctor(args) => doctor::main(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

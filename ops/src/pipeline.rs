@@ -13,15 +13,19 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 
+use crate::device::Choice;
 use crate::host::{self, parse_count};
 use crate::local::{LocalStage, Recipe};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine options")]
 pub struct EngineArgs {
-    /// Start this many stage processes on this machine [default: 2 for run, 1 for serve]
+    /// Start this many stage processes on this machine [default: one for each GPU or --device; on the CPU, 2 for run]
     #[arg(long, value_name = "N", value_parser = parse_count::<4096>)]
     stages: Option<usize>,
+    /// auto, cpu, cuda:N, or cuda:N,M,... to shard a stage over several GPUs; repeat it for each local stage
+    #[arg(long, default_value = "auto", env = "BATON_DEVICE")]
+    device: Vec<Choice>,
     /// Use the running stage at this address; repeat it for each, in order. Needs BATON_CLUSTER_KEY
     #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["stages", "threads"], value_parser = parse_address)]
     stage: Vec<String>,
@@ -96,8 +100,9 @@ impl EngineArgs {
     /// Runs `work` against a pipeline for `model`, until it ends, the pipeline can't be formed, or a signal says to stop.
     pub fn run(self, model: &str, load: Load, work: impl AsyncFnOnce(Engine) -> Result<()>) -> Result<Ended> {
         let local = self.stage.is_empty();
-        let count =
-            if local { self.stages.unwrap_or(if load == Load::OneStream { 2 } else { 1 }) } else { self.stage.len() };
+        ensure!(local || self.device.len() == 1, "--device is for local stages; give it to each `baton stage` instead");
+        let devices = if local { self.local_devices(load)? } else { Vec::new() };
+        let count = devices.len() + self.stage.len();
         for (index, address) in self.stage.iter().enumerate() {
             ensure!(
                 !self.stage[..index].contains(address),
@@ -110,11 +115,19 @@ impl EngineArgs {
         let mut recipes = Vec::new();
         if local {
             model.fetch_weights()?;
+            let sharers = devices.iter().filter(|device| **device == Choice::Cpu).count().max(1);
             let threads =
-                self.threads.unwrap_or((host::cores() / if load == Load::OneStream { 1 } else { count }).max(1));
-            let memory = host::available_memory() as f64;
-            let recipe = |share: f64| Recipe { secret: secret.clone(), threads, memory_bytes: (memory * share) as u64 };
-            recipes.extend(model.memory_shares().into_iter().map(recipe));
+                self.threads.unwrap_or((host::cores() / if load == Load::OneStream { 1 } else { sharers }).max(1));
+            let needs: Vec<_> = devices.into_iter().zip(model.memory_needs()).collect();
+            recipes.extend(needs.iter().map(|(device, need)| {
+                let total: f64 = needs.iter().filter(|(other, _)| other.overlaps(device)).map(|(_, need)| need).sum();
+                Recipe {
+                    secret: secret.clone(),
+                    threads,
+                    device: device.clone(),
+                    memory_percent: 100.0 * (need / total),
+                }
+            }));
         }
 
         // The worker drives the pipeline, while `work` has this thread and may block it.
@@ -124,6 +137,15 @@ impl EngineArgs {
         // A read of the terminal can't be interrupted, and isn't worth waiting for.
         runtime.shutdown_background();
         outcome
+    }
+
+    /// Each local stage's device. With more stages than devices, the list repeats.
+    fn local_devices(&self, load: Load) -> Result<Vec<Choice>> {
+        let devices = self.device.iter().cloned().map(Choice::resolve).collect::<Result<Vec<_>>>()?.concat();
+        let usual = if devices == [Choice::Cpu] && load == Load::OneStream { 2 } else { devices.len() };
+        let count = self.stages.unwrap_or(usual);
+        ensure!(count >= self.device.len(), "there are more --device flags than --stages");
+        Ok(devices.into_iter().cycle().take(count).collect())
     }
 
     fn options(&self) -> Options {

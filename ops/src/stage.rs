@@ -1,50 +1,52 @@
 //! `baton stage`.
 
-use std::net::ToSocketAddrs;
+use std::net::{SocketAddr, ToSocketAddrs};
 
 use anyhow::{Context, Result};
-use baton_kernels::cpu::{Cpu, Isa};
+use baton_kernels::Backend;
 use baton_stage::Device;
-use baton_wire::Listener;
+use baton_wire::{ClusterKey, Listener};
 
-use crate::host;
-
-const ISA_VARIABLE: &str = "BATON_CPU_ISA";
+use crate::device::{self, Choice};
+use crate::host::{self, Memory};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The UDP address to serve on
     #[arg(long, value_name = "HOST:PORT")]
     listen: String,
-    /// What to compute on
-    #[arg(long, default_value = "auto", value_parser = ["auto", "cpu"])]
-    device: String,
+    /// auto (the first GPU, or else the CPU), cpu, cuda:N, or cuda:N,M,... to shard the stage over several GPUs
+    #[arg(long, default_value = "auto", env = "BATON_DEVICE")]
+    device: Choice,
     /// Compute threads [default: the physical cores]
     #[arg(long, value_parser = host::parse_count::<1024>)]
     threads: Option<usize>,
-    /// Memory that the stage may use, such as 24GiB [default: what is available]
-    #[arg(long, value_name = "SIZE", value_parser = host::parse_bytes)]
-    memory: Option<u64>,
+    /// Memory that the stage may use on each of its devices, such as 24GiB, or 50% of what is free
+    #[arg(long, value_name = "SIZE", default_value = "100%", value_parser = Memory::parse)]
+    memory: Memory,
     /// Print the address on standard output, and exit when standard input ends
     #[arg(long, hide = true)]
     pub supervised: bool,
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (key, isa) = (host::cluster_key()?, isa()?);
+    let key = host::cluster_key()?;
     let address = args.listen.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     let address =
         address.with_context(|| format!("cannot listen on {:?}; give an address such as 0.0.0.0:7000", args.listen))?;
-    let threads = args.threads.unwrap_or_else(host::cores);
-    let device = Device {
-        name: format!("cpu ({}, {threads} thread{})", isa.name(), if threads == 1 { "" } else { "s" }),
-        memory_bytes: args.memory.unwrap_or_else(host::available_memory),
-        open: Box::new(move || Cpu::new(threads, isa)),
-    };
+    let cards = args.device.clone().resolve()?[0].cards()?;
+    if cards.is_empty() {
+        serve(&args, address, key, device::cpu(args.threads.unwrap_or_else(host::cores), args.memory)?)
+    } else {
+        serve(&args, address, key, device::gpus(cards, args.memory)?)
+    }
+}
+
+fn serve<B: Backend>(args: &Args, address: SocketAddr, key: ClusterKey, device: Device<B>) -> Result<()> {
     // One thread does all the networking, so a step changes threads only to be computed.
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let listener = Listener::bind(address, &key)?;
-        tracing::info!("stage listening on {} with {}", listener.address(), device.name);
+        tracing::info!("stage listening on {} with {}", listener.address(), device.info.name);
         if args.supervised {
             println!("{}", listener.address());
             // The pipe closes however the coordinator ends, even by SIGKILL.
@@ -56,12 +58,4 @@ pub fn main(args: Args) -> Result<()> {
         baton_stage::serve(listener, key, device).await;
         Ok(())
     })
-}
-
-/// The fastest instruction set, unless the environment names another.
-fn isa() -> Result<Isa> {
-    let (wanted, available) = (std::env::var(ISA_VARIABLE).ok(), Isa::available());
-    let isa = available.iter().rfind(|isa| wanted.as_deref().is_none_or(|name| name == isa.name()));
-    let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
-    isa.copied().with_context(|| format!("{ISA_VARIABLE} must be one of {} on this processor", names.join(", ")))
 }

@@ -12,7 +12,7 @@ use crate::executor::layout;
 use crate::layer::{Layer, Workspace};
 use crate::mixer::Mixer;
 use crate::terminal::{Picker, kept, pick_at};
-use crate::weights::{Linear, Loader, Part};
+use crate::weights::{Loader, Part};
 
 pub struct Drafter<B: Backend> {
     embedding_norm: Norm<B>,
@@ -29,6 +29,7 @@ pub struct Drafter<B: Backend> {
     /// The hidden halves of the rows about to run.
     previous: B::Rows,
     joined: B::Rows,
+    rows: Workspace<B>,
 }
 
 /// The trunk's tables, which the head shares.
@@ -40,8 +41,9 @@ pub struct Tables<'a, B: Backend> {
 /// A sequence that is being drafted for.
 struct Chain<'a> {
     span: &'a Span,
-    drafts: &'a mut Vec<Draft>,
-    depth: usize,
+    /// Where its drafts go, and how many it still wants.
+    outcome: usize,
+    wanted: usize,
     /// Its newest row: where that is in the batch, and in the sequence.
     row: usize,
     position: usize,
@@ -50,25 +52,22 @@ struct Chain<'a> {
 impl<B: Backend> Drafter<B> {
     pub fn load(loader: &mut Loader<B>, vocab: Option<&[u32]>, lm_head: &str, capacity: usize) -> Result<Self, Error> {
         let (hidden, mixer) = (loader.config.hidden, Mixer::attention(loader, "mtp.layers.0", None, 1)?);
+        let kv_pages = loader.assignment.kv_pages as usize;
         Ok(Self {
             embedding_norm: loader.norm("mtp.pre_fc_norm_embedding", hidden)?,
             hidden_norm: loader.norm("mtp.pre_fc_norm_hidden", hidden)?,
-            fc: loader.linear(Linear {
-                parts: &[Part::new("mtp.fc".into(), hidden)],
-                inputs: 2 * hidden,
-                bias: false,
-                gated: false,
-            })?,
+            fc: loader.linear(&[Part::new("mtp.fc".into(), hidden, 0..hidden)], 2 * hidden, false, false)?,
             layer: Layer::load(loader, "mtp.layers.0", mixer)?,
             norm: loader.norm("mtp.norm", hidden)?,
             shortlist: vocab
                 .map(|vocab| loader.table(lm_head, Some(vocab)).map(|rows| (vocab.to_vec(), rows)))
                 .transpose()?,
             picker: Picker::new(loader.backend, hidden, vocab.map_or(loader.config.vocab, <[_]>::len))?,
-            page_hidden: loader.backend.rows(loader.kv_pages, hidden)?,
-            kv_pages: loader.kv_pages,
+            page_hidden: loader.backend.rows(kv_pages, hidden)?,
+            kv_pages,
             previous: loader.backend.rows(capacity, hidden)?,
             joined: loader.backend.rows(capacity, 2 * hidden)?,
+            rows: Workspace::new(loader, capacity)?,
         })
     }
 
@@ -77,19 +76,18 @@ impl<B: Backend> Drafter<B> {
     pub fn extend(
         &mut self,
         backend: &mut B,
-        rows: &mut Workspace<B>,
         tables: Tables<B>,
         trunk: &B::Rows,
         spans: &[&Span],
         outcomes: &mut [Outcome],
-    ) {
+    ) -> Result<(), Error> {
         let (mut tokens, mut layouts, mut chains) = (Vec::new(), Vec::new(), Vec::new());
         let (mut from_pages, mut from_trunk, mut to_pages) = (Vec::new(), Vec::new(), Vec::new());
         let mut next_row = 0;
-        for (span, outcome) in spans.iter().zip(outcomes) {
+        for (index, (span, outcome)) in spans.iter().zip(&*outcomes).enumerate() {
             let (start, first_row) = (span.start.index(), next_row);
             next_row += span.tokens.len();
-            let Outcome::Done { samples, drafts, .. } = outcome else { continue };
+            let Outcome::Done { samples, .. } = outcome else { continue };
             let end = start + kept(span, samples);
             let row_of = |position: usize| first_row + position - start;
             let page_of = |position: usize| span.pages[position / PAGE_TOKENS].0 as usize;
@@ -111,29 +109,38 @@ impl<B: Backend> Drafter<B> {
             to_pages.extend(last_in_page.map(|position| (row_of(position), page_of(position))));
             layouts.push(layout(span, positions));
             if sample.is_some() {
-                chains.push(Chain { span, drafts, depth, row: tokens.len() - 1, position: end });
+                chains.push(Chain { span, outcome: index, wanted: depth, row: tokens.len() - 1, position: end });
             }
         }
         backend.copy_rows(&self.page_hidden, &from_pages, tokens.len(), &mut self.previous);
         backend.copy_rows(trunk, &from_trunk, tokens.len(), &mut self.previous);
         backend.copy_rows(trunk, &to_pages, self.kv_pages, &mut self.page_hidden);
 
-        while !tokens.is_empty() {
-            self.forward(backend, rows, tables.embedding, &tokens, &layouts);
-            (tokens, layouts) = self.draft(backend, tables.lm_head, &rows.normed, &mut chains);
+        // Each draft goes straight into the next row on the device, and all are collected at the end.
+        let mut owners = Vec::new();
+        backend.embed(tables.embedding, &tokens, &mut self.rows.residual);
+        while !layouts.is_empty() {
+            self.forward(backend, &layouts);
+            let first_sample = owners.len();
+            owners.extend(chains.iter().map(|chain| chain.outcome));
+            layouts = self.draft(backend, &tables, &mut chains, first_sample);
         }
+        let mut broken = vec![false; outcomes.len()];
+        for (owner, sample) in owners.into_iter().zip(backend.samples()?) {
+            match (&mut outcomes[owner], sample) {
+                (Outcome::Done { drafts, .. }, Some(sample)) if !broken[owner] => {
+                    drafts
+                        .push(Draft { token: Token(sample.token), confidence: sample.logprob.map_or(0.0, libm::expf) });
+                }
+                _ => broken[owner] = true,
+            }
+        }
+        Ok(())
     }
 
-    /// Runs the rows that pair `tokens` with `self.previous`, and leaves their states in `rows.normed`.
-    fn forward(
-        &mut self,
-        backend: &mut B,
-        rows: &mut Workspace<B>,
-        embedding: &B::Matrix,
-        tokens: &[u32],
-        layouts: &[SpanLayout],
-    ) {
-        backend.embed(embedding, tokens, &mut rows.residual);
+    /// Runs the rows that pair the embeddings in the residual stream with `self.previous`, and norms their states.
+    fn forward(&mut self, backend: &mut B, layouts: &[SpanLayout]) {
+        let rows = &mut self.rows;
         backend.rms_norm(&rows.residual, &self.embedding_norm, &mut rows.normed);
         backend.rms_norm(&self.previous, &self.hidden_norm, &mut rows.residual);
         backend.concat(&rows.normed, &rows.residual, &mut self.joined);
@@ -143,33 +150,34 @@ impl<B: Backend> Drafter<B> {
         backend.rms_norm(&rows.residual, &self.norm, &mut rows.normed);
     }
 
-    /// Adds a draft to each chain, and sets up the next row of those that go on.
+    /// Samples a draft for each chain, after `first_sample` earlier ones, and sets up the next row of those that go on.
     fn draft(
         &mut self,
         backend: &mut B,
-        lm_head: &B::Matrix,
-        states: &B::Rows,
+        tables: &Tables<B>,
         chains: &mut Vec<Chain>,
-    ) -> (Vec<u32>, Vec<SpanLayout>) {
+        first_sample: usize,
+    ) -> Vec<SpanLayout> {
         // The trunk will sample with the same noise, which makes a draft at any temperature as likely to hold as it can be.
         let pick = |chain: &Chain| (chain.row, Pick { logprobs: Some(0), ..pick_at(chain.span, chain.position + 1) });
         let picks: Vec<_> = chains.iter().map(pick).collect();
-        let (vocab, head) = self.shortlist.as_ref().map_or((None, lm_head), |(vocab, rows)| (Some(&vocab[..]), rows));
-        let mut samples = self.picker.pick(backend, head, vocab, states, &picks).into_iter();
-        let (mut tokens, mut layouts, mut pairs) = (Vec::new(), Vec::new(), Vec::new());
+        let (vocab, head) =
+            self.shortlist.as_ref().map_or((None, tables.lm_head), |(vocab, rows)| (Some(&vocab[..]), rows));
+        self.picker.pick(backend, head, vocab, &self.rows.normed, &picks);
+        let (mut samples, mut layouts, mut pairs, mut next_sample) = (Vec::new(), Vec::new(), Vec::new(), first_sample);
         chains.retain_mut(|chain| {
-            let Some(sample) = samples.next().flatten() else { return false };
-            chain.drafts.push(Draft { token: Token(sample.token), confidence: sample.logprob.map_or(0.0, libm::expf) });
-            if chain.drafts.len() == chain.depth {
+            (chain.wanted, next_sample) = (chain.wanted - 1, next_sample + 1);
+            if chain.wanted == 0 {
                 return false;
             }
-            pairs.push((chain.row, tokens.len()));
-            (chain.row, chain.position) = (tokens.len(), chain.position + 1);
-            tokens.push(sample.token);
+            pairs.push((chain.row, samples.len()));
+            (chain.row, chain.position) = (samples.len(), chain.position + 1);
+            samples.push(next_sample - 1);
             layouts.push(layout(chain.span, chain.position..chain.position + 1));
             true
         });
-        backend.copy_rows(states, &pairs, pairs.len(), &mut self.previous);
-        (tokens, layouts)
+        backend.copy_rows(&self.rows.normed, &pairs, pairs.len(), &mut self.previous);
+        backend.embed_samples(tables.embedding, &samples, &mut self.rows.residual);
+        layouts
     }
 }

@@ -1,19 +1,19 @@
 //! A stage's share of the model, and how one step runs through it. It has no socket and no thread of its own.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
-use baton_kernels::{Backend, SpanLayout, StateLayout};
-use baton_topology::{Checkpoint, LayerKind, ModelConfig, ModelFiles, MtpHead, TensorFile};
+use baton_kernels::{Backend, GraphCounts, Limits, MAX_TOP_TOKENS, SpanLayout, StateLayout};
+use baton_topology::{Checkpoint, ModelConfig, ModelFiles, MtpHead, Share, TensorFile};
 use baton_wire::{
-    Assignment, Outcome, PAGE_TOKENS, Position, Quantization, Span, SpanKind, StageTime, StateSlot, Step, Verdict,
+    Assignment, MAX_FRAME_BYTES, Outcome, PAGE_TOKENS, Position, Span, SpanKind, StageTime, StateSlot, Step, Verdict,
 };
 
 use crate::drafter::{Drafter, Tables};
-use crate::layer::{Layer, Workspace};
-use crate::mixer::Mixer;
 use crate::terminal::Terminal;
+use crate::trunk::{Followers, Trunk};
 use crate::weights::Loader;
 use crate::{Error, Ledger, require};
 
@@ -24,16 +24,23 @@ pub enum Output {
     Verdict(Verdict),
 }
 
+/// A step that has been started. If it is to go forward, its activations are still on their way from the device.
+struct Started {
+    output: Output,
+    arrival: Instant,
+    start: Instant,
+}
+
 pub struct Executor<B: Backend> {
+    /// First, so that it drops first: the followers may be waiting for it.
     backend: B,
+    followers: Followers,
     config: ModelConfig,
+    assignment: Assignment,
     ledger: Ledger,
-    is_first: bool,
-    kv_pages: usize,
-    state_slots: usize,
-    max_step_tokens: usize,
-    rows: Workspace<B>,
-    layers: Vec<Layer<B>>,
+    started: VecDeque<Started>,
+    last_finish: Instant,
+    trunk: Trunk<B>,
     /// On the first stage, and wherever an MTP head is.
     embedding: Option<B::Matrix>,
     /// On the terminal stage, unless it is the same as `embedding`.
@@ -43,9 +50,9 @@ pub struct Executor<B: Backend> {
 }
 
 impl<B: Backend> Executor<B> {
-    /// Loads the assigned layers and nothing else. `mtp_head` is for the terminal stage.
+    /// Loads the assigned layers and nothing else, divided among `shards`. `mtp_head` is for the terminal stage.
     pub fn load(
-        mut backend: B,
+        mut shards: Vec<B>,
         assignment: &Assignment,
         mtp_head: Option<TensorFile>,
         ledger: Ledger,
@@ -53,56 +60,45 @@ impl<B: Backend> Executor<B> {
         let config = ModelConfig::parse(&assignment.config)?;
         let range = assignment.layers.start as usize..assignment.layers.end as usize;
         let (is_first, is_terminal) = (range.start == 0, range.end == config.layers());
-        let (kv_pages, max_step_tokens) = (assignment.kv_pages as usize, assignment.max_step_tokens as usize);
         require(!range.is_empty() && range.end <= config.layers(), "layers that the model doesn't have")?;
-        let (state_slots, drafts) = (assignment.state_slots as usize, mtp_head.is_some() || assignment.native_mtp);
+        let (max_step_tokens, drafts) =
+            (assignment.max_step_tokens as usize, mtp_head.is_some() || assignment.native_mtp);
         require(is_terminal || !drafts, "an MTP head for a stage that is not the last")?;
         let mtp_head = mtp_head.map(|file| MtpHead::new(file, &assignment.model, &config)).transpose()?;
 
+        let share = Share::new(&config, 0, shards.len())?;
         let files = ModelFiles::at(assignment.model.clone())?;
         let mut checkpoint = Checkpoint::open(&files)?;
-        let loader = &mut Loader {
-            backend: &mut backend,
-            config: &config,
-            quantize: assignment.quantization == Quantization::Q8_0,
-            kv_pages,
-            state_slots,
-            lookup: &mut |name, shape| match &mtp_head {
-                Some(head) if name.starts_with("mtp.") => head.tensors.tensor(name, shape),
-                _ => checkpoint.tensor(name, shape),
-            },
+        let (mut backend, limits) = (shards.remove(0), limits(&config, assignment, drafts));
+        let followers = Followers::start(shards, &config, assignment, limits);
+        let lookup = &mut |name: &str, shape: &[usize]| match &mtp_head {
+            Some(head) if name.starts_with("mtp.") => head.tensors.tensor(name, shape),
+            _ => checkpoint.tensor(name, shape),
         };
-        let layer = |index: usize| {
-            let prefix = format!("{}.layers.{index}", config.prefix);
-            let mixer = match (config.kinds[index], config.delta) {
-                (LayerKind::Attention { window }, _) => Mixer::attention(loader, &prefix, window, 0)?,
-                (LayerKind::Recurrent, Some(delta)) => Mixer::recurrence(loader, &prefix, delta)?,
-                (LayerKind::Recurrent, None) => unreachable!("a config with recurrent layers has their shape"),
-            };
-            Layer::load(loader, &prefix, mixer)
-        };
-        let layers = range.map(layer).collect::<Result<_, _>>()?;
+        let loader = &mut Loader { backend: &mut backend, config: &config, assignment, share, lookup };
+        let trunk = Trunk::load(loader)?;
+
+        loader.share = Share::new(&config, 0, 1)?;
         let embedding_name = format!("{}.embed_tokens.weight", config.prefix);
         let head_name = if config.tied { &embedding_name } else { "lm_head.weight" };
         let embeds = is_first || drafts;
         let lm_head = (is_terminal && !(config.tied && embeds)).then(|| loader.table(head_name, None)).transpose()?;
         let embedding = embeds.then(|| loader.table(&embedding_name, None)).transpose()?;
         let terminal = is_terminal.then(|| Terminal::load(loader, max_step_tokens)).transpose()?;
-        // The MTP head adds up to one row to each span.
-        let capacity = max_step_tokens * if drafts { 2 } else { 1 };
         let vocab = mtp_head.as_ref().map(|head| &head.draft_vocab[..]);
-        let drafter = drafts.then(|| Drafter::load(loader, vocab, head_name, capacity)).transpose()?;
-        let rows = Workspace::new(&mut backend, &config, capacity)?;
+        let drafter = drafts.then(|| Drafter::load(loader, vocab, head_name, limits.rows)).transpose()?;
+        backend.reserve(limits)?;
+        followers.await_loaded()?;
+        let (assignment, started, last_finish) = (assignment.clone(), VecDeque::new(), Instant::now());
         Ok(Self {
             backend,
+            followers,
             config,
+            assignment,
             ledger,
-            is_first,
-            kv_pages,
-            state_slots,
-            max_step_tokens,
-            rows,
-            layers,
+            started,
+            last_finish,
+            trunk,
             embedding,
             lm_head,
             terminal,
@@ -110,42 +106,52 @@ impl<B: Backend> Executor<B> {
         })
     }
 
-    /// Runs a step that reached this stage at `arrival`.
-    pub fn run(&mut self, mut step: Step, arrival: Instant) -> Result<Output, Error> {
+    pub fn graph_counts(&self) -> GraphCounts {
+        self.backend.graph_counts()
+    }
+
+    /// Whether to start a waiting step before finishing the last. Its copies then overlap the other's kernels.
+    pub fn has_room(&self) -> bool {
+        self.started.len() < if B::QUEUES_WORK && self.terminal.is_none() { 2 } else { 1 }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.started.is_empty()
+    }
+
+    /// Starts a step that reached this stage at `arrival`, if it [`has_room`](Self::has_room).
+    pub fn start(&mut self, mut step: Step, arrival: Instant) -> Result<(), Error> {
         let start = Instant::now();
         self.check(&step)?;
         let carried: Vec<_> = step.spans.iter().map(|span| if span.void { 0 } else { span.tokens.len() }).collect();
         let folded = self.ledger.enter(&step.commands, &mut step.spans)?;
         let live: Vec<_> = step.spans.iter().filter(|span| !span.void).collect();
+        let layouts: Arc<[_]> = live.iter().zip(folded).map(|(span, folded)| trunk_layout(span, folded)).collect();
+        self.followers.forward(&layouts);
 
-        let Self { backend, rows, .. } = self;
+        let Self { backend, trunk, .. } = self;
         match &self.embedding {
-            Some(table) if self.is_first => {
+            Some(table) if self.assignment.layers.start == 0 => {
                 let tokens: Vec<_> = live.iter().flat_map(|span| &span.tokens).map(|token| token.0).collect();
-                backend.embed(table, &tokens, &mut rows.residual);
+                backend.embed(table, &tokens, &mut trunk.rows.residual);
             }
             _ => {
                 drop_void_rows(&mut step.activations, &step.spans, &carried, self.config.hidden);
-                backend.upload(&step.activations, &mut rows.residual);
+                backend.upload(&step.activations, &mut trunk.rows.residual);
             }
         }
-        let layouts: Vec<_> = live.iter().zip(folded).map(|(span, folded)| trunk_layout(span, folded)).collect();
-        backend.arrange(&layouts, &mut rows.batch);
-        for layer in &mut self.layers {
-            layer.forward(backend, rows);
-        }
+        trunk.forward(backend, &layouts)?;
 
-        let time = || StageTime { compute_micros: micros_since(start), held_micros: micros_since(arrival) };
         let (Some(terminal), Some(lm_head)) = (&mut self.terminal, self.lm_head.as_ref().or(self.embedding.as_ref()))
         else {
-            step.activations = backend.download(&rows.residual);
-            step.times.push(time());
-            return Ok(Output::Forward(step));
+            backend.start_download(&trunk.rows.residual);
+            self.started.push_back(Started { output: Output::Forward(step), arrival, start });
+            return Ok(());
         };
-        let mut judged = terminal.judge(backend, lm_head, &rows.residual, &live, &self.ledger);
+        let mut judged = terminal.judge(backend, lm_head, &trunk.rows.residual, &live, &self.ledger)?;
         let drafting = Instant::now();
         if let (Some(drafter), Some(embedding)) = (&mut self.drafter, &self.embedding) {
-            drafter.extend(backend, rows, Tables { embedding, lm_head }, terminal.hidden(), &live, &mut judged);
+            drafter.extend(backend, Tables { embedding, lm_head }, terminal.hidden(), &live, &mut judged)?;
         }
         let draft_micros = micros_since(drafting);
         let mut judged = judged.into_iter();
@@ -154,12 +160,29 @@ impl<B: Backend> Executor<B> {
             .iter()
             .map(|span| if span.void { None } else { judged.next() }.unwrap_or(Outcome::Void))
             .collect();
-        step.times.push(time());
-        Ok(Output::Verdict(Verdict { step: step.id, outcomes, times: step.times, draft_micros }))
+        let output = Output::Verdict(Verdict { step: step.id, outcomes, times: step.times, draft_micros });
+        self.started.push_back(Started { output, arrival, start });
+        Ok(())
+    }
+
+    /// Waits for the oldest step that was started. Panics if it [`is_idle`](Self::is_idle).
+    pub fn finish(&mut self) -> Result<Output, Error> {
+        let Started { mut output, arrival, start } = self.started.pop_front().expect("no step was started");
+        let times = match &mut output {
+            Output::Forward(step) => {
+                step.activations = self.backend.finish_download()?;
+                &mut step.times
+            }
+            Output::Verdict(verdict) => &mut verdict.times,
+        };
+        let begun = start.max(std::mem::replace(&mut self.last_finish, Instant::now()));
+        times.push(StageTime { compute_micros: micros_since(begun), held_micros: micros_since(arrival) });
+        Ok(output)
     }
 
     /// A step comes from a peer, and the back end takes its indices on trust.
     fn check(&self, step: &Step) -> Result<(), Error> {
+        let Assignment { layers, kv_pages, state_slots, max_step_tokens, .. } = &self.assignment;
         let (mut sequences, mut slots) = (HashSet::new(), HashSet::new());
         for span in &step.spans {
             require(
@@ -167,7 +190,7 @@ impl<B: Backend> Executor<B> {
                 "a span that doesn't suit the model's layers",
             )?;
             if let Some(state) = span.state {
-                let exists = |slot: &StateSlot| (slot.0 as usize) < self.state_slots;
+                let exists = |slot: &StateSlot| slot.0 < *state_slots;
                 let mut written = [state.slot].into_iter().chain(state.save);
                 require(
                     state.restore.iter().all(exists) && written.all(|slot| exists(&slot) && slots.insert(slot)),
@@ -182,7 +205,9 @@ impl<B: Backend> Executor<B> {
                 span.tokens.iter().chain(next).all(|token| (token.0 as usize) < self.config.vocab),
                 "an unknown token",
             )?;
-            require(span.pages.iter().all(|page| (page.0 as usize) < self.kv_pages), "an unknown page")?;
+            let known = span.pages.len() <= *kv_pages as usize && span.pages.iter().all(|page| page.0 < *kv_pages);
+            require(known, "an unknown page")?;
+            require(sampling.logprobs <= Some(MAX_TOP_TOKENS as u32), "too many top tokens")?;
             require(
                 end(span) <= self.config.max_positions.min(span.pages.len() * PAGE_TOKENS),
                 "a span beyond its pages",
@@ -193,11 +218,25 @@ impl<B: Backend> Executor<B> {
             )?;
         }
         let rows: usize = step.spans.iter().filter(|span| !span.void).map(|span| span.tokens.len()).sum();
-        require(rows <= self.max_step_tokens, "too many tokens in a step")?;
+        require(rows <= *max_step_tokens as usize, "too many tokens in a step")?;
         require(
-            step.activations.len() == if self.is_first { 0 } else { rows * self.config.hidden },
+            step.activations.len() == if layers.start == 0 { 0 } else { rows * self.config.hidden },
             "the wrong number of activations",
         )
+    }
+}
+
+/// The most that a step which passes the checks can ask of a back end.
+fn limits(config: &ModelConfig, assignment: &Assignment, drafts: bool) -> Limits {
+    let tokens = assignment.max_step_tokens as usize;
+    let span_pages =
+        (config.max_positions + usize::from(u8::MAX)).div_ceil(PAGE_TOKENS).min(assignment.kv_pages as usize);
+    Limits {
+        // The MTP head adds up to one row to each span.
+        rows: tokens * if drafts { 2 } else { 1 },
+        pages: (tokens * span_pages).min(MAX_FRAME_BYTES / size_of::<u32>()),
+        transfer: tokens * config.hidden,
+        picks: tokens * Limits::TOP_PICK.max(u8::MAX.into()),
     }
 }
 

@@ -7,7 +7,7 @@ use baton_topology::{ModelConfig, RopeScaling};
 
 use crate::Error;
 use crate::mixer::{Mixer, MixerRows};
-use crate::weights::{Linear, Loader, Part};
+use crate::weights::{Loader, Part};
 
 /// The activations of the rows in hand.
 pub struct Workspace<B: Backend> {
@@ -15,18 +15,22 @@ pub struct Workspace<B: Backend> {
     pub batch: B::Batch,
     /// Free between layers.
     pub normed: B::Rows,
-    pub mixer: MixerRows<B>,
+    mixer: MixerRows<B>,
     gated: B::Rows,
+    /// What this shard adds to the residual stream, if there are others.
+    part: Option<B::Rows>,
 }
 
 impl<B: Backend> Workspace<B> {
-    pub fn new(backend: &mut B, config: &ModelConfig, capacity: usize) -> Result<Self, Error> {
+    pub fn new(loader: &mut Loader<B>, capacity: usize) -> Result<Self, Error> {
+        let (backend, config) = (&mut *loader.backend, &loader.share.narrow(loader.config));
         Ok(Self {
             residual: backend.rows(capacity, config.hidden)?,
             batch: backend.batch(rope_frequencies(config))?,
             normed: backend.rows(capacity, config.hidden)?,
             mixer: MixerRows::new(backend, config, capacity)?,
             gated: backend.rows(capacity, config.intermediate)?,
+            part: (loader.share.shards > 1).then(|| backend.rows(capacity, config.hidden)).transpose()?,
         })
     }
 }
@@ -43,25 +47,34 @@ impl<B: Backend> Layer<B> {
     /// Loads the rest of the layer whose tensors are under `prefix`.
     pub fn load(loader: &mut Loader<B>, prefix: &str, mixer: Mixer<B>) -> Result<Self, Error> {
         let &ModelConfig { hidden, intermediate, mlp_bias: bias, .. } = loader.config;
-        let part = |name: &str, outputs: usize| Part::new(format!("{prefix}.mlp.{name}_proj"), outputs);
-        let gate_up = [part("gate", intermediate), part("up", intermediate)];
+        let (name, ffn) = (|name: &str| format!("{prefix}.mlp.{name}_proj"), loader.share.ffn.clone());
+        let gate_up = ["gate", "up"].map(|kind| Part::new(name(kind), intermediate, ffn.clone()));
         Ok(Self {
             mixer_norm: loader.norm(&format!("{prefix}.input_layernorm"), hidden)?,
             mixer,
             mlp_norm: loader.norm(&format!("{prefix}.post_attention_layernorm"), hidden)?,
-            gate_up: loader.linear(Linear { parts: &gate_up, inputs: hidden, bias, gated: true })?,
-            down: loader.linear(Linear { parts: &[part("down", hidden)], inputs: intermediate, bias, gated: false })?,
+            gate_up: loader.linear(&gate_up, hidden, bias, true)?,
+            down: loader.output(&name("down"), intermediate, ffn, bias)?,
         })
     }
 
     /// Adds this layer's work to the residual stream.
     pub fn forward(&mut self, backend: &mut B, rows: &mut Workspace<B>) {
-        backend.rms_norm(&rows.residual, &self.mixer_norm, &mut rows.normed);
-        self.mixer.forward(backend, rows);
+        let Workspace { residual, batch, normed, mixer, gated, part } = rows;
+        let mut add = |backend: &mut B, input: &B::Rows, weights: &B::Matrix, residual: &mut B::Rows| match part {
+            None => backend.project(input, weights, Write::Add, residual),
+            Some(part) => {
+                backend.project(input, weights, Write::Replace, part);
+                backend.add_parts(part, residual);
+            }
+        };
+        backend.rms_norm(residual, &self.mixer_norm, normed);
+        let mixed = self.mixer.mix(backend, normed, batch, mixer);
+        add(backend, mixed, &self.mixer.output, residual);
 
-        backend.rms_norm(&rows.residual, &self.mlp_norm, &mut rows.normed);
-        backend.project(&rows.normed, &self.gate_up, Write::Replace, &mut rows.gated);
-        backend.project(&rows.gated, &self.down, Write::Add, &mut rows.residual);
+        backend.rms_norm(residual, &self.mlp_norm, normed);
+        backend.project(normed, &self.gate_up, Write::Replace, gated);
+        add(backend, gated, &self.down, residual);
     }
 }
 

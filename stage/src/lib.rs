@@ -1,6 +1,6 @@
 //! One stage of the pipeline: a run of layers, the books that it keeps, and the loop that feeds it steps.
 //!
-//! A step arrives in `session`, is checked and entered in the `ledger`, and runs through the `executor`'s `layer`s. On
+//! A step arrives in `session`, is checked and entered in the `ledger`, and runs through the `executor`'s `trunk`. On
 //! the terminal stage, `terminal` then samples and judges it and `drafter` guesses what comes next.
 
 mod drafter;
@@ -11,6 +11,7 @@ mod mixer;
 mod server;
 mod session;
 mod terminal;
+mod trunk;
 mod weights;
 
 pub use executor::{Executor, Output};

@@ -1,15 +1,16 @@
 //! The half of a layer that looks at earlier tokens: attention, or a recurrence.
 
+use std::ops::Range;
+
 use baton_kernels::{Attention, Backend, DeltaShape, Heads, Norm, Recurrence, Write};
 use baton_topology::{DeltaConfig, ModelConfig};
 
 use crate::Error;
-use crate::layer::Workspace;
-use crate::weights::{Linear, Loader, Part};
+use crate::weights::{Loader, Part, columns};
 
 pub struct Mixer<B: Backend> {
     input: B::Matrix,
-    output: B::Matrix,
+    pub output: B::Matrix,
     core: Core<B>,
 }
 
@@ -50,50 +51,53 @@ impl<B: Backend> Mixer<B> {
     ) -> Result<Self, Error> {
         let &ModelConfig { hidden, heads, kv_heads, head_dim, qkv_bias, output_bias, attention_gate: gated, .. } =
             loader.config;
-        let part = |name: &str, outputs: usize| Part::new(format!("{prefix}.self_attn.{name}_proj"), outputs);
-        let mut parts =
-            vec![part("q", heads * head_dim), part("k", kv_heads * head_dim), part("v", kv_heads * head_dim)];
-        if gated {
-            // The checkpoint follows each head's queries with its gates.
-            parts[0] = part("q", 2 * heads * head_dim).alternate(head_dim, 0);
-            parts.push(part("q", 2 * heads * head_dim).alternate(head_dim, 1));
-        }
-        let input = loader.linear(Linear { parts: &parts, inputs: hidden, bias: qkv_bias, gated: false })?;
-        let output = loader.linear(Linear {
-            parts: &[part("o", hidden)],
-            inputs: heads * head_dim,
-            bias: output_bias,
-            gated: false,
-        })?;
+        let (name, share) = (|name: &str| format!("{prefix}.self_attn.{name}_proj"), loader.share.clone());
+        let (queries, keys) = (columns(&share.heads, head_dim), columns(&share.kv_heads, head_dim));
+        // With gates, the checkpoint follows each head's queries with that head's gates.
+        let kinds = 1 + usize::from(gated);
+        let of_q = |kind: usize| {
+            let rows = queries.clone().map(|column| (column / head_dim * kinds + kind) * head_dim + column % head_dim);
+            Part::new(name("q"), kinds * heads * head_dim, rows)
+        };
+        let [k, v] = ["k", "v"].map(|kind| Part::new(name(kind), kv_heads * head_dim, keys.clone()));
+        let parts: Vec<_> = [of_q(0), k, v].into_iter().chain(gated.then(|| of_q(1))).collect();
+        let input = loader.linear(&parts, hidden, qkv_bias, false)?;
+        let output = loader.output(&name("o"), heads * head_dim, queries, output_bias)?;
         let has_norms = loader.config.qk_norm;
         let mut norm = |name: &str| loader.norm(&format!("{prefix}.self_attn.{name}_norm"), head_dim);
         let norms = if has_norms { Some([norm("q")?, norm("k")?]) } else { None };
-        let cache = loader.backend.kv_cache(loader.kv_pages, Heads { query: heads, kv: kv_heads, dim: head_dim })?;
+        let heads = Heads { query: share.heads.len(), kv: share.kv_heads.len(), dim: head_dim };
+        let cache = loader.backend.kv_cache(loader.assignment.kv_pages as usize, heads)?;
         Ok(Self { input, output, core: Core::Attention(Attention { cache, norms, window, first_key, gated }) })
     }
 
     pub fn recurrence(loader: &mut Loader<B>, prefix: &str, config: DeltaConfig) -> Result<Self, Error> {
-        let (shape, hidden) = (shape(config), loader.config.hidden);
-        let (channels, heads) = (shape.channels(), shape.value_heads);
+        let (whole, share) = (shape(config), loader.share.clone());
+        let (heads, values) = (&share.value_heads, columns(&share.value_heads, whole.value_dim));
+        let (keys, all_keys) = (columns(&share.key_heads, whole.key_dim), whole.key_heads * whole.key_dim);
+        let after = |start: usize, range: &Range<usize>| start + range.start..start + range.end;
+        let channels = keys.clone().chain(after(all_keys, &keys)).chain(after(2 * all_keys, &values));
         let name = |name: &str| format!("{prefix}.linear_attn.{name}");
-        let parts = [("qkv", channels), ("b", heads), ("a", heads), ("z", shape.outputs())];
-        let parts = parts.map(|(kind, outputs)| Part::new(name(&format!("in_proj_{kind}")), outputs));
-        let input = loader.linear(Linear { parts: &parts, inputs: hidden, bias: false, gated: false })?;
-        let output = loader.linear(Linear {
-            parts: &[Part::new(name("out_proj"), hidden)],
-            inputs: shape.outputs(),
-            bias: false,
-            gated: false,
-        })?;
+        let parts = [
+            Part::new(name("in_proj_qkv"), whole.channels(), channels.clone()),
+            Part::new(name("in_proj_b"), whole.value_heads, heads.clone()),
+            Part::new(name("in_proj_a"), whole.value_heads, heads.clone()),
+            Part::new(name("in_proj_z"), whole.outputs(), values.clone()),
+        ];
+        let input = loader.linear(&parts, loader.config.hidden, false, false)?;
+        let output = loader.output(&name("out_proj"), whole.outputs(), values, false)?;
 
-        let by_channel = loader.floats(&name("conv1d.weight"), &[channels, 1, shape.taps])?;
-        let by_tap = (0..shape.taps).flat_map(|tap| by_channel[tap..].iter().step_by(shape.taps).copied()).collect();
-        let rates = loader.floats(&name("A_log"), &[heads])?.into_iter().map(libm::expf).collect();
-        let biases = loader.floats(&name("dt_bias"), &[heads])?;
-        let norm = loader.floats(&name("norm.weight"), &[shape.value_dim])?;
+        let by_channel = &loader.floats(&name("conv1d.weight"), &[whole.channels(), 1, whole.taps])?;
+        let of_tap = |tap| channels.clone().map(move |channel| by_channel[channel * whole.taps + tap]);
+        let by_tap = (0..whole.taps).flat_map(of_tap).collect();
+        let mut by_head =
+            |kind| loader.floats(&name(kind), &[whole.value_heads]).map(|all| all[heads.clone()].to_vec());
+        let (rates, biases) = (by_head("A_log")?.into_iter().map(libm::expf).collect(), by_head("dt_bias")?);
+        let norm = loader.floats(&name("norm.weight"), &[whole.value_dim])?;
+        let shape = DeltaShape { key_heads: share.key_heads.len(), value_heads: heads.len(), ..whole };
         let backend = &mut *loader.backend;
         let recurrence = Recurrence {
-            states: backend.states(loader.state_slots, shape)?,
+            states: backend.states(loader.assignment.state_slots as usize, shape)?,
             convolution: backend.vector(by_tap)?,
             decay_rates: backend.vector(rates)?,
             decay_biases: backend.vector(biases)?,
@@ -102,17 +106,23 @@ impl<B: Backend> Mixer<B> {
         Ok(Self { input, output, core: Core::Recurrence(recurrence) })
     }
 
-    /// Adds its result for `rows.normed` to the residual stream.
-    pub fn forward(&mut self, backend: &mut B, rows: &mut Workspace<B>) {
+    /// Returns what `output` takes.
+    pub fn mix<'a>(
+        &mut self,
+        backend: &mut B,
+        normed: &B::Rows,
+        batch: &B::Batch,
+        rows: &'a mut MixerRows<B>,
+    ) -> &'a B::Rows {
         let [entering, leaving] = match self.core {
-            Core::Attention(_) => &mut rows.mixer.attention,
-            Core::Recurrence(_) => &mut rows.mixer.recurrence,
+            Core::Attention(_) => &mut rows.attention,
+            Core::Recurrence(_) => &mut rows.recurrence,
         };
-        backend.project(&rows.normed, &self.input, Write::Replace, entering);
+        backend.project(normed, &self.input, Write::Replace, entering);
         match &mut self.core {
-            Core::Attention(attention) => backend.attend(entering, attention, &rows.batch, leaving),
-            Core::Recurrence(recurrence) => backend.recur(entering, recurrence, &rows.batch, leaving),
+            Core::Attention(attention) => backend.attend(entering, attention, batch, leaving),
+            Core::Recurrence(recurrence) => backend.recur(entering, recurrence, batch, leaving),
         }
-        backend.project(leaving, &self.output, Write::Add, &mut rows.residual);
+        leaving
     }
 }

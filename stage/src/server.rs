@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use baton_kernels::Backend;
 use baton_wire::{
-    Arrival, Channel, ClusterKey, FromStage, Generation, Link, Listener, Purpose, StageInfo, Step, ToStage,
+    Arrival, Channel, ClusterKey, DeviceInfo, FromStage, Generation, Link, Listener, Purpose, StageInfo, Step, ToStage,
 };
 use tokio::sync::mpsc;
 
@@ -17,10 +17,9 @@ const NEIGHBOUR_FIRST: Duration = Duration::from_millis(300);
 
 /// What a stage computes on.
 pub struct Device<B> {
-    pub name: String,
-    pub memory_bytes: u64,
-    /// Called once for each assignment, on the thread that will compute.
-    pub open: Box<dyn Fn() -> B + Send + Sync>,
+    pub info: DeviceInfo,
+    /// Gives a back end for each shard. Called once for each assignment, on the thread that will compute.
+    pub open: Box<dyn Fn() -> Result<Vec<B>, baton_kernels::Error> + Send + Sync>,
 }
 
 /// The generation being served.
@@ -41,7 +40,7 @@ struct Server<B> {
 
 /// Serves one coordinator after another.
 pub async fn serve<B: Backend>(listener: Listener, key: ClusterKey, device: Device<B>) {
-    let info = StageInfo { pid: std::process::id(), device: device.name.clone(), memory_bytes: device.memory_bytes };
+    let info = StageInfo { pid: std::process::id(), device: device.info.clone() };
     let server = Arc::new(Server { key, info, device: Arc::new(Mutex::new(device)), claim: Mutex::new(None) });
     while let Some(arrival) = listener.accept().await {
         tokio::spawn(server.clone().greet(arrival));

@@ -8,13 +8,13 @@ use std::io::Write;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use baton_kernels::Backend;
+use baton_kernels::{Backend, GraphCounts};
 use baton_topology::TensorFile;
 use baton_wire::{
-    Assignment, Channel, ClusterKey, FromStage, Generation, Link, Purpose, Receiver, Sender, StageInfo, Step, ToStage,
-    Verdict,
+    Assignment, Channel, ClusterKey, FromStage, Generation, Link, Purpose, Receiver, Sender, StageCounts, StageInfo,
+    Step, ToStage, Verdict,
 };
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::{Device, Error, Executor, Ledger, Output};
 
@@ -54,16 +54,17 @@ impl<B: Backend> Session<B> {
     pub async fn run(self, info: StageInfo, replies: &mut Sender<FromStage>, mut orders: Receiver<ToStage>) -> Error {
         let ledger = Ledger::default();
         let (loaded, on_loaded) = oneshot::channel();
+        let (graphs, on_graphs) = watch::channel(GraphCounts::default());
         let work = async {
             let (assignment, mtp_head) = receive_assignment(&mut orders).await?;
             tokio::select! {
-                ended = self.pass_steps(assignment, mtp_head, ledger.clone(), loaded) => ended,
+                ended = self.pass_steps(assignment, mtp_head, ledger.clone(), loaded, graphs) => ended,
                 ended = receive_cancels(&mut orders, &ledger) => ended,
             }
         };
         let Err(error) = tokio::select! {
             ended = work => ended,
-            ended = report(replies, info, on_loaded, &ledger) => ended,
+            ended = report(replies, info, on_loaded, &ledger, on_graphs) => ended,
         };
         error
     }
@@ -74,6 +75,7 @@ impl<B: Backend> Session<B> {
         mtp_head: Option<TensorFile>,
         ledger: Ledger,
         loaded: oneshot::Sender<()>,
+        graphs: watch::Sender<GraphCounts>,
     ) -> Result<Infallible, Error> {
         let Self { generation, key, device, mail: Mail { mut steps, mut verdicts } } = self;
         let mut outlet = match &assignment.next {
@@ -90,15 +92,20 @@ impl<B: Backend> Session<B> {
         std::thread::spawn(move || {
             let device = device.lock().unwrap_or_else(PoisonError::into_inner);
             let compute = || -> Result<(), Error> {
-                let mut executor = Executor::load((device.open)(), &assignment, mtp_head, ledger)?;
+                let mut executor = Executor::load((device.open)()?, &assignment, mtp_head, ledger)?;
                 tracing::info!("serving layers {:?}", assignment.layers);
                 _ = loaded.send(());
-                while let Some((step, arrival)) = steps.blocking_recv().transpose()? {
-                    if outputs.blocking_send(Ok(executor.run(step, arrival)?)).is_err() {
-                        break;
+                loop {
+                    while executor.has_room() {
+                        let next = if executor.is_idle() { steps.blocking_recv() } else { steps.try_recv().ok() };
+                        let Some((step, arrival)) = next.transpose()? else { break };
+                        executor.start(step, arrival)?;
                     }
+                    if executor.is_idle() || outputs.blocking_send(Ok(executor.finish()?)).is_err() {
+                        return Ok(());
+                    }
+                    graphs.send_replace(executor.graph_counts());
                 }
-                Ok(())
             };
             if let Err(error) = { compute }() {
                 _ = outputs.blocking_send(Err(error));
@@ -147,12 +154,16 @@ async fn report(
     info: StageInfo,
     mut loaded: oneshot::Receiver<()>,
     ledger: &Ledger,
+    graphs: watch::Receiver<GraphCounts>,
 ) -> Result<Infallible, Error> {
     replies.send(&FromStage::Welcome(info)).await?;
     loop {
         let message = tokio::select! {
             Ok(()) = &mut loaded, if !loaded.is_terminated() => FromStage::Loaded,
-            () = tokio::time::sleep(HEARTBEAT) => FromStage::Heartbeat(ledger.counts()),
+            () = tokio::time::sleep(HEARTBEAT) => {
+                let GraphCounts { captures, reuses } = *graphs.borrow();
+                FromStage::Heartbeat(StageCounts { graph_captures: captures, graph_reuses: reuses, ..ledger.counts() })
+            }
         };
         replies.send(&message).await?;
     }

@@ -6,9 +6,6 @@ use baton_wire::{Outcome, Position, Scored, Span, SpanKind, Token};
 use crate::weights::Loader;
 use crate::{Error, Ledger};
 
-/// Rows of logits held at once. A large vocabulary makes each row most of a megabyte.
-const LOGIT_ROWS: usize = 32;
-
 /// Turns chosen rows of hidden states into tokens.
 pub struct Picker<B: Backend> {
     chosen: B::Rows,
@@ -17,10 +14,10 @@ pub struct Picker<B: Backend> {
 
 impl<B: Backend> Picker<B> {
     pub fn new(backend: &mut B, hidden: usize, vocab: usize) -> Result<Self, Error> {
-        Ok(Self { chosen: backend.rows(LOGIT_ROWS, hidden)?, logits: backend.rows(LOGIT_ROWS, vocab)? })
+        Ok(Self { chosen: backend.rows(B::LOGIT_ROWS, hidden)?, logits: backend.rows(B::LOGIT_ROWS, vocab)? })
     }
 
-    /// One sample for each (row of `hidden`, pick). `tokens` is as in [`Backend::sample`].
+    /// Has the back end sample for each (row of `hidden`, pick). `tokens` is as in [`Backend::sample`].
     pub fn pick(
         &mut self,
         backend: &mut B,
@@ -28,16 +25,14 @@ impl<B: Backend> Picker<B> {
         tokens: Option<&[u32]>,
         hidden: &B::Rows,
         picks: &[(usize, Pick)],
-    ) -> Vec<Option<Sample>> {
-        let mut samples = Vec::with_capacity(picks.len());
-        for chunk in picks.chunks(LOGIT_ROWS) {
+    ) {
+        for chunk in picks.chunks(B::LOGIT_ROWS) {
             let (pairs, picks): (Vec<_>, Vec<_>) =
                 chunk.iter().enumerate().map(|(to, &(from, pick))| ((from, to), pick)).unzip();
             backend.copy_rows(hidden, &pairs, pairs.len(), &mut self.chosen);
             backend.project(&self.chosen, head, Write::Replace, &mut self.logits);
-            samples.extend(backend.sample(&self.logits, tokens, &picks));
+            backend.sample(&self.logits, tokens, &picks);
         }
-        samples
     }
 }
 
@@ -84,7 +79,7 @@ impl<B: Backend> Terminal<B> {
         residual: &B::Rows,
         spans: &[&Span],
         ledger: &Ledger,
-    ) -> Vec<Outcome> {
+    ) -> Result<Vec<Outcome>, Error> {
         backend.rms_norm(residual, &self.norm, &mut self.hidden);
         let (mut picks, mut counts, mut first_row) = (Vec::new(), Vec::new(), 0);
         for span in spans {
@@ -93,7 +88,8 @@ impl<B: Backend> Terminal<B> {
             counts.push(picks.len() - before);
             first_row += span.tokens.len();
         }
-        let mut samples = self.picker.pick(backend, lm_head, None, &self.hidden, &picks).into_iter();
+        self.picker.pick(backend, lm_head, None, &self.hidden, &picks);
+        let mut samples = backend.samples()?.into_iter();
         let judge = |(span, count): (&&Span, usize)| {
             let outcome = outcome(span, samples.by_ref().take(count).map(|sample| sample.map(scored)).collect());
             if let Outcome::Done { samples, .. } = &outcome
@@ -103,7 +99,7 @@ impl<B: Backend> Terminal<B> {
             }
             outcome
         };
-        spans.iter().zip(counts).map(judge).collect()
+        Ok(spans.iter().zip(counts).map(judge).collect())
     }
 }
 

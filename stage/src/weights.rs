@@ -1,9 +1,11 @@
 //! Moving named tensors from a file to a back end.
 
 use std::io;
+use std::ops::Range;
 
 use baton_kernels::{Backend, Dtype, MatrixSpec, Norm, WeightSource};
-use baton_topology::{ModelConfig, Tensor};
+use baton_topology::{ModelConfig, Share, Tensor};
+use baton_wire::{Assignment, Quantization};
 
 use crate::Error;
 
@@ -13,9 +15,9 @@ pub type Lookup<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Result<Tensor, baton_
 pub struct Loader<'a, B> {
     pub backend: &'a mut B,
     pub config: &'a ModelConfig,
-    pub quantize: bool,
-    pub kv_pages: usize,
-    pub state_slots: usize,
+    pub assignment: &'a Assignment,
+    /// What to load of each layer.
+    pub share: Share,
     pub lookup: Lookup<'a>,
 }
 
@@ -23,59 +25,53 @@ pub struct Loader<'a, B> {
 pub struct Part {
     name: String,
     outputs: usize,
-    /// Those of its outputs to take, if not all.
-    only: Option<Vec<u32>>,
+    /// Those of its outputs to take.
+    only: Vec<u32>,
 }
 
 impl Part {
-    pub fn new(name: String, outputs: usize) -> Self {
-        Self { name, outputs, only: None }
-    }
-
-    /// Of a layer whose outputs alternate between two kinds in runs of `run`, only kind `which`.
-    pub fn alternate(self, run: usize, which: usize) -> Self {
-        Self {
-            only: Some((0..self.outputs as u32).filter(|&output| output as usize / run % 2 == which).collect()),
-            ..self
-        }
+    pub fn new(name: String, outputs: usize, only: impl IntoIterator<Item = usize>) -> Self {
+        Self { name, outputs, only: only.into_iter().map(|output| output as u32).collect() }
     }
 }
 
-/// Linear layers that read the same input, and so load as one matrix.
-pub struct Linear<'a> {
-    pub parts: &'a [Part],
-    pub inputs: usize,
-    pub bias: bool,
-    pub gated: bool,
+/// The columns of some heads.
+pub fn columns(heads: &Range<usize>, dim: usize) -> Range<usize> {
+    heads.start * dim..heads.end * dim
 }
 
 impl<B: Backend> Loader<'_, B> {
-    pub fn linear(&mut self, linear: Linear) -> Result<B::Matrix, Error> {
-        let (mut sources, mut bias) = (Vec::new(), Vec::new());
-        for Part { name, outputs, only } in linear.parts {
-            let source = self.source(&format!("{name}.weight"), &[*outputs, linear.inputs])?;
-            sources.push(Source { only: only.as_deref(), ..source });
-            if linear.bias {
+    /// Linear layers that read the same `inputs`, as one matrix. `gated` is as in [`MatrixSpec`].
+    pub fn linear(&mut self, parts: &[Part], inputs: usize, bias: bool, gated: bool) -> Result<B::Matrix, Error> {
+        let (mut sources, mut biases) = (Vec::new(), Vec::new());
+        for Part { name, outputs, only } in parts {
+            sources.push(Source { only: Some(only), ..self.source(&format!("{name}.weight"), &[*outputs, inputs])? });
+            if bias {
                 let all = self.floats(&format!("{name}.bias"), &[*outputs])?;
-                bias.extend(
-                    only.as_ref().map(|rows| rows.iter().map(|&row| all[row as usize]).collect()).unwrap_or(all),
-                );
+                biases.extend(only.iter().map(|&row| all[row as usize]));
             }
         }
-        let parts: Vec<_> = sources.iter().map(|source| source as &dyn WeightSource).collect();
-        let spec = MatrixSpec {
-            parts: &parts,
-            gated: linear.gated,
-            bias: linear.bias.then_some(bias),
-            quantize: self.quantize,
-        };
-        Ok(self.backend.matrix(spec)?)
+        self.matrix(&sources, bias.then_some(biases), gated)
+    }
+
+    /// The `columns` of a linear layer that adds to the residual stream. Of several shards, the first adds its bias.
+    pub fn output(&mut self, name: &str, inputs: usize, columns: Range<usize>, bias: bool) -> Result<B::Matrix, Error> {
+        let hidden = self.config.hidden;
+        let source = Source { columns, ..self.source(&format!("{name}.weight"), &[hidden, inputs])? };
+        let bias = (bias && self.share.rank == 0).then(|| self.floats(&format!("{name}.bias"), &[hidden]));
+        self.matrix(&[source], bias.transpose()?, false)
     }
 
     /// A matrix with a row for each token of the vocabulary, or for those of `only`.
     pub fn table(&mut self, name: &str, only: Option<&[u32]>) -> Result<B::Matrix, Error> {
         let source = Source { only, ..self.source(name, &[self.config.vocab, self.config.hidden])? };
-        Ok(self.backend.matrix(MatrixSpec { parts: &[&source], gated: false, bias: None, quantize: self.quantize })?)
+        self.matrix(&[source], None, false)
+    }
+
+    fn matrix(&mut self, sources: &[Source], bias: Option<Vec<f32>>, gated: bool) -> Result<B::Matrix, Error> {
+        let parts: Vec<_> = sources.iter().map(|source| source as &dyn WeightSource).collect();
+        let quantize = self.assignment.quantization == Quantization::Q8_0;
+        Ok(self.backend.matrix(MatrixSpec { parts: &parts, gated, bias, quantize })?)
     }
 
     pub fn norm(&mut self, name: &str, width: usize) -> Result<Norm<B>, Error> {
@@ -92,18 +88,20 @@ impl<B: Backend> Loader<'_, B> {
     }
 
     fn source(&mut self, name: &str, shape: &[usize]) -> Result<Source<'static>, Error> {
-        Ok(Source { tensor: (self.lookup)(name, shape)?, only: None })
+        let tensor = (self.lookup)(name, shape)?;
+        Ok(Source { columns: 0..tensor.columns, tensor, only: None })
     }
 }
 
 struct Source<'a> {
     tensor: Tensor,
     only: Option<&'a [u32]>,
+    columns: Range<usize>,
 }
 
 impl WeightSource for Source<'_> {
     fn shape(&self) -> (usize, usize) {
-        (self.only.map_or(self.tensor.rows, <[_]>::len), self.tensor.columns)
+        (self.only.map_or(self.tensor.rows, <[_]>::len), self.columns.len())
     }
 
     fn dtype(&self) -> Dtype {
@@ -115,8 +113,14 @@ impl WeightSource for Source<'_> {
     }
 
     fn read_bytes(&self, first: usize, out: &mut [u8]) -> io::Result<()> {
-        let Some(rows) = self.only else { return self.tensor.read_rows(first, out) };
-        let mut rows = rows[first..].iter().zip(out.chunks_mut(self.tensor.row_bytes()));
-        rows.try_for_each(|(&row, out)| self.tensor.read_rows(row as usize, out))
+        let row_bytes = self.columns.len() * self.tensor.value_bytes();
+        let row = |index: usize| self.only.map_or(first + index, |rows| rows[first + index] as usize);
+        let (count, is_whole, mut start) = (out.len() / row_bytes, self.columns.len() == self.tensor.columns, 0);
+        // One read for each run of rows that lie together in the file.
+        for end in (1..=count).filter(|&end| end == count || !is_whole || row(end) != row(end - 1) + 1) {
+            self.tensor.read_from(row(start), self.columns.start, &mut out[start * row_bytes..end * row_bytes])?;
+            start = end;
+        }
+        Ok(())
     }
 }

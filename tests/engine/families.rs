@@ -10,19 +10,18 @@ pub const FAMILIES: [&str; 7] = ["llama", "llama-biased", "mistral", "qwen2", "q
 pub const VOCAB: usize = 270;
 
 /// The mean and the largest error over every token's log-probability at every position.
-fn errors(family: &str, quantization: Quantization) -> (f64, f64) {
+pub fn errors(setup: &Setup) -> (f64, f64) {
     let expected: serde_json::Value =
-        serde_json::from_slice(&std::fs::read(fixture(family).join("expected.json")).unwrap()).unwrap();
+        serde_json::from_slice(&std::fs::read(setup.model.join("expected.json")).unwrap()).unwrap();
     let prompt: Vec<_> =
         expected["tokens"].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect();
-    let reference = TensorFile::open(&fixture(family).join("logits.safetensors")).unwrap();
-    let name = if quantization == Quantization::None { "logits" } else { "quantised" };
+    let reference = TensorFile::open(&setup.model.join("logits.safetensors")).unwrap();
+    let name = if setup.quantization == Quantization::None { "logits" } else { "quantised" };
     let reference = reference.tensor(name, &[prompt.len(), VOCAB]).unwrap();
 
     let sampling = Sampling { logprobs: Some(VOCAB as u32), ..Sampling::GREEDY };
     let job = Job { prompt: prompt.into(), max_tokens: 1, sampling, stop_tokens: [].into(), score_prompt: true };
-    let setup = Setup { stages: 2, quantization, ..Setup::plain(fixture(family)) };
-    let events = run(&setup, &[job], &[], 0, &mut Seen::default());
+    let events = run(setup, &[job], &[], 0, &mut Seen::default());
     let [Event::Started { prompt_scores, .. }, Event::Token { scored, .. }, _] = &events[0][..] else {
         panic!("{events:?}")
     };
@@ -45,7 +44,7 @@ fn errors(family: &str, quantization: Quantization) -> (f64, f64) {
 fn logits_match_transformers() {
     for family in FAMILIES {
         for quantization in [Quantization::None, Quantization::Q8_0] {
-            let (mean, largest) = errors(family, quantization);
+            let (mean, largest) = errors(&Setup { stages: 2, quantization, ..Setup::plain(fixture(family)) });
             assert!(mean < 0.002 && largest < 0.03, "{family}, {quantization:?}: mean {mean}, largest {largest}");
         }
     }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use baton_coordinator::scheduler::{Event, Job, JobId, Scheduler, Settings, Speculate};
+use baton_kernels::Backend;
 use baton_kernels::cpu::{Cpu, Isa};
 use baton_stage::{Executor, Ledger, Output};
 use baton_topology::{Drafting, Footprint, ModelConfig, ModelFiles, TensorFile};
@@ -18,11 +19,20 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/tiny").join(name)
 }
 
+#[derive(Clone, Copy, Debug)]
+pub enum Device {
+    Cpu,
+    #[cfg(target_arch = "x86_64")]
+    Cuda,
+}
+
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub model: PathBuf,
     pub quantization: Quantization,
     pub stages: usize,
+    pub device: Device,
+    pub shards: usize,
     pub threads: usize,
     pub isa: Isa,
     /// The link time that the scheduler is told of, against a millisecond of compute on each stage.
@@ -49,6 +59,8 @@ impl Setup {
             model,
             quantization: Quantization::None,
             stages: 1,
+            device: Device::Cpu,
+            shards: 1,
             threads: 1,
             isa: Isa::available().pop().unwrap(),
             link_ms: 0,
@@ -66,10 +78,29 @@ pub struct Seen {
     pub most_steps_in_flight: usize,
     pub most_windows_in_flight: usize,
     pub restores: usize,
+    /// Steps that started before the last had finished.
+    pub overlaps: usize,
+    pub graph_reuses: u64,
+}
+
+/// Starts what it has room for from the queue, and finishes one step, as a stage's compute thread does.
+type Advance = Box<dyn FnMut(&mut VecDeque<Step>, &mut Seen) -> Option<Output>>;
+
+fn driving<B: Backend>(mut executor: Executor<B>) -> Advance {
+    let mut reuses = 0;
+    Box::new(move |queue, seen| {
+        while let Some(step) = queue.pop_front_if(|_| executor.has_room()) {
+            seen.overlaps += usize::from(!executor.is_idle());
+            executor.start(step, Instant::now()).unwrap();
+        }
+        seen.graph_reuses +=
+            executor.graph_counts().reuses - std::mem::replace(&mut reuses, executor.graph_counts().reuses);
+        (!executor.is_idle()).then(|| executor.finish().unwrap())
+    })
 }
 
 struct Stage {
-    executor: Executor<Cpu>,
+    advance: Advance,
     ledger: Ledger,
     queue: VecDeque<Step>,
     cancels: VecDeque<(SequenceId, Epoch)>,
@@ -97,8 +128,18 @@ fn load(setup: &Setup) -> Vec<Stage> {
         };
         let head = (drafts && !native_mtp).then(|| TensorFile::open(&setup.model.join("mtp.safetensors")).unwrap());
         let ledger = Ledger::default();
-        let executor = Executor::load(Cpu::new(setup.threads, setup.isa), &assignment, head, ledger.clone()).unwrap();
-        Stage { executor, ledger, queue: VecDeque::new(), cancels: VecDeque::new() }
+        let advance = match setup.device {
+            Device::Cpu => {
+                let shards = Cpu::group(setup.shards, setup.threads, setup.isa);
+                driving(Executor::load(shards, &assignment, head, ledger.clone()).unwrap())
+            }
+            #[cfg(target_arch = "x86_64")]
+            Device::Cuda => {
+                let shards = baton_kernels::cuda::Cuda::open(&crate::gpu::cards()[..setup.shards]).unwrap();
+                driving(Executor::load(shards, &assignment, head, ledger.clone()).unwrap())
+            }
+        };
+        Stage { advance, ledger, queue: VecDeque::new(), cancels: VecDeque::new() }
     };
     split.into_iter().enumerate().map(stage).collect()
 }
@@ -175,7 +216,7 @@ pub fn run_with_drafts(
                     scheduler.on_verdict(verdict, round_trip).unwrap();
                 }
             }
-            _ => match stage.queue.pop_front().map(|step| stage.executor.run(step, Instant::now()).unwrap()) {
+            _ => match (stage.advance)(&mut stage.queue, seen) {
                 Some(Output::Forward(step)) => {
                     seen.skipped_early +=
                         step.spans.iter().filter(|span| span.void && span.kind == SpanKind::Window).count();

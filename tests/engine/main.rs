@@ -2,5 +2,8 @@
 
 mod families;
 mod forced_drafts;
+#[cfg(target_arch = "x86_64")]
+mod gpu;
 mod harness;
 mod same_answer;
+mod shards;

@@ -8,7 +8,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use crate::families::{FAMILIES, VOCAB};
-use crate::harness::{Seen, Setup, fixture, run};
+use crate::harness::{Device, Seen, Setup, fixture, run};
 
 /// The events without the counts that may differ. Distinct floats print differently, so this compares bits.
 pub fn answer(events: &[Event]) -> Vec<String> {
@@ -89,7 +89,8 @@ fn no_split_batch_chunk_cache_draft_or_preemption_changes_a_bit() {
     let (mut seen, mut cached, mut accepted, mut overturned) = (Seen::default(), 0, 0, 0);
     for (round, family) in FAMILIES.into_iter().chain(["llama", "qwen3_5", "qwen3_5", "llama"]).enumerate() {
         let quantization = [Quantization::None, Quantization::Q8_0][round % 2];
-        let plain = Setup { quantization, ..Setup::plain(fixture(family)) };
+        let shards = [2, 1, 4].get(round.wrapping_sub(8)).copied().unwrap_or(1);
+        let plain = Setup { quantization, shards, ..Setup::plain(fixture(family)) };
         let jobs = workload(&plain, &mut StdRng::seed_from_u64(round as u64));
         let expected = run(&plain, &jobs, &[], 0, &mut Seen::default());
         for seed in (100 * round as u64..).take(10) {
@@ -126,6 +127,10 @@ fn no_split_batch_chunk_cache_draft_or_preemption_changes_a_bit() {
 
 #[test]
 fn logits_that_are_not_finite_fail_only_their_own_job() {
+    assert_nan_fails_only_its_job(Device::Cpu);
+}
+
+pub fn assert_nan_fails_only_its_job(device: Device) {
     let folder = tempfile::tempdir().unwrap();
     for entry in std::fs::read_dir(fixture("llama-biased")).unwrap().flatten() {
         std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
@@ -146,7 +151,7 @@ fn logits_that_are_not_finite_fail_only_their_own_job() {
     };
     let jobs = [job(4), job(0), job(7), job(0), job(8)];
     for quantization in [Quantization::None, Quantization::Q8_0] {
-        let mut setup = Setup { quantization, stages: 2, ..Setup::plain(fixture("llama-biased")) };
+        let mut setup = Setup { quantization, device, stages: 2, ..Setup::plain(fixture("llama-biased")) };
         let mut expected = run(&setup, &jobs, &[], 0, &mut Seen::default());
         (expected[1], expected[3]) = (vec![Event::NotFinite], vec![Event::NotFinite]);
         (setup.model, setup.settings.max_sequences) = (folder.path().into(), 8);

@@ -4,6 +4,7 @@ mod config;
 mod files;
 mod hub;
 mod mtp;
+mod share;
 mod split;
 mod tensors;
 
@@ -13,6 +14,7 @@ pub use config::{DeltaConfig, LayerKind, ModelConfig, RopeScaling};
 pub use files::{Checkpoint, ModelFiles};
 pub use hub::https;
 pub use mtp::MtpHead;
+pub use share::Share;
 pub use split::{Drafting, Footprint};
 pub use tensors::{Dtype, Tensor, TensorFile};
 
@@ -39,6 +41,8 @@ pub enum Error {
     Head(String),
     #[error("cannot split {layers} layers over {stages} stages; use 1 to {layers} stages")]
     StageCount { layers: usize, stages: usize },
+    #[error("this model's heads can't be divided among {shards} devices; give a stage any of {fitting:?}")]
+    Shards { shards: usize, fitting: Vec<usize> },
 }
 
 impl Error {

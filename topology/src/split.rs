@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_wire::{MAX_UNSETTLED_TOKENS, PAGE_TOKENS, Quantization};
 
-use crate::{Error, LayerKind, ModelConfig};
+use crate::{Error, LayerKind, ModelConfig, Share};
 
 /// The MTP head on the terminal stage.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,6 +59,17 @@ impl Footprint {
                 Drafting::File { draft_vocab } => drafter(draft_vocab),
             },
         }
+    }
+
+    /// What the first of a stage's `shards` holds: the largest share of each layer, and the tables and MTP head whole.
+    pub fn of_first_shard(
+        config: &ModelConfig,
+        quantization: Quantization,
+        drafting: Drafting,
+        shards: usize,
+    ) -> Result<Self, Error> {
+        let layers = Self::new(&Share::new(config, 0, shards)?.narrow(config), quantization, drafting).layers;
+        Ok(Self { layers, ..Self::new(config, quantization, drafting) })
     }
 
     /// Each stage's layers, so that the slowest stage is as fast as it can be. The last one also runs the heads.

@@ -123,12 +123,17 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    pub fn row_bytes(&self) -> usize {
-        self.columns * if self.dtype == Dtype::F32 { 4 } else { 2 }
+    pub fn value_bytes(&self) -> usize {
+        if self.dtype == Dtype::F32 { 4 } else { 2 }
     }
 
     /// Fills `out` with the bytes of rows `first` and on.
     pub fn read_rows(&self, first: usize, out: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(out, self.start + (first * self.row_bytes()) as u64)
+        self.read_from(first, 0, out)
+    }
+
+    /// Fills `out` with the bytes from one value on.
+    pub fn read_from(&self, row: usize, column: usize, out: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(out, self.start + ((row * self.columns + column) * self.value_bytes()) as u64)
     }
 }

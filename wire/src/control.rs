@@ -41,9 +41,18 @@ pub enum FromStage {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct StageInfo {
     pub pid: u32,
-    pub device: String,
-    /// What the stage may spend on weights and KV pages.
+    pub device: DeviceInfo,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct DeviceInfo {
+    pub name: String,
+    /// How many devices divide each layer among them.
+    pub shards: u32,
+    /// What the stage may spend on weights and KV pages, on each of them.
     pub memory_bytes: u64,
+    /// A GPU's memory has no other use, so the KV cache may fill it.
+    pub is_gpu: bool,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
@@ -51,6 +60,9 @@ pub struct StageCounts {
     pub sequences: u32,
     /// Verify windows that have been neither retired nor trimmed.
     pub checkpoints: u32,
+    /// CUDA graphs made in this generation, and launches of them.
+    pub graph_captures: u64,
+    pub graph_reuses: u64,
 }
 
 /// A stage's share of the model.

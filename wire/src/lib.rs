@@ -8,7 +8,9 @@ mod link;
 mod step;
 mod transport;
 
-pub use control::{Assignment, FromStage, ModelSource, Purpose, Quantization, StageCounts, StageInfo, ToStage};
+pub use control::{
+    Assignment, DeviceInfo, FromStage, ModelSource, Purpose, Quantization, StageCounts, StageInfo, ToStage,
+};
 pub use frame::{MAX_FRAME_BYTES, Message, Receiver, Sender};
 pub use ids::{Epoch, Generation, PageId, Position, SequenceId, StateSlot, StepId, Token};
 pub use key::ClusterKey;

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use baton_wire::{
-    Epoch, FromStage, Generation, Link, Purpose, Receiver, Sender, SequenceId, StageInfo, Step, ToStage, Verdict,
+    Epoch, FromStage, Generation, Link, Purpose, Receiver, Sender, SequenceId, StageCounts, StageInfo, Step, ToStage,
+    Verdict,
 };
 use tokio::io::AsyncReadExt;
 use tokio::sync::{mpsc, watch};
@@ -63,7 +64,7 @@ impl Links {
             status.not_ready = Some("the stages are loading their layers".into());
             status.max_model_len = capacity.max_model_len;
             for (shown, stage) in status.stages.iter_mut().zip(&stages) {
-                (shown.pid, shown.device) = (Some(stage.info.pid), Some(stage.info.device.clone()));
+                (shown.pid, shown.device) = (Some(stage.info.pid), Some(stage.info.device.name.clone()));
             }
         });
 
@@ -233,6 +234,9 @@ async fn listen(
     status: watch::Sender<Status>,
     tell: mpsc::Sender<News>,
 ) -> Result<(), Fault> {
+    let counter = |name: &'static str| metrics::counter!(name, "stage" => index.to_string());
+    let (captures, reuses) = (counter("baton_stage_graph_captures_total"), counter("baton_stage_graph_reuses_total"));
+    let mut last = StageCounts::default();
     loop {
         let report = tokio::select! {
             biased;
@@ -242,6 +246,9 @@ async fn listen(
         match report.map_err(|error| Fault::Lost(error.to_string()))? {
             // Nobody waits on the counts, so they change without waking anyone.
             FromStage::Heartbeat(counts) => {
+                captures.increment(counts.graph_captures.saturating_sub(last.graph_captures));
+                reuses.increment(counts.graph_reuses.saturating_sub(last.graph_reuses));
+                last = counts;
                 status.send_if_modified(|status| {
                     (status.stages[index].sequences, status.stages[index].checkpoints) =
                         (counts.sequences, counts.checkpoints);

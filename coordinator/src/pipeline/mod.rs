@@ -105,6 +105,7 @@ impl Supervisor {
     async fn serve(&mut self, generation: Generation) -> Result<Infallible, Error> {
         let mut links = Links::form(&self.model, &self.cluster, generation, &self.status).await?;
         let mut scheduler = Scheduler::new(self.model.settings(links.capacity));
+        gauge!("baton_kv_cache_tokens").set((links.capacity.kv_pages * baton_wire::PAGE_TOKENS) as f64);
         let (mut departures, mut ready, mut preemptions) = (VecDeque::new(), false, 0);
         loop {
             // Steps leave before clients hear anything, since the stages are waiting for them.

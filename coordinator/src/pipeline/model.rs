@@ -10,6 +10,7 @@ use crate::text::Text;
 use crate::{Error, Options};
 
 const DEFAULT_KV_TOKENS: usize = 65_536;
+const MAX_GPU_KV_TOKENS: usize = 1 << 24;
 
 /// The share of a stage's memory that weights and KV pages may take. The rest is for activations and the process.
 const USABLE_MEMORY: f64 = 0.9;
@@ -60,8 +61,8 @@ impl Model {
         Ok(Checkpoint::open(&self.files)?.fetch_all()?)
     }
 
-    /// Each stage's fraction of the memory that the model and a usual KV cache need.
-    pub fn memory_shares(&self) -> Vec<f64> {
+    /// The bytes that each stage's layers and a usual KV cache need.
+    pub fn memory_needs(&self) -> Vec<f64> {
         let pages = (self.context() / PAGE_TOKENS) as f64;
         let (footprint, states) = (&self.footprint, MAX_SNAPSHOTS as f64);
         let need = |layers| {
@@ -69,24 +70,31 @@ impl Model {
                 + pages * footprint.page_bytes(layers) as f64
                 + states * footprint.state_bytes(layers) as f64
         };
-        let total: f64 = self.split.iter().map(need).sum();
-        self.split.iter().map(|layers| need(layers) / total).collect()
+        self.split.iter().map(need).collect()
     }
 
     pub(super) fn capacity(&self, stages: &[(&str, &StageInfo)]) -> Result<Capacity, Error> {
         let Options { kv_cache_tokens, max_model_len, .. } = self.options;
-        let mut kv_pages = kv_cache_tokens.unwrap_or(self.context().max(DEFAULT_KV_TOKENS)).div_ceil(PAGE_TOKENS);
+        let usual = self.context().max(DEFAULT_KV_TOKENS);
+        let all_gpus = stages.iter().all(|(_, info)| info.device.is_gpu);
+        let wanted = if all_gpus {
+            (self.context() * self.options.max_sequences).clamp(usual, MAX_GPU_KV_TOKENS)
+        } else {
+            usual
+        };
+        let mut kv_pages = kv_cache_tokens.unwrap_or(wanted).div_ceil(PAGE_TOKENS);
         let least_pages = kv_cache_tokens.or(max_model_len).unwrap_or(1).div_ceil(PAGE_TOKENS);
         let wanted_slots = self.options.max_sequences + if self.options.prefix_cache { MAX_SNAPSHOTS } else { 0 };
         let mut state_slots = if self.config.delta.is_some() { wanted_slots } else { 0 };
         let mut budgets = Vec::new();
         for ((address, info), layers) in stages.iter().zip(&self.split) {
-            let Self { footprint, .. } = self;
+            let shards = info.device.shards as usize;
+            let footprint = Footprint::of_first_shard(&self.config, self.options.quantization, self.drafting, shards)?;
             let (page, state) = (footprint.page_bytes(layers) as f64, footprint.state_bytes(layers) as f64);
-            let free = info.memory_bytes as f64 * USABLE_MEMORY - footprint.weight_bytes(layers) as f64;
+            let free = info.device.memory_bytes as f64 * USABLE_MEMORY - footprint.weight_bytes(layers) as f64;
             let spare = free - page * least_pages as f64 - state;
             if spare < 0.0 {
-                let has = info.memory_bytes as f64;
+                let has = info.device.memory_bytes as f64;
                 let [needed, has] = [has - spare / USABLE_MEMORY, has].map(|bytes| (bytes / f64::from(1 << 20)).ceil());
                 let reason = format!(
                     "layers {layers:?} and their KV cache need {needed} MiB and it has {has}; \

@@ -10,7 +10,7 @@ use super::memory::Buffer;
 use super::pool::Disjoint;
 use super::simd::{LANES, Simd, dispatch};
 use super::{Batch, Cpu, Rows};
-use crate::{DeltaShape, Error, MAX_UNSETTLED_TOKENS, Recurrence, StateLayout};
+use crate::{DeltaShape, Error, Recurrence, StateLayout};
 
 /// A state's columns don't affect one another, so they are taken this many vectors at a time, which fit the L1 cache.
 const TILE_VECTORS: usize = 4;
@@ -25,22 +25,13 @@ pub struct States {
     shape: DeltaShape,
     /// By slot, value head, tile and key column.
     lines: Buffer<Line>,
-    /// By slot, then by position in a ring. It also holds the rows that the convolution still needs.
+    /// By slot, then by position in a ring.
     log: Buffer<f32>,
 }
 
 impl DeltaShape {
     fn head_lines(self) -> usize {
         self.value_dim.div_ceil(TILE_COLUMNS) * self.key_dim
-    }
-
-    /// An input row without its gates, which don't affect the state.
-    fn logged(self) -> usize {
-        self.channels() + 2 * self.value_heads
-    }
-
-    fn log_rows(self) -> usize {
-        MAX_UNSETTLED_TOKENS + self.taps - 1
     }
 
     fn log_row(self, slot: usize, position: usize) -> Range<usize> {
@@ -82,16 +73,11 @@ impl Run {
 
 fn runs(batch: &Batch) -> Vec<Run> {
     let (mut runs, mut first_row, mut first_prepared) = (Vec::new(), 0, 0);
-    for span in &batch.spans {
-        let (state, positions) = (span.state.expect("a recurrent layer needs a state"), span.positions.clone());
-        assert!(state.folded <= positions.start.min(state.settled) && state.settled <= positions.end);
-        assert!((positions.start - state.folded).max(positions.end - state.settled) <= MAX_UNSETTLED_TOKENS);
-        runs.push(Run { state, positions, first_row, first_prepared });
+    for (span, state) in batch.spans.iter().zip(crate::checked_states(&batch.spans)) {
+        runs.push(Run { state, positions: span.positions.clone(), first_row, first_prepared });
         first_row += span.positions.len();
         first_prepared += span.positions.end - state.folded;
     }
-    let slots: std::collections::HashSet<_> = runs.iter().map(|run| run.state.slot).collect();
-    assert_eq!(slots.len(), runs.len(), "two spans share a state");
     runs
 }
 

@@ -53,10 +53,7 @@ struct Run {
 
 impl Matrix {
     pub(super) fn load(cpu: &mut Cpu, spec: MatrixSpec<'_>) -> Result<Self, Error> {
-        let heights: Vec<_> = spec.parts.iter().map(|part| part.shape().0).collect();
-        let (inputs, dtype) = (spec.parts[0].shape().1, spec.parts[0].dtype());
-        assert!(spec.parts.iter().all(|part| part.shape().1 == inputs));
-        assert!(!spec.gated || matches!(heights[..], [gates, values] if gates == values));
+        let (heights, inputs, dtype) = (spec.heights(), spec.parts[0].shape().1, spec.parts[0].dtype());
         let outputs = if spec.gated { heights[0] } else { heights.iter().sum() };
         let panels = outputs.div_ceil(if spec.gated { LANES } else { WIDTH });
         let runs: Vec<_> = (0..panels).map(|panel| runs(&heights, spec.gated, panel)).collect();

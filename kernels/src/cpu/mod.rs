@@ -4,6 +4,7 @@
 mod attention;
 mod delta;
 mod format;
+mod group;
 mod kv;
 mod math;
 mod matrix;
@@ -17,8 +18,11 @@ mod simd;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::collections::VecDeque;
+
 use bytemuck::Pod;
 pub use delta::States;
+use group::Group;
 pub use kv::{Batch, KvCache};
 pub use matrix::Matrix;
 use memory::{Arena, Buffer};
@@ -38,11 +42,20 @@ pub struct Cpu {
     pool: Pool,
     arena: Arena,
     scratch: Vec<u32>,
+    downloads: VecDeque<Vec<f32>>,
+    samples: Vec<Option<Sample>>,
+    group: Group,
 }
 
 impl Cpu {
     pub fn new(threads: usize, isa: Isa) -> Self {
-        Self { isa, pool: Pool::new(threads), arena: Arena::default(), scratch: Vec::new() }
+        let (pool, arena, group) = (Pool::new(threads), Arena::default(), Group::default());
+        Self { isa, pool, arena, scratch: Vec::new(), downloads: VecDeque::new(), samples: Vec::new(), group }
+    }
+
+    /// Back ends that share a stage's work as several GPUs would, each to be driven by a thread of its own.
+    pub fn group(shards: usize, threads: usize, isa: Isa) -> Vec<Self> {
+        Group::of(shards).into_iter().map(|group| Self { group, ..Self::new(threads, isa) }).collect()
     }
 }
 
@@ -81,6 +94,9 @@ impl Rows {
 }
 
 impl Backend for Cpu {
+    const QUEUES_WORK: bool = false;
+    const LOGIT_ROWS: usize = 32;
+
     type Matrix = Matrix;
     type Vector = Vec<f32>;
     type Rows = Rows;
@@ -120,8 +136,13 @@ impl Backend for Cpu {
         out.resize(values.len() / out.width).copy_from_slice(values);
     }
 
-    fn download(&mut self, rows: &Rows) -> Vec<f32> {
-        rows.values().to_vec()
+    fn start_download(&mut self, rows: &Rows) {
+        self.downloads.push_back(rows.values().to_vec());
+    }
+
+    fn finish_download(&mut self) -> Result<Vec<f32>, Error> {
+        self.submit()?;
+        Ok(self.downloads.pop_front().expect("no download was started"))
     }
 
     fn copy_rows(&mut self, from: &Rows, pairs: &[(usize, usize)], length: usize, out: &mut Rows) {
@@ -143,6 +164,11 @@ impl Backend for Cpu {
     fn embed(&mut self, table: &Matrix, tokens: &[u32], out: &mut Rows) {
         let width = out.width;
         self.pool.for_chunks(out.resize(tokens.len()), width, |index, row| table.unpack(tokens[index] as usize, row));
+    }
+
+    fn embed_samples(&mut self, table: &Matrix, samples: &[usize], out: &mut Rows) {
+        let token = |&index: &usize| self.samples[index].as_ref().map_or(0, |sample| sample.token);
+        self.embed(table, &samples.iter().map(token).collect::<Vec<_>>(), out);
     }
 
     fn rms_norm(&mut self, input: &Rows, norm: &Norm<Self>, out: &mut Rows) {
@@ -168,11 +194,33 @@ impl Backend for Cpu {
         delta::recur(self, input, layer, batch, out);
     }
 
-    fn sample(&mut self, logits: &Rows, tokens: Option<&[u32]>, picks: &[Pick]) -> Vec<Option<Sample>> {
-        let (mut samples, isa) = (vec![None; picks.len()], self.isa);
-        self.pool.for_chunks(&mut samples, 1, |row, out| {
+    fn sample(&mut self, logits: &Rows, tokens: Option<&[u32]>, picks: &[Pick]) {
+        let (first, isa) = (self.samples.len(), self.isa);
+        self.samples.resize(first + picks.len(), None);
+        self.pool.for_chunks(&mut self.samples[first..], 1, |row, out| {
             out[0] = dispatch!(isa, _simd => sample::sample(logits.row(row), tokens, &picks[row]));
         });
-        samples
+    }
+
+    fn samples(&mut self) -> Result<Vec<Option<Sample>>, Error> {
+        self.submit()?;
+        Ok(std::mem::take(&mut self.samples))
+    }
+
+    fn broadcast(&mut self, rows: &mut Rows, length: usize) {
+        let values = rows.resize(length);
+        if let Some(first) = self.group.gather(values).first() {
+            values.copy_from_slice(first);
+        }
+    }
+
+    fn add_parts(&mut self, part: &Rows, out: &mut Rows) {
+        for part in self.group.gather(part.values()) {
+            out.values_mut().iter_mut().zip(&*part).for_each(|(sum, value)| *sum += value);
+        }
+    }
+
+    fn submit(&mut self) -> Result<(), Error> {
+        self.group.check()
     }
 }

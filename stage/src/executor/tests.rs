@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use baton_kernels::cpu::{Cpu, Isa};
-use baton_wire::{Command, Epoch, PageId, Position, Sampling, SequenceId, StateUse, Token};
+use baton_wire::{Command, Epoch, PageId, Position, Quantization, Sampling, SequenceId, StateUse, Token};
 
 use super::*;
 
@@ -29,7 +29,11 @@ fn load(model: &str, layers: Range<u32>, head: Option<&str>) -> Executor<Cpu> {
         next: None,
     };
     let head = head.map(|head| TensorFile::open(&in_repository(head)).unwrap());
-    Executor::load(Cpu::new(2, Isa::available().pop().unwrap()), &assignment, head, Ledger::default()).unwrap()
+    Executor::load(vec![Cpu::new(2, Isa::available().pop().unwrap())], &assignment, head, Ledger::default()).unwrap()
+}
+
+fn run(executor: &mut Executor<Cpu>, step: Step) -> Result<Output, Error> {
+    executor.start(step, Instant::now()).and_then(|()| executor.finish())
 }
 
 fn span(start: usize, tokens: &[Token], kind: SpanKind, draft_depth: u8) -> Span {
@@ -52,17 +56,17 @@ fn draft(executor: &mut Executor<Cpu>, spans: &[Span]) -> (Option<Token>, Vec<To
     let (mut commands, mut last) = (vec![Command::Release { sequence: SequenceId(1) }], None);
     for span in spans {
         let step = Step { commands: std::mem::take(&mut commands), spans: vec![span.clone()], ..Step::default() };
-        last = Some(executor.run(step, Instant::now()).unwrap());
+        last = Some(run(executor, step).unwrap());
     }
     let Some(Output::Verdict(mut verdict)) = last else { panic!("no verdict") };
     let Some(Outcome::Done { samples, drafts, .. }) = verdict.outcomes.pop() else { panic!("no outcome") };
-    let logits = executor.backend.download(&executor.drafter.as_ref().unwrap().picker.logits);
+    let logits = executor.backend.download(&executor.drafter.as_ref().unwrap().picker.logits).unwrap();
     (samples.last().map(|sample| sample.token), drafts.iter().map(|draft| draft.token).collect(), logits)
 }
 
 #[test]
 fn drafts_match_the_reference_however_the_context_arrived() {
-    let head = Some("ops/heads/smollm2-135m-instruct.safetensors");
+    let head = Some("tests/fixtures/smollm2/reference-head.safetensors");
     let executor = &mut load("HuggingFaceTB/SmolLM2-135M-Instruct", 0..30, head);
     let reference = std::fs::read(in_repository("tests/fixtures/smollm2/drafts.json")).unwrap();
     let cases: Vec<serde_json::Value> = serde_json::from_slice(&reference).unwrap();
@@ -138,7 +142,7 @@ fn a_state_used_wrongly_is_an_error_and_not_a_panic() {
         let mut span = settled_at(40, span(0, &[Token(1); 40], SAMPLE, 0));
         fault(&mut span);
         let step = Step { spans: vec![span], ..Step::default() };
-        assert!(matches!(executor.run(step, Instant::now()), Err(Error::Protocol(_))), "fault {index}");
+        assert!(matches!(run(executor, step), Err(Error::Protocol(_))), "fault {index}");
     }
 }
 
@@ -146,7 +150,9 @@ fn a_state_used_wrongly_is_an_error_and_not_a_panic() {
 fn a_step_that_does_not_fit_is_an_error_and_not_a_panic() {
     let executor = &mut load(in_repository("tests/fixtures/tiny/llama").to_str().unwrap(), 1..5, None);
     let good = Step { spans: vec![span(0, &[Token(1); 2], SAMPLE, 0)], activations: vec![0.5; 80], ..Step::default() };
-    let faults: [fn(&mut Step); 9] = [
+    let faults: [fn(&mut Step); 11] = [
+        |step| step.spans[0].pages = vec![PageId(0); 33],
+        |step| step.spans[0].sampling.logprobs = Some(513),
         |step| step.activations.push(0.0),
         |step| step.spans[0].tokens[1] = Token(270),
         |step| step.spans[0].kind = SpanKind::Prefill { next: Some(Token(270)), score: true },
@@ -160,7 +166,7 @@ fn a_step_that_does_not_fit_is_an_error_and_not_a_panic() {
     for (index, fault) in faults.into_iter().enumerate() {
         let mut step = good.clone();
         fault(&mut step);
-        assert!(matches!(executor.run(step, Instant::now()), Err(Error::Protocol(_))), "fault {index}");
+        assert!(matches!(run(executor, step), Err(Error::Protocol(_))), "fault {index}");
     }
-    assert!(executor.run(good, Instant::now()).is_ok());
+    assert!(run(executor, good).is_ok());
 }

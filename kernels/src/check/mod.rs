@@ -1,0 +1,40 @@
+//! Whether a card is right and fast: its kernels against the CPU's on random data, and against its own limits.
+
+mod cases;
+mod data;
+mod speed;
+
+use cases::{Case, Cuts};
+pub use speed::{Shape, Timing, timings};
+
+use crate::Error;
+use crate::cpu::{Cpu, Isa};
+use crate::cuda::Cuda;
+
+#[derive(Debug)]
+pub struct Comparison {
+    pub name: String,
+    /// The largest difference from the CPU, as a share of a value's size. NaN if only one side is finite.
+    pub error: f32,
+    pub tolerance: f32,
+    /// Whether rows gave the same bits all at once and in batches of other sizes.
+    pub same_bits: bool,
+}
+
+impl Comparison {
+    pub fn passed(&self) -> bool {
+        self.error <= self.tolerance && self.same_bits
+    }
+}
+
+/// Runs every kernel, one case at each turn of the iterator. `seed` decides the data and the batches.
+pub fn comparisons(gpu: &mut Cuda, seed: u64) -> impl Iterator<Item = Result<Comparison, Error>> {
+    let mut cpu = Cpu::new(2, *Isa::available().last().expect("the portable set is always there"));
+    Case::all(gpu.card().processors).into_iter().map(move |case| {
+        let (want, got) = (case.run(&mut cpu, seed, Cuts::None)?, case.run(gpu, seed, Cuts::None)?);
+        let cut = case.run(gpu, seed, Cuts::Random)?;
+        let same_bits = got.iter().map(|value| value.to_bits()).eq(cut.iter().map(|value| value.to_bits()));
+        let (name, tolerance) = case.describe();
+        Ok(Comparison { name, error: case.error(&want, &got), tolerance, same_bits })
+    })
+}

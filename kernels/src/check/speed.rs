@@ -1,0 +1,276 @@
+//! The time of each kernel and of whole steps on a model with random weights, beside what the card can do.
+
+use std::time::Instant;
+
+use super::data::{Random, Recipe};
+use crate::cuda::{self, Cuda};
+use crate::{
+    Attention, Backend, DeltaShape, Error, Heads, Limits, Norm, PAGE_TOKENS, Pick, SpanLayout, StateLayout, Write,
+};
+
+type Rows = <Cuda as Backend>::Rows;
+type Matrix = <Cuda as Backend>::Matrix;
+
+/// Enough for a graph to have been captured and used.
+const WARM_UPS: usize = 4;
+const GREEDY: Pick =
+    Pick { forced: None, temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0, position: 0, logprobs: None };
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    layers: usize,
+    heads: Heads,
+    ffn: usize,
+    vocab: usize,
+    delta: DeltaShape,
+    /// Of a prefill chunk. The longest context is eight times that.
+    rows: usize,
+    copy_bytes: usize,
+    repeats: usize,
+}
+
+impl Shape {
+    /// Mistral-7B, and the recurrent layer of Qwen3.5-9B.
+    pub const SEVEN_B: Self = Self {
+        layers: 32,
+        heads: Heads { query: 32, kv: 8, dim: 128 },
+        ffn: 14_336,
+        vocab: 32_768,
+        delta: DeltaShape { key_heads: 16, value_heads: 32, key_dim: 128, value_dim: 128, taps: 4 },
+        rows: 512,
+        copy_bytes: 1 << 30,
+        repeats: 20,
+    };
+
+    /// Shows that the timing runs. Its figures mean nothing.
+    pub const TINY: Self = Self {
+        layers: 2,
+        heads: Heads { query: 2, kv: 1, dim: 16 },
+        ffn: 48,
+        vocab: 100,
+        delta: DeltaShape { key_heads: 1, value_heads: 1, key_dim: 8, value_dim: 8, taps: 4 },
+        rows: 16,
+        copy_bytes: 1 << 10,
+        repeats: 1,
+    };
+
+    fn hidden(self) -> usize {
+        self.heads.query * self.heads.dim
+    }
+
+    /// Each matrix of a layer: its name, inputs and rows of weights.
+    fn matrices(self) -> [(&'static str, usize, usize); 4] {
+        let (hidden, qkv) = (self.hidden(), self.hidden() + 2 * self.heads.kv * self.heads.dim);
+        [
+            ("qkv", hidden, qkv),
+            ("output", hidden, hidden),
+            ("gate and up", hidden, 2 * self.ffn),
+            ("down", self.ffn, hidden),
+        ]
+    }
+
+    fn layer_bytes(self) -> usize {
+        self.matrices().iter().map(|(_, inputs, outputs)| 2 * inputs * outputs).sum()
+    }
+
+    fn token_bytes(self) -> usize {
+        2 * 2 * self.heads.kv * self.heads.dim
+    }
+}
+
+pub struct Timing {
+    pub name: String,
+    pub seconds: f64,
+    /// What it is compared with, and its speed as a share of that.
+    pub share: Option<(&'static str, f64)>,
+    pub target: Option<f64>,
+}
+
+struct Layer {
+    matrices: Vec<Matrix>,
+    attention: Attention<Cuda>,
+    norm: Norm<Cuda>,
+}
+
+struct Model {
+    shape: Shape,
+    layers: Vec<Layer>,
+    lm_head: Matrix,
+    batch: <Cuda as Backend>::Batch,
+    /// The residual stream, its norm, qkv, the heads' output, the FFN's middle, and logits.
+    rows: [Rows; 6],
+}
+
+impl Model {
+    fn load(gpu: &mut Cuda, shape: Shape, random: &mut Random) -> Result<Self, Error> {
+        let hidden = shape.hidden();
+        let mut layer = |_| {
+            let matrix = |(name, inputs, outputs): (&str, usize, usize)| {
+                let gated = name.starts_with("gate");
+                random.matrix(gpu, inputs, outputs >> usize::from(gated), Recipe { gated, ..Recipe::BF16 })
+            };
+            let matrices = shape.matrices().into_iter().map(matrix).collect::<Result<_, _>>()?;
+            let cache = gpu.kv_cache(8 * shape.rows / PAGE_TOKENS, shape.heads)?;
+            let attention = Attention { cache, norms: None, window: None, first_key: 0, gated: false };
+            Ok(Layer { matrices, attention, norm: random.norm(gpu, hidden)? })
+        };
+        let layers = (0..shape.layers).map(&mut layer).collect::<Result<_, Error>>()?;
+        let [a, b, c, d, e, f] = [hidden, hidden, shape.matrices()[0].2, hidden, shape.ffn, shape.vocab]
+            .map(|width| gpu.rows(shape.rows, width));
+        let (lm_head, batch) =
+            (random.matrix(gpu, hidden, shape.vocab, Recipe::BF16)?, gpu.batch(vec![0.01; shape.heads.dim / 2])?);
+        Ok(Self { shape, layers, lm_head, batch, rows: [a?, b?, c?, d?, e?, f?] })
+    }
+
+    /// Takes the last `count` positions before `end` through every layer.
+    fn forward(&mut self, gpu: &mut Cuda, count: usize, end: usize) {
+        let [residual, normed, qkv, mixed, middle, _] = &mut self.rows;
+        let pages = (0..end.div_ceil(PAGE_TOKENS) as u32).collect();
+        gpu.embed(
+            &self.lm_head,
+            &(0..count as u32).map(|row| row % self.shape.vocab as u32).collect::<Vec<_>>(),
+            residual,
+        );
+        gpu.arrange(&[SpanLayout { positions: end - count..end, pages, state: None }], &mut self.batch);
+        for Layer { matrices, attention, norm } in &mut self.layers {
+            gpu.rms_norm(residual, norm, normed);
+            gpu.project(normed, &matrices[0], Write::Replace, qkv);
+            gpu.attend(qkv, attention, &self.batch, mixed);
+            gpu.project(mixed, &matrices[1], Write::Add, residual);
+            gpu.rms_norm(residual, norm, normed);
+            gpu.project(normed, &matrices[2], Write::Replace, middle);
+            gpu.project(middle, &matrices[3], Write::Add, residual);
+        }
+    }
+
+    /// Each layer's matrix `index`. Together they are too large for the card's cache.
+    fn products(&mut self, gpu: &mut Cuda, index: usize) {
+        let [input, out] = self.rows.get_disjoint_mut([[1, 2], [3, 1], [1, 4], [4, 1]][index]).expect("distinct rows");
+        self.layers.iter().for_each(|layer| gpu.project(input, &layer.matrices[index], Write::Replace, out));
+    }
+
+    fn attentions(&mut self, gpu: &mut Cuda) {
+        let [_, _, qkv, mixed, ..] = &mut self.rows;
+        self.layers.iter_mut().for_each(|layer| gpu.attend(qkv, &mut layer.attention, &self.batch, mixed));
+    }
+}
+
+struct Clock<'a> {
+    gpu: &'a mut Cuda,
+    /// Downloading it waits for all earlier work.
+    nothing: Rows,
+    repeats: usize,
+    bandwidth: f64,
+    timings: Vec<Timing>,
+}
+
+/// What bounds a piece of work.
+enum Bound {
+    Latency,
+    Bytes(usize),
+    /// cuBLASLt's seconds for its products, if that library is there.
+    Products(Option<f64>),
+}
+
+impl Clock<'_> {
+    /// `work` does the same thing `calls` times.
+    fn time(
+        &mut self,
+        name: String,
+        calls: usize,
+        bound: Bound,
+        mut work: impl FnMut(&mut Cuda),
+    ) -> Result<&mut Timing, Error> {
+        let mut seconds = 0.0;
+        for repeats in [WARM_UPS, self.repeats] {
+            let start = Instant::now();
+            for _ in 0..repeats {
+                work(self.gpu);
+                // It waits only for work that samples, as a terminal stage does.
+                self.gpu.samples()?;
+            }
+            self.gpu.download(&self.nothing)?;
+            seconds = start.elapsed().as_secs_f64() / (repeats * calls) as f64;
+        }
+        let share = match bound {
+            Bound::Latency => None,
+            Bound::Bytes(bytes) => Some(("copy bandwidth", bytes as f64 / seconds / self.bandwidth)),
+            Bound::Products(theirs) => theirs.map(|theirs| ("cuBLASLt", theirs / seconds)),
+        };
+        Ok(self.timings.push_mut(Timing { name, seconds, share, target: None }))
+    }
+}
+
+/// The card's copy bandwidth in bytes per second, and the timings. A card too small for the model gets fewer layers.
+pub fn timings(gpu: &mut Cuda, shape: Shape) -> Result<(f64, Vec<Timing>), Error> {
+    let (Shape { rows, repeats, delta, .. }, hidden, random) = (shape, shape.hidden(), &mut Random::new(0));
+    let bandwidth = gpu.copy_bandwidth(shape.copy_bytes, repeats)?;
+    let theirs = |(_, inputs, outputs)| {
+        cuda::cublas().is_ok().then(|| gpu.cublas_seconds([rows, inputs, outputs], 5 * repeats)).transpose()
+    };
+    let theirs = shape.matrices().into_iter().map(theirs).collect::<Result<Vec<_>, _>>()?;
+
+    let layers = (gpu.free_bytes()? as usize / 10 * 7 / shape.layer_bytes()).clamp(1, shape.layers);
+    let model = &mut Model::load(gpu, Shape { layers, ..shape }, random)?;
+    let quantised =
+        (0..layers.min(8)).map(|_| random.matrix(gpu, hidden, shape.ffn, Recipe { quantize: true, ..Recipe::BF16 }));
+    let (quantised, mut recurrence) = (quantised.collect::<Result<Vec<_>, _>>()?, random.recurrence(gpu, 1, delta)?);
+    let (mut entering, mut leaving, nothing) =
+        (gpu.rows(rows, delta.inputs())?, gpu.rows(rows, delta.outputs())?, gpu.rows(0, 1)?);
+    gpu.reserve(Limits { rows, pages: rows, transfer: rows * delta.inputs(), picks: layers })?;
+    let mut clock = Clock { gpu, nothing, repeats, bandwidth, timings: Vec::new() };
+
+    let (context, longest) = (rows / 2, 8 * rows);
+    (1..=8).for_each(|chunk| model.forward(clock.gpu, rows, chunk * rows));
+    let all_products = Bound::Products(theirs.iter().copied().sum::<Option<f64>>().map(|layer| layer * layers as f64));
+    clock
+        .time(format!("prefill of {rows} rows, {layers} layers"), 1, all_products, |gpu| {
+            model.forward(gpu, rows, rows)
+        })?
+        .target = Some(0.6);
+    let bytes = layers * (shape.layer_bytes() + context * shape.token_bytes()) + 2 * hidden * shape.vocab;
+    let decode = |gpu: &mut Cuda| {
+        model.forward(gpu, 1, context);
+        let [residual, normed, .., logits] = &mut model.rows;
+        gpu.rms_norm(residual, &model.layers[0].norm, normed);
+        gpu.project(normed, &model.lm_head, Write::Replace, logits);
+        gpu.sample(logits, None, &[GREEDY]);
+    };
+    clock.time(format!("decode after {context} tokens, {layers} layers"), 1, Bound::Bytes(bytes), decode)?.target =
+        Some(0.8);
+    for (name, pick) in [("greedy", GREEDY), ("top_p 0.9", Pick { temperature: 1.0, top_p: 0.9, ..GREEDY })] {
+        let work = |gpu: &mut Cuda| (0..layers).for_each(|_| gpu.sample(&model.rows[5], None, &[pick]));
+        clock.time(format!("sampling, {name}"), layers, Bound::Latency, work)?;
+    }
+
+    for count in [1, rows / 16, rows / 4, rows] {
+        let end = if count == rows { rows } else { longest };
+        model.forward(clock.gpu, count, end);
+        for (index, (name, inputs, outputs)) in shape.matrices().into_iter().enumerate() {
+            let bound = if count == rows { Bound::Products(theirs[index]) } else { Bound::Bytes(2 * inputs * outputs) };
+            clock.time(format!("product, {name}, {count} rows"), layers, bound, |gpu| model.products(gpu, index))?;
+        }
+        let [residual, normed, _, _, middle, _] = &mut model.rows;
+        let work =
+            |gpu: &mut Cuda| quantised.iter().for_each(|matrix| gpu.project(normed, matrix, Write::Replace, middle));
+        let bound = if count == rows {
+            Bound::Products(theirs[2].map(|both| both / 2.0))
+        } else {
+            Bound::Bytes(hidden * shape.ffn / 32 * 34)
+        };
+        clock.time(format!("product, up in Q8_0, {count} rows"), quantised.len(), bound, work)?;
+        let work = |gpu: &mut Cuda| model.layers.iter().for_each(|layer| gpu.rms_norm(residual, &layer.norm, normed));
+        clock.time(format!("norm, {count} rows"), layers, Bound::Latency, work)?;
+        let bound = if count == 1 { Bound::Bytes(end * shape.token_bytes()) } else { Bound::Latency };
+        clock.time(format!("attention, {count} rows over {end} tokens"), layers, bound, |gpu| model.attentions(gpu))?;
+
+        let state = Some(StateLayout { slot: 0, folded: 8, settled: 8 + count, restore: None, save: None });
+        clock.gpu.upload(&random.values(count * delta.inputs(), 1.0), &mut entering);
+        clock.gpu.arrange(&[SpanLayout { positions: 8..8 + count, pages: Vec::new(), state }], &mut model.batch);
+        let work = |gpu: &mut Cuda| {
+            (0..layers).for_each(|_| gpu.recur(&entering, &mut recurrence, &model.batch, &mut leaving))
+        };
+        clock.time(format!("recurrence, {count} rows"), layers, Bound::Latency, work)?;
+    }
+    Ok((bandwidth, clock.timings))
+}

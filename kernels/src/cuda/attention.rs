@@ -1,0 +1,172 @@
+//! The paged F16 cache, and how a batch's attention is shared out among blocks.
+
+use super::arguments::{
+    ATTEND_THREADS, Attend, CHUNK_KEYS, Operand, Ptr, RowPlace, SEGMENT_KEYS, Task, Vector, WIDEST_QUERY_IN_REGISTERS,
+    int,
+};
+use super::compile::Unit;
+use super::driver::{Kernel, Memory};
+use super::{Batch, Cuda, Rows};
+use crate::{Attention, Error, Heads, MAX_HEAD_DIM, PAGE_TOKENS};
+
+const WARPS: usize = ATTEND_THREADS / 32;
+const TASK_QUERIES: usize = 16 * WARPS;
+
+/// A span with more rows has enough tasks to occupy the card without sharing out its segments.
+const MOST_SPLIT_ROWS: usize = 32;
+const MOST_SPLITS: usize = 64;
+/// Spans are split while their partial results fit in this, beyond the one that every row has.
+const SPLIT_BYTES: usize = 64 << 20;
+const MOST_SPLIT_SLOTS: usize = 8192;
+
+pub struct KvCache {
+    vectors: Memory<Vector>,
+    pages: usize,
+    heads: Heads,
+    /// `enter`, `attend` and `merge`.
+    kernels: [Kernel; 3],
+}
+
+fn padded(heads: Heads) -> usize {
+    heads.dim.next_multiple_of(16)
+}
+
+/// The values of one row's partial results.
+fn slot_length(heads: Heads) -> usize {
+    heads.query * (padded(heads) + 2)
+}
+
+fn split_slots(heads: Heads) -> usize {
+    (SPLIT_BYTES / 4 / slot_length(heads)).min(MOST_SPLIT_SLOTS)
+}
+
+pub fn scratch_length(heads: Heads, rows: usize) -> usize {
+    (rows + split_slots(heads)) * slot_length(heads)
+}
+
+pub fn table_bytes(heads: Heads, rows: usize, pages: usize) -> usize {
+    let tasks = (rows * (heads.query / heads.kv).div_ceil(TASK_QUERIES)).next_power_of_two();
+    rows * size_of::<RowPlace>() + tasks * size_of::<Task>() + 4 * page_room(pages)
+}
+
+/// The list of pages grows in rare leaps, so that the tables after it seldom move and a graph lasts.
+fn page_room(pages: usize) -> usize {
+    pages.next_power_of_two().max(256)
+}
+
+impl KvCache {
+    pub(super) fn new(gpu: &mut Cuda, pages: usize, heads: Heads) -> Result<Self, Error> {
+        assert!(heads.dim <= MAX_HEAD_DIM && heads.dim.is_multiple_of(2) && heads.query.is_multiple_of(heads.kv));
+        let dim = padded(heads);
+        // Buffers of F16 keys and values, and for wide heads the queries too.
+        let chunk = CHUNK_KEYS * 2 * dim * 2;
+        let shared = if dim <= WIDEST_QUERY_IN_REGISTERS { 3 * chunk } else { 2 * chunk + TASK_QUERIES * dim * 2 };
+        let module = gpu.module(Unit::Attention(dim))?;
+        let kernel = |name, shared| module.kernel(name, ATTEND_THREADS, shared);
+        let kernels = [kernel("enter", 0)?, kernel("attend", shared)?, kernel("merge", 0)?];
+        gpu.needs.heads.push(heads);
+        // Zeroed, since values are multiplied even where their weight is zero.
+        let vectors = Memory::new(&gpu.queue.stream, pages.saturating_mul(heads.kv * PAGE_TOKENS * 2 * dim / 8))?;
+        Ok(Self { vectors, pages, heads, kernels })
+    }
+}
+
+/// A batch's tables, which serve every layer.
+#[derive(Clone, Copy)]
+pub struct Plan {
+    /// The arrangement, the submission and the heads that it is for.
+    key: (u64, u64, Heads),
+    rows: Ptr<RowPlace>,
+    tasks: Ptr<Task>,
+    pages: Ptr<u32>,
+    task_count: usize,
+    splits: usize,
+}
+
+fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
+    let heads = cache.heads;
+    if let Some(plan) = gpu.attention_plan.filter(|plan| plan.key == (batch.arrangement, gpu.queue.submissions, heads))
+    {
+        return plan;
+    }
+    let (mut rows, mut tasks, mut pages) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut next_slot, mut spare_slots, mut splits) = (0, split_slots(heads), 1);
+    for span in batch.spans.iter().filter(|span| !span.positions.is_empty()) {
+        let (count, segments) = (span.positions.len(), span.positions.end.div_ceil(SEGMENT_KEYS));
+        let split = count <= MOST_SPLIT_ROWS && count * (segments - 1) <= spare_slots;
+        let slots = if split { segments } else { 1 };
+        (spare_slots, splits) = (spare_slots - count * (slots - 1), splits.max(slots));
+
+        let [first_row, start, first_page] = [rows.len(), span.positions.start, pages.len()].map(int);
+        let (queries, split) = (count * heads.query / heads.kv, split.into());
+        tasks.extend((0..queries).step_by(TASK_QUERIES).map(|first| {
+            let [first_query, end_query] = [first, queries.min(first + TASK_QUERIES)].map(int);
+            Task { first_row, start, first_page, first_query, end_query, split }
+        }));
+        for position in span.positions.clone() {
+            let page = span.pages[position / PAGE_TOKENS];
+            rows.push(RowPlace { position: int(position), page, first_partial: int(next_slot), split });
+            next_slot += slots;
+        }
+        pages.extend(&span.pages[..span.positions.end.div_ceil(PAGE_TOKENS)]);
+    }
+    assert!(pages.iter().all(|&page| (page as usize) < cache.pages));
+    assert!(next_slot * slot_length(heads) <= gpu.scratch.length, "a batch exceeds the reserved limits");
+    // The last tasks of a prompt see the most keys, so they start first.
+    tasks.reverse();
+    tasks.resize(tasks.len().next_power_of_two(), Task::default());
+    pages.resize(page_room(pages.len()), 0);
+
+    let queue = &mut gpu.queue;
+    queue.make_room(size_of_val(&rows[..]) + size_of_val(&tasks[..]) + size_of_val(&pages[..]));
+    *gpu.attention_plan.insert(Plan {
+        key: (batch.arrangement, queue.submissions, heads),
+        rows: queue.table(&rows),
+        tasks: queue.table(&tasks),
+        pages: queue.table(&pages),
+        task_count: tasks.len(),
+        splits: splits.next_power_of_two().min(MOST_SPLITS),
+    })
+}
+
+pub fn attend(gpu: &mut Cuda, qkv: &Rows, layer: &Attention<Cuda>, batch: &Batch, out: &mut Rows) {
+    let (heads, rows, [enter, attend, merge]) = (layer.cache.heads, qkv.length, layer.cache.kernels);
+    let gates = if layer.gated { heads.query } else { 0 };
+    assert!(qkv.width == (heads.query + 2 * heads.kv + gates) * heads.dim && out.width == heads.query * heads.dim);
+    assert!(rows == batch.rows() && 2 * batch.frequencies.length <= heads.dim);
+    let out = out.resize(rows);
+    if rows == 0 {
+        return;
+    }
+    let plan = plan(gpu, batch, &layer.cache);
+    let norms = layer.norms.as_ref().map(|norms| norms.each_ref().map(|norm| (norm.weight.ptr(), norm.epsilon)));
+    let [(query_norm, query_epsilon), (key_norm, key_epsilon)] = norms.unwrap_or_default();
+    let arguments = Attend {
+        operand: Operand::default(),
+        qkv: qkv.ptr(),
+        cache: layer.cache.vectors.ptr(),
+        rows: plan.rows,
+        tasks: plan.tasks,
+        pages: plan.pages,
+        frequencies: batch.frequencies.ptr(),
+        query_norm,
+        key_norm,
+        partials: gpu.scratch.ptr(),
+        out,
+        width: int(qkv.width),
+        heads: int(heads.query),
+        kv_heads: int(heads.kv),
+        dim: int(heads.dim),
+        pairs: int(batch.frequencies.length),
+        window: layer.window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
+        first_key: int(layer.first_key),
+        gated: layer.gated.into(),
+        query_epsilon,
+        key_epsilon,
+        scale: std::f32::consts::LOG2_E / (heads.dim as f32).sqrt(),
+        spare: 0,
+    };
+    gpu.queue.launch(enter, [rows, (heads.query + heads.kv).div_ceil(WARPS), 1], arguments);
+    gpu.queue.launch(attend, [plan.task_count, heads.kv, plan.splits], arguments);
+    gpu.queue.launch_emitter(merge, [rows, heads.query.div_ceil(WARPS), 1], arguments, out);
+}

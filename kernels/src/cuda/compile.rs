@@ -1,0 +1,158 @@
+//! Compiling the kernels with NVRTC for the card that is found, and keeping the result on disk.
+
+use std::ffi::{CStr, CString};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::ptr::null_mut;
+
+use cudarc::nvrtc::sys;
+use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
+
+use super::{arguments, libraries};
+use crate::Error;
+
+/// How a matrix's weights are held. Each has a struct of its name in formats.cuh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    Bf16,
+    F16,
+    Q8,
+}
+
+/// A source file and what it is specialised for, which together make one module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Unit {
+    Rows,
+    Sample,
+    Matrix(Format),
+    /// For heads of this width, a multiple of 16.
+    Attention(usize),
+    /// For keys of this width.
+    Delta(usize),
+}
+
+macro_rules! file {
+    ($name:literal) => {
+        ($name, include_str!(concat!("kernels/", $name)))
+    };
+}
+
+const HEADERS: [(&str, &str); 3] = [file!("ptx.cuh"), file!("common.cuh"), file!("formats.cuh")];
+
+pub struct Compiled {
+    pub cubin: Vec<u8>,
+    pub ptx: String,
+    /// With the assembler's account of each kernel's registers and spills.
+    pub log: String,
+}
+
+impl Unit {
+    fn source(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Rows => file!("rows.cu"),
+            Self::Sample => file!("sample.cu"),
+            Self::Matrix(_) => file!("matrix.cu"),
+            Self::Attention(_) => file!("attention.cu"),
+            Self::Delta(_) => file!("delta.cu"),
+        }
+    }
+
+    fn options(self, capability: u32) -> Vec<String> {
+        let define = match self {
+            Self::Rows | Self::Sample => None,
+            Self::Matrix(format) => Some(format!("-DFORMAT={format:?}")),
+            Self::Attention(dim) => Some(format!("-DDIM={dim}")),
+            Self::Delta(dim) => Some(format!("-DKEY_DIM={dim}")),
+        };
+        let fixed = ["--std=c++17", "--fmad=false", "--ptxas-options=-v"].map(String::from);
+        fixed.into_iter().chain([format!("--gpu-architecture=sm_{capability}")]).chain(define).collect()
+    }
+
+    /// For a card of compute capability such as 90. It needs NVRTC, but no driver.
+    pub fn compile(self, capability: u32) -> Result<Compiled, Error> {
+        let version = libraries::nvrtc()?;
+        let text = |text: &str| CString::new(text).expect("source text has no NUL");
+        let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<_>>();
+        let (generated, (name, source)) = (arguments::header(), self.source());
+        let headers = HEADERS.into_iter().chain([("arguments.cuh", &generated[..])]);
+        let (names, headers): (Vec<_>, Vec<_>) = headers.map(|(name, header)| (text(name), text(header))).unzip();
+        let options: Vec<_> = self.options(capability).iter().map(|option| text(option)).collect();
+
+        let mut program = null_mut();
+        // SAFETY: NVRTC is there, every string outlives the call that it is for, and each output has the size that
+        // NVRTC has just given for it.
+        let (status, [cubin, ptx, log]) = unsafe {
+            let (source, name, count) = (text(source), text(name), headers.len() as i32);
+            let (headers, names) = (pointers(&headers), pointers(&names));
+            sys::nvrtcCreateProgram(
+                &mut program,
+                source.as_ptr(),
+                name.as_ptr(),
+                count,
+                headers.as_ptr(),
+                names.as_ptr(),
+            );
+            let status = sys::nvrtcCompileProgram(program, options.len() as i32, pointers(&options).as_ptr());
+            let read = |size: unsafe fn(_, *mut usize) -> _, get: unsafe fn(_, _) -> _| {
+                let mut length = 0;
+                let _: sys::nvrtcResult = size(program, &mut length);
+                let mut bytes = vec![0u8; length];
+                if length > 0 {
+                    let _: sys::nvrtcResult = get(program, bytes.as_mut_ptr().cast());
+                }
+                bytes
+            };
+            let outputs = [
+                read(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN),
+                read(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX),
+                read(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog),
+            ];
+            sys::nvrtcDestroyProgram(&mut program);
+            (status, outputs)
+        };
+        let [ptx, log] =
+            [ptx, log].map(|text| CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into());
+        match status {
+            sys::nvrtcResult::NVRTC_SUCCESS => Ok(Compiled { cubin, ptx, log }),
+            sys::nvrtcResult::NVRTC_ERROR_INVALID_OPTION => Err(Error::Unavailable(format!(
+                "NVRTC {version} can't compile for sm_{capability} ({log}); install a newer cuda-nvrtc package"
+            ))),
+            _ => Err(Error::Unavailable(format!("NVRTC {version} can't compile {name} ({status:?}): {log}"))),
+        }
+    }
+
+    /// From the cache if it is there and whole. Without a cache that can be written, it only takes longer.
+    pub(super) fn cubin(self, capability: u32) -> Result<Vec<u8>, Error> {
+        let inputs = (libraries::nvrtc()?, self.options(capability), self.source(), HEADERS, arguments::header());
+        let key = digest(&SHA256, format!("{inputs:?}").as_bytes());
+        let name: String = key.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+        let path = cache_folder().map(|folder| folder.join(name));
+        if let Some(cubin) = path.as_deref().and_then(read_cached) {
+            return Ok(cubin);
+        }
+        let cubin = self.compile(capability)?.cubin;
+        _ = path.map(|path| write_cached(&path, &cubin));
+        Ok(cubin)
+    }
+}
+
+/// The number is the version of the files' format: a SHA-256, then the cubin that it is of.
+fn cache_folder() -> Option<PathBuf> {
+    let set = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let cache = set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache")));
+    Some(set("BATON_CACHE").or_else(|| Some(cache?.join("baton")))?.join("kernels-1"))
+}
+
+fn read_cached(path: &Path) -> Option<Vec<u8>> {
+    let bytes = std::fs::read(path).ok()?;
+    let (sum, cubin) = bytes.split_at_checked(SHA256_OUTPUT_LEN)?;
+    (digest(&SHA256, cubin).as_ref() == sum).then(|| cubin.to_vec())
+}
+
+fn write_cached(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&[digest(&SHA256, cubin).as_ref(), cubin].concat())?;
+    file.persist(path).map(drop).map_err(|error| error.error)
+}

@@ -1,0 +1,52 @@
+//! CUDA graphs for runs of operations that keep coming back, as those of decode and verify steps do.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::driver::Graph;
+use super::queue::Op;
+
+/// Graphs take device memory, so the least recently used make way.
+const MAX_GRAPHS: usize = 128;
+const MAX_SIGHTINGS: usize = 4096;
+/// A capture costs as much as several launches, so a run must have come this often first.
+const SIGHTINGS_TO_CAPTURE: u8 = 3;
+/// Shorter runs launch as quickly by themselves.
+const LEAST_OPS: usize = 4;
+
+/// What it decides depends only on which runs were equal, so the members of a group decide alike, as NCCL demands.
+#[derive(Default)]
+pub struct Graphs {
+    /// Each with the time of its last use.
+    graphs: FxHashMap<Vec<Op>, (Graph, u64)>,
+    sightings: FxHashMap<u64, u8>,
+    clock: u64,
+}
+
+impl Graphs {
+    pub fn find(&mut self, ops: &[Op]) -> Option<&Graph> {
+        self.clock += 1;
+        let (graph, used) = self.graphs.get_mut(ops)?;
+        *used = self.clock;
+        Some(graph)
+    }
+
+    /// Counts a run that has no graph, and says whether to give it one now.
+    pub fn is_due(&mut self, ops: &[Op]) -> bool {
+        if self.sightings.len() == MAX_SIGHTINGS {
+            self.sightings.clear();
+        }
+        let sightings = self.sightings.entry(FxBuildHasher.hash_one(ops)).or_default();
+        *sightings = (*sightings + 1) % SIGHTINGS_TO_CAPTURE;
+        *sightings == 0 && ops.len() >= LEAST_OPS
+    }
+
+    pub fn insert(&mut self, ops: &[Op], graph: Graph) {
+        if self.graphs.len() == MAX_GRAPHS {
+            let oldest = self.graphs.values().map(|(_, used)| *used).min();
+            self.graphs.retain(|_, (_, used)| Some(*used) != oldest);
+        }
+        self.graphs.insert(ops.to_vec(), (graph, self.clock));
+    }
+}

@@ -1,0 +1,87 @@
+// How weights are stored: in tiles of 16 outputs, each a run of steps of 64 inputs, in the order of `mma`'s registers.
+//
+// A step is two blocks of 32 inputs. A lane takes inputs 8t to 8t + 7 of a block, four for each of two `mma`s, so that
+// it finds the activations that go with them in 16 consecutive bytes.
+#pragma once
+#include "common.cuh"
+
+// Where the weight for (`row` of a tile, `input` of a block) lies: its lane, which `mma` takes it, and which of the
+// lane's eight values for that `mma` it is.
+struct Place {
+  int lane, mma, value;
+  INLINE Place(int row, int input)
+      : lane(row % 8 * 4 + input / 8), mma(input % 8 / 4), value(input % 4 / 2 * 4 + row / 8 * 2 + input % 2) {}
+};
+
+template <bool IS_F16> struct Halves {
+  static constexpr int STEP_VECTORS = 128;
+  static constexpr bool F16_OPERAND = IS_F16;
+  uint4 fragments[2];
+
+  template <class Load> INLINE void load(const uint4* step, int block, Load read) {
+    fragments[0] = read(step + block * 64 + lane_index());
+    fragments[1] = read(step + block * 64 + 32 + lane_index());
+  }
+
+  INLINE uint4 fragment(int mma) const { return fragments[mma]; }
+
+  static INLINE int index(int block, Place at) { return (block * 64 + at.mma * 32 + at.lane) * 8 + at.value; }
+
+  static INLINE void set(uint4* step, int block, int row, const float (&weights)[32]) {
+#pragma unroll
+    for (int input = 0; input < 32; input += 2) {
+      unsigned pair = IS_F16 ? pack_f16(weights[input], weights[input + 1]) : pack_bf16(weights[input], weights[input + 1]);
+      ((unsigned*)step)[index(block, Place(row, input)) / 2] = pair;
+    }
+  }
+
+  static INLINE float get(const uint4* step, int block, int row, int input) {
+    u16 bits = ((const u16*)step)[index(block, Place(row, input))];
+    return IS_F16 ? widen_f16(bits) : __uint_as_float((unsigned)bits << 16);
+  }
+};
+
+using Bf16 = Halves<false>;
+using F16 = Halves<true>;
+
+// The values of GGML's Q8_0, each plus 128. A step's F16 scales follow its bytes, by g, block and half of the tile.
+struct Q8 {
+  static constexpr int STEP_VECTORS = 68;
+  static constexpr bool F16_OPERAND = true;
+  uint4 bytes;
+  unsigned scales;
+
+  template <class Load> INLINE void load(const uint4* step, int block, Load read) {
+    bytes = read(step + block * 32 + lane_index());
+    scales = ((const unsigned*)(step + 64))[lane_index() / 4 * 2 + block];
+  }
+
+  // A byte under the F16 bits 0x64 is 1024 more than itself, and 0x6480 is 1024 + 128.
+  static INLINE unsigned widen(unsigned word, unsigned selector, unsigned scale) {
+    return multiply_f16(subtract_f16(__byte_perm(word, 0x64646464, selector), 0x64806480), scale);
+  }
+
+  INLINE uint4 fragment(int mma) const {
+    unsigned first = mma ? bytes.z : bytes.x, second = mma ? bytes.w : bytes.y;
+    unsigned upper = __byte_perm(scales, 0, 0x1010), lower = __byte_perm(scales, 0, 0x3232);
+    return uint4{widen(first, 0x4140, upper), widen(first, 0x4342, lower), widen(second, 0x4140, upper), widen(second, 0x4342, lower)};
+  }
+
+  static INLINE int index(int block, Place at) { return (block * 32 + at.lane) * 16 + at.mma * 8 + at.value; }
+  static INLINE int scale_index(int block, int row) { return 512 + row % 8 * 4 + block * 2 + row / 8; }
+
+  static INLINE void set(uint4* step, int block, int row, const float (&weights)[32]) {
+    // Compared as bits, so that NaN is the largest and reaches the scale.
+    unsigned largest = 0;
+#pragma unroll
+    for (int input = 0; input < 32; input++) largest = Max()(largest, __float_as_uint(weights[input]) & 0x7fffffff);
+    float scale = __uint_as_float(largest) / 127.0f, inverse = scale >= 1.17549435e-38f ? 1.0f / scale : 0.0f;
+    ((u16*)step)[scale_index(block, row)] = (u16)pack_f16(scale, 0.0f);
+#pragma unroll
+    for (int input = 0; input < 32; input++) ((u8*)step)[index(block, Place(row, input))] = (u8)((int)roundf(weights[input] * inverse) + 128);
+  }
+
+  static INLINE float get(const uint4* step, int block, int row, int input) {
+    return (((const u8*)step)[index(block, Place(row, input))] - 128) * widen_f16(((const u16*)step)[scale_index(block, row)]);
+  }
+};

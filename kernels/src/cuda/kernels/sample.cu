@@ -1,0 +1,163 @@
+// Picking and scoring a token from each row of logits, a block to each.
+//
+// Thresholds are found by narrowing histograms, with no sort. Whatever is added atomically is an integer, so the order
+// in which threads arrive changes nothing.
+#include "common.cuh"
+
+constexpr int BINS = SAMPLE_THREADS, BIN_BITS = 10;
+static_assert(BINS == 1 << BIN_BITS && MAX_TOP_TOKENS <= BINS, "a thread looks after one bin, or one top token");
+constexpr u64 LAST_RANK = ~0ull;
+
+struct Room {
+  u64 amounts[BINS], warps[32], passed;
+  unsigned counts[BINS], bin, taken;
+};
+static_assert(sizeof(Room) <= SAMPLE_SHARED_BYTES, "the launch gives too little shared memory");
+
+// Bits that grow with the value.
+INLINE unsigned ordered(float value) {
+  unsigned bits = __float_as_uint(value + 0.0f);
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+struct Logits {
+  const float* values;
+  int count;
+  float peak;
+
+  // Lower for higher logits, and for lower columns among equals. The first digit is linear in the logit, which spreads
+  // a vocabulary over many bins.
+  INLINE u64 rank(int column) const {
+    u64 coarse = (unsigned)fminf((peak - values[column]) * 16.0f, BINS - 1.0f);
+    return coarse << (32 + COLUMN_BITS) | (u64)~ordered(values[column]) << COLUMN_BITS | column;
+  }
+
+  // Its probability relative to the likeliest token's.
+  INLINE float weight(int column, float temperature) const { return expf((values[column] - peak) / temperature); }
+};
+
+// The sum of the values of this thread and those before it, and in `total` that of all.
+INLINE u64 running_sum(u64 value, u64& total, Room& room) {
+  for (int distance = 1; distance < 32; distance *= 2) {
+    u64 earlier = __shfl_up_sync(ALL_LANES, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  if (lane_index() == 31) room.warps[warp_index()] = value;
+  __syncthreads();
+  u64 of_warp = room.warps[lane_index()];
+  __syncthreads();
+  total = warp_reduce(of_warp, Sum());
+  return value + warp_reduce(lane_index() < warp_index() ? of_warp : 0ull, Sum());
+}
+
+// The lowest rank by which the columns' amounts reach `goal` of their total. Columns ranked over `limit` don't count.
+template <class Amount, class Goal> INLINE u64 cut_off(const Logits& logits, u64 limit, Amount amount, Goal goal) {
+  Room& room = *shared<Room>();
+  u64 low = 0, wanted = 0;
+  for (int shift = 64 - BIN_BITS;; shift = max(0, shift - BIN_BITS)) {
+    room.amounts[threadIdx.x] = 0, room.counts[threadIdx.x] = 0;
+    __syncthreads();
+#pragma unroll 4
+    for (int column = threadIdx.x; column < logits.count; column += SAMPLE_THREADS) {
+      u64 rank = logits.rank(column), bin = (rank - low) >> shift;
+      if (rank < low || rank > limit || bin >= BINS) continue;
+      atomicAdd(&room.amounts[bin], amount(column));
+      atomicAdd(&room.counts[bin], 1u);
+    }
+    __syncthreads();
+    u64 total, mine = room.amounts[threadIdx.x], reached = running_sum(mine, total, room);
+    if (shift == 64 - BIN_BITS) wanted = min(Max()(goal(total), 1ull), total);
+    if (reached - mine < wanted && wanted <= reached) room.bin = threadIdx.x, room.passed = reached - mine;
+    __syncthreads();
+    low += (u64)room.bin << shift, wanted -= room.passed;
+    bool is_alone = room.counts[room.bin] == 1;
+    __syncthreads();
+    if (is_alone) return min(limit, low + ((1ull << shift) - 1));
+  }
+}
+
+INLINE u64 best(const Logits& logits, int count) {
+  return cut_off(logits, LAST_RANK, [](int) { return 1ull; }, [=](u64) { return (u64)count; });
+}
+
+// One step of the SplitMix64 generator, as on the CPU.
+INLINE u64 mix(u64 z) {
+  z += 0x9e3779b97f4a7c15ull;
+  z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ull;
+  z = (z ^ (z >> 27)) * 0x94d049bb133111ebull;
+  return z ^ (z >> 31);
+}
+
+INLINE unsigned token_of(const Sample& a, int column) { return a.tokens ? a.tokens[column] : column; }
+
+// Gumbel-max among the columns that pass the thresholds: the largest weight over its exponential noise wins.
+INLINE int race(const Sample& a, const Logits& logits, const RowPick& pick) {
+  u64 limit = pick.top_k > 0 && pick.top_k < logits.count ? best(logits, pick.top_k) : LAST_RANK;
+  if (pick.top_p < 1.0f) {
+    auto mass = [&](int column) { return (u64)(logits.weight(column, pick.temperature) * (float)(1ull << 40)); };
+    limit = cut_off(logits, limit, mass, [&](u64 total) { return (u64)ceil((double)pick.top_p * (double)total); });
+  }
+  u64 key = mix(mix(pick.seed) ^ pick.position);
+  double record = 0.0;
+  unsigned winner = 0;
+  for (int column = threadIdx.x; column < logits.count; column += SAMPLE_THREADS) {
+    if (logits.rank(column) > limit) continue;
+    double weight = logits.weight(column, pick.temperature);
+    double uniform = ((double)(mix(key ^ mix(token_of(a, column))) >> 12) + 0.5) / (double)(1ull << 52);
+    // The noise is at least `uniform`, which rules out most tokens.
+    if (weight <= record * uniform) continue;
+    double score = weight / -log1p(-uniform);
+    if (score > record) record = score, winner = column;
+  }
+  u64* room = shared<Room>()->warps;
+  bool has_record = record == block_reduce<SAMPLE_THREADS>(record, Max(), (double*)room);
+  return ~block_reduce<SAMPLE_THREADS>(has_record ? ~winner : 0u, Max(), (unsigned*)room);
+}
+
+// Writes the likeliest tokens in order, each with its log-probability.
+INLINE void list_top(const Sample& a, const Logits& logits, int count, float log_total, unsigned* out) {
+  Room& room = *shared<Room>();
+  if (threadIdx.x == 0) room.taken = 0;
+  u64 limit = best(logits, count);
+  for (int column = threadIdx.x; column < logits.count; column += SAMPLE_THREADS)
+    if (logits.rank(column) <= limit) room.amounts[atomicAdd(&room.taken, 1u)] = logits.rank(column);
+  __syncthreads();
+  if ((int)threadIdx.x >= count) return;
+  u64 rank = room.amounts[threadIdx.x];
+  int place = 0, column = rank & ((1 << COLUMN_BITS) - 1);
+  for (int other = 0; other < count; other++) place += room.amounts[other] < rank;
+  out[2 * place] = token_of(a, column), out[2 * place + 1] = __float_as_uint(logits.values[column] - logits.peak - log_total);
+}
+
+// A result is the token, whether the logits were finite, its log-probability, and then the top tokens.
+KERNEL(sample, Sample, SAMPLE_THREADS) {
+  RowPick pick = a.picks[blockIdx.x];
+  Logits logits{a.logits + (u64)blockIdx.x * a.width, a.width, 0.0f};
+  unsigned* result = a.results + pick.result;
+  u64* room = shared<Room>()->warps;
+
+  u64 likeliest = 0;
+#pragma unroll 8
+  for (int column = threadIdx.x; column < a.width; column += SAMPLE_THREADS) {
+    float logit = logits.values[column];
+    likeliest = Max()(likeliest, fabsf(logit) < -minus_infinity() ? (u64)ordered(logit) << 32 | ~(unsigned)column : ~0ull);
+  }
+  likeliest = block_reduce<SAMPLE_THREADS>(likeliest, Max(), room);
+  if (likeliest == ~0ull) {
+    if (threadIdx.x == 0) result[0] = result[1] = 0;
+    return;
+  }
+  int column = ~(unsigned)likeliest;
+  logits.peak = logits.values[column];
+  if (pick.forced >= 0) column = pick.forced;
+  else if (pick.temperature > 0.0f) column = race(a, logits, pick);
+  if (threadIdx.x == 0) result[0] = token_of(a, column), result[1] = 1;
+  if (pick.top < 0) return;
+
+  float total = 0.0f;
+#pragma unroll 8
+  for (int other = threadIdx.x; other < a.width; other += SAMPLE_THREADS) total += logits.weight(other, 1.0f);
+  float log_total = logf(block_reduce<SAMPLE_THREADS>(total, Sum(), (float*)room));
+  if (threadIdx.x == 0) result[2] = __float_as_uint(logits.values[column] - logits.peak - log_total);
+  if (pick.top > 0) list_top(a, logits, pick.top, log_total, result + RESULT_WORDS);
+}

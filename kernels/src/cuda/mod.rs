@@ -1,0 +1,301 @@
+//! The CUDA back end. It queues operations, and launches them together when their results are asked for.
+//!
+//! The kernels are in `kernels/`. Matrix products take activations rounded to 16 bits; all else is as on the CPU.
+#![expect(unsafe_code, reason = "calls to NVIDIA's libraries")]
+
+mod arguments;
+mod attention;
+mod compile;
+mod delta;
+mod driver;
+mod graphs;
+mod libraries;
+mod matrix;
+mod nccl;
+mod queue;
+mod rows;
+mod sample;
+mod transfer;
+mod yardstick;
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
+
+use arguments::Ptr;
+pub use compile::{Compiled, Format, Unit};
+use driver::{Context, Memory, Module};
+pub use libraries::{Card, Version, card, cards, check_compiler, driver, has_driver, nvrtc};
+pub use nccl::nccl;
+use queue::{Lane, Op, Queue};
+use rows::{RowKernels, Rows};
+use sample::Sampler;
+use transfer::Transfers;
+pub use yardstick::cublas;
+
+use crate::{
+    Attention, Backend, DeltaShape, Error, GraphCounts, Heads, Limits, MatrixSpec, Norm, Pick, Recurrence, Sample,
+    SpanLayout, Write,
+};
+
+/// Weights reach the device in pieces of this size, through two pinned buffers.
+const LOAD_BYTES: usize = 16 << 20;
+
+/// What the tensors made so far will need when they are used.
+#[derive(Default)]
+struct Needs {
+    operand_widths: BTreeSet<usize>,
+    heads: Vec<Heads>,
+    shapes: Vec<DeltaShape>,
+    widest_rows: usize,
+}
+
+pub struct Cuda {
+    /// First, so that it drops first.
+    queue: Queue,
+    modules: HashMap<Unit, Module>,
+    row_kernels: RowKernels,
+    needs: Needs,
+    /// While loading.
+    inlet: Option<([Lane; 2], Memory<u8>)>,
+    /// By width. Their padding stays zero.
+    operands: HashMap<usize, Memory<u16>>,
+    /// Working space for one operation at a time.
+    scratch: Memory<f32>,
+    transfers: Transfers,
+    sampler: Sampler,
+    arrangements: u64,
+    attention_plan: Option<attention::Plan>,
+    delta_plan: Option<delta::Plan>,
+}
+
+pub struct Batch {
+    frequencies: Memory<f32>,
+    spans: Vec<SpanLayout>,
+    arrangement: u64,
+}
+
+impl Batch {
+    fn rows(&self) -> usize {
+        self.spans.iter().map(|span| span.positions.len()).sum()
+    }
+}
+
+impl Cuda {
+    /// A back end for each card. Several form a group, and each must then be driven by a thread of its own.
+    pub fn open(cards: &[Card]) -> Result<Vec<Self>, Error> {
+        check_compiler()?;
+        let contexts = cards.iter().cloned().map(Context::new).collect::<Result<Vec<_>, _>>()?;
+        let mut members = if cards.len() > 1 { nccl::Member::group(cards)? } else { Vec::new() }.into_iter();
+        contexts.iter().map(|context| Self::new(Queue::new(context, members.next())?)).collect()
+    }
+
+    fn new(queue: Queue) -> Result<Self, Error> {
+        let (rows, sample) = (load(&queue, Unit::Rows)?, load(&queue, Unit::Sample)?);
+        Ok(Self {
+            row_kernels: RowKernels::new(&rows)?,
+            sampler: Sampler::new(&queue, &sample, 0)?,
+            modules: HashMap::from([(Unit::Rows, rows), (Unit::Sample, sample)]),
+            needs: Needs::default(),
+            inlet: None,
+            operands: HashMap::new(),
+            scratch: Memory::new(&queue.stream, 0)?,
+            transfers: Transfers::new(&queue, 0)?,
+            arrangements: 0,
+            attention_plan: None,
+            delta_plan: None,
+            queue,
+        })
+    }
+
+    pub fn card(&self) -> &Card {
+        &self.queue.stream.context.card
+    }
+
+    pub fn free_bytes(&self) -> Result<u64, Error> {
+        self.queue.stream.context.free_bytes()
+    }
+
+    fn shards(&self) -> usize {
+        self.queue.member.as_ref().map_or(1, |member| member.size)
+    }
+
+    fn module(&mut self, unit: Unit) -> Result<&Module, Error> {
+        Ok(match self.modules.entry(unit) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(load(&self.queue, unit)?),
+        })
+    }
+
+    /// Puts the bytes that `read` gives where the stream's next work finds them. The next read overlaps their copy.
+    fn send(&mut self, bytes: usize, read: impl FnOnce(&mut [u8]) -> std::io::Result<()>) -> Result<Ptr<u8>, Error> {
+        let (stream, size) = (&self.queue.stream, bytes.max(LOAD_BYTES));
+        let (lanes, device) = match &mut self.inlet {
+            Some(inlet) if inlet.1.length >= bytes => inlet,
+            inlet => {
+                let lane = || Lane::new(&stream.context, size);
+                inlet.insert(([lane()?, lane()?], Memory::unset(&stream.context, size)?))
+            }
+        };
+        lanes.swap(0, 1);
+        let [lane, _] = lanes;
+        self.queue.wait(&lane.copied)?;
+        read(&mut lane.host.values()[..bytes])?;
+        stream.to_device(&lane.host, device.ptr().0, bytes)?;
+        stream.record(&lane.copied)?;
+        Ok(device.ptr())
+    }
+
+    fn floats(&mut self, values: &[f32]) -> Result<Memory<f32>, Error> {
+        let (memory, bytes) = (Memory::unset(&self.queue.stream.context, values.len())?, bytemuck::cast_slice(values));
+        if !bytes.is_empty() {
+            let sent = self.send(bytes.len(), |room| std::io::Read::read_exact(&mut { bytes }, room))?;
+            self.queue.stream.copy(sent.0, memory.ptr().0, bytes.len())?;
+        }
+        Ok(memory)
+    }
+}
+
+fn load(queue: &Queue, unit: Unit) -> Result<Module, Error> {
+    Module::load(&queue.stream.context, &unit.cubin(queue.stream.context.card.capability)?)
+}
+
+impl Backend for Cuda {
+    const QUEUES_WORK: bool = true;
+    const LOGIT_ROWS: usize = 128;
+
+    type Matrix = matrix::Matrix;
+    type Vector = Memory<f32>;
+    type Rows = Rows;
+    type KvCache = attention::KvCache;
+    type States = delta::States;
+    type Batch = Batch;
+
+    fn matrix(&mut self, spec: MatrixSpec<'_>) -> Result<Self::Matrix, Error> {
+        matrix::Matrix::load(self, spec)
+    }
+
+    fn vector(&mut self, values: Vec<f32>) -> Result<Self::Vector, Error> {
+        self.floats(&values)
+    }
+
+    fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows, Error> {
+        self.needs.widest_rows = self.needs.widest_rows.max(width);
+        Ok(Rows { memory: Memory::new(&self.queue.stream, capacity * width)?, width, length: capacity })
+    }
+
+    fn kv_cache(&mut self, pages: usize, heads: Heads) -> Result<Self::KvCache, Error> {
+        attention::KvCache::new(self, pages, heads)
+    }
+
+    fn states(&mut self, slots: usize, shape: DeltaShape) -> Result<Self::States, Error> {
+        delta::States::new(self, slots, shape)
+    }
+
+    fn batch(&mut self, frequencies: Vec<f32>) -> Result<Batch, Error> {
+        Ok(Batch { frequencies: self.floats(&frequencies)?, spans: Vec::new(), arrangement: 0 })
+    }
+
+    fn reserve(&mut self, Limits { rows, pages, transfer, picks }: Limits) -> Result<(), Error> {
+        self.inlet = None;
+        let Needs { operand_widths, heads, shapes, widest_rows } = std::mem::take(&mut self.needs);
+        let attention_tables = heads.iter().map(|&heads| attention::table_bytes(heads, rows, pages)).max();
+        // With room for a few rounds of drafts, each of which lists its tokens again.
+        let others = delta::table_bytes(rows) + 256 * rows + 4 * widest_rows + (1 << 20);
+        self.queue.reserve(attention_tables.unwrap_or(0) + others)?;
+
+        let stream = &self.queue.stream;
+        let operand = |width| Ok((width, Memory::new(stream, matrix::operand_length(rows, width))?));
+        self.operands = operand_widths.into_iter().map(operand).collect::<Result<_, Error>>()?;
+        let for_attention = heads.into_iter().map(|heads| attention::scratch_length(heads, rows));
+        let for_states = shapes.into_iter().map(|shape| delta::scratch_length(shape, rows));
+        let for_parts = if self.shards() > 1 { self.shards() * transfer } else { 0 };
+        self.scratch = Memory::unset(&stream.context, for_attention.chain(for_states).fold(for_parts, usize::max))?;
+        self.transfers = Transfers::new(&self.queue, transfer)?;
+        self.sampler = Sampler::new(&self.queue, &self.modules[&Unit::Sample], picks)?;
+        stream.context.synchronize()
+    }
+
+    fn arrange(&mut self, spans: &[SpanLayout], batch: &mut Batch) {
+        self.arrangements += 1;
+        (batch.spans, batch.arrangement) = (spans.to_vec(), self.arrangements);
+    }
+
+    fn upload(&mut self, values: &[f32], out: &mut Rows) {
+        self.queue.submit();
+        out.resize(values.len() / out.width);
+        let outcome = self.transfers.upload(&self.queue, values, out);
+        self.queue.note(outcome);
+    }
+
+    fn start_download(&mut self, rows: &Rows) {
+        self.queue.submit();
+        let outcome = self.transfers.start_download(&self.queue, rows);
+        self.queue.note(outcome);
+    }
+
+    fn finish_download(&mut self) -> Result<Vec<f32>, Error> {
+        self.transfers.finish_download(&self.queue)
+    }
+
+    fn copy_rows(&mut self, from: &Rows, pairs: &[(usize, usize)], length: usize, out: &mut Rows) {
+        rows::copy_rows(self, from, pairs, length, out);
+    }
+
+    fn concat(&mut self, left: &Rows, right: &Rows, out: &mut Rows) {
+        rows::concat(self, left, right, out);
+    }
+
+    fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Rows) {
+        matrix::embed(self, table, tokens, None, out);
+    }
+
+    fn embed_samples(&mut self, table: &Self::Matrix, samples: &[usize], out: &mut Rows) {
+        let (results, indices) = self.sampler.tokens(samples);
+        matrix::embed(self, table, &indices, Some(results), out);
+    }
+
+    fn rms_norm(&mut self, input: &Rows, norm: &Norm<Self>, out: &mut Rows) {
+        rows::rms_norm(self, input, norm, out);
+    }
+
+    fn project(&mut self, input: &Rows, weights: &Self::Matrix, write: Write, out: &mut Rows) {
+        matrix::project(self, input, weights, write, out);
+    }
+
+    fn attend(&mut self, qkv: &mut Rows, layer: &mut Attention<Self>, batch: &Batch, out: &mut Rows) {
+        attention::attend(self, qkv, layer, batch, out);
+    }
+
+    fn recur(&mut self, input: &Rows, layer: &mut Recurrence<Self>, batch: &Batch, out: &mut Rows) {
+        delta::recur(self, input, layer, batch, out);
+    }
+
+    fn sample(&mut self, logits: &Rows, tokens: Option<&[u32]>, picks: &[Pick]) {
+        self.sampler.sample(&mut self.queue, logits, tokens, picks);
+    }
+
+    fn samples(&mut self) -> Result<Vec<Option<Sample>>, Error> {
+        self.queue.submit();
+        self.sampler.collect(&self.queue)
+    }
+
+    fn broadcast(&mut self, rows: &mut Rows, length: usize) {
+        let values = rows.resize(length).0;
+        if length > 0 {
+            self.queue.push(Op::Broadcast { values, count: rows.values() });
+        }
+    }
+
+    fn add_parts(&mut self, part: &Rows, out: &mut Rows) {
+        rows::add_parts(self, part, out);
+    }
+
+    fn submit(&mut self) -> Result<(), Error> {
+        self.queue.submit();
+        self.queue.check()
+    }
+
+    fn graph_counts(&self) -> GraphCounts {
+        self.queue.counts
+    }
+}

@@ -1,0 +1,226 @@
+//! Operations that wait to be launched, and the tables that they read.
+//!
+//! What differs from step to step (tokens, positions, pages, seeds) is in the tables, which go to the device in one
+//! copy. The operations themselves then depend only on the step's shape, and a graph can stand for them.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::arguments::{Attend, Operand, Ptr};
+use super::driver::{Context, Event, Kernel, Memory, Pinned, Stream};
+use super::graphs::Graphs;
+use super::nccl::Member;
+use crate::{Error, GraphCounts};
+
+/// Room for the largest struct of arguments.
+type Arguments = [u64; size_of::<Attend>() / 8];
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Op {
+    Launch { kernel: Kernel, grid: [u32; 3], arguments: Arguments },
+    Gather { from: u64, to: u64, count: usize },
+    Broadcast { values: u64, count: usize },
+}
+
+/// Pinned memory, and the event that follows the last copy to or from it.
+pub struct Lane {
+    pub host: Pinned,
+    pub copied: Event,
+}
+
+impl Lane {
+    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self, Error> {
+        Ok(Self { host: Pinned::new(context, bytes)?, copied: Event::new(context)? })
+    }
+}
+
+/// Fields drop in order: NCCL can't end before its graphs, and memory can't be freed while its kernels wait for a peer.
+pub struct Queue {
+    /// Of runs that don't involve the group, and of those that do.
+    graphs: [Graphs; 2],
+    pub member: Option<Member>,
+    pub stream: Stream,
+    /// Captures here, while the same work runs on `stream`.
+    recorder: Stream,
+    ops: Vec<Op>,
+    /// The rows that the last operation writes, if it can also leave them as an operand.
+    emitter: Option<u64>,
+    tables: Vec<u8>,
+    device_tables: Memory<u8>,
+    /// They take turns, so that one is filled while the other is copied.
+    lanes: [Lane; 2],
+    /// Tables last until this changes.
+    pub submissions: u64,
+    pub counts: GraphCounts,
+    failure: Option<String>,
+}
+
+impl Queue {
+    pub fn new(context: &Arc<Context>, member: Option<Member>) -> Result<Self, Error> {
+        let stream = Stream::new(context)?;
+        Ok(Self {
+            graphs: Default::default(),
+            member,
+            recorder: Stream::new(context)?,
+            ops: Vec::new(),
+            emitter: None,
+            tables: Vec::new(),
+            device_tables: Memory::unset(context, 0)?,
+            lanes: [Lane::new(context, 0)?, Lane::new(context, 0)?],
+            stream,
+            submissions: 0,
+            counts: GraphCounts::default(),
+            failure: None,
+        })
+    }
+
+    pub fn reserve(&mut self, table_bytes: usize) -> Result<(), Error> {
+        self.submit();
+        self.device_tables = Memory::unset(&self.stream.context, table_bytes)?;
+        self.lanes = [Lane::new(&self.stream.context, table_bytes)?, Lane::new(&self.stream.context, table_bytes)?];
+        Ok(())
+    }
+
+    /// Comes before an operation's tables, which must all be submitted with it.
+    pub fn make_room(&mut self, bytes: usize) {
+        // Up to four tables are each rounded up.
+        if self.tables.len() + bytes + 64 > self.device_tables.length {
+            self.submit();
+        }
+    }
+
+    pub fn table<T: Pod>(&mut self, values: &[T]) -> Ptr<T> {
+        let start = self.device_tables.ptr().skip(self.tables.len());
+        self.tables.extend_from_slice(bytemuck::cast_slice(values));
+        self.tables.resize(self.tables.len().next_multiple_of(16), 0);
+        assert!(self.tables.len() <= self.device_tables.length, "an operation exceeds the reserved limits");
+        Ptr::new(start.0)
+    }
+
+    pub fn push(&mut self, op: Op) {
+        self.ops.push(op);
+        self.emitter = None;
+    }
+
+    pub fn launch<A: Pod>(&mut self, kernel: Kernel, grid: [usize; 3], values: A) {
+        const { assert!(size_of::<A>() <= size_of::<Arguments>()) };
+        self.emitter = None;
+        if !grid.contains(&0) {
+            let mut arguments = Arguments::default();
+            bytemuck::bytes_of_mut(&mut arguments)[..size_of::<A>()].copy_from_slice(bytemuck::bytes_of(&values));
+            self.push(Op::Launch { kernel, grid: grid.map(|size| size as u32), arguments });
+        }
+    }
+
+    /// For a kernel that writes all of `out`, and whose arguments begin with an [`Operand`].
+    pub fn launch_emitter<A: Pod>(&mut self, kernel: Kernel, grid: [usize; 3], values: A, out: Ptr<f32>) {
+        self.launch(kernel, grid, values);
+        self.emitter = (!grid.contains(&0)).then_some(out.0);
+    }
+
+    /// The arguments of the last operation, if it launches `kernel`, so that more work can be fused into it.
+    pub fn last<A: Pod>(&self, kernel: Kernel) -> Option<A> {
+        match self.ops.last()? {
+            Op::Launch { kernel: last, arguments, .. } if *last == kernel => {
+                Some(bytemuck::pod_read_unaligned(&bytemuck::bytes_of(arguments)[..size_of::<A>()]))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn pop(&mut self) {
+        self.ops.pop();
+        self.emitter = None;
+    }
+
+    /// Has the last operation leave `rows` in `operand` too, if it wrote them and can.
+    pub fn fuse(&mut self, rows: Ptr<f32>, operand: Operand) -> bool {
+        let (Some(Op::Launch { arguments, .. }), true) = (self.ops.last_mut(), self.emitter.take() == Some(rows.0))
+        else {
+            return false;
+        };
+        arguments[..2].copy_from_slice(&bytemuck::cast::<_, [u64; 2]>(operand));
+        true
+    }
+
+    /// Launches all that is queued. A fault is kept for [`check`](Self::check).
+    pub fn submit(&mut self) {
+        if !self.ops.is_empty() {
+            let outcome = self.check().and_then(|()| self.send_tables()).and_then(|()| self.run());
+            self.note(outcome);
+        }
+        self.ops.clear();
+        self.tables.clear();
+        (self.emitter, self.submissions) = (None, self.submissions + 1);
+    }
+
+    fn send_tables(&mut self) -> Result<(), Error> {
+        if self.tables.is_empty() {
+            return Ok(());
+        }
+        self.lanes.swap(0, 1);
+        self.wait(&self.lanes[0].copied)?;
+        let (lane, bytes) = (&mut self.lanes[0], self.tables.len());
+        lane.host.values()[..bytes].copy_from_slice(&self.tables);
+        self.stream.to_device(&lane.host, self.device_tables.ptr().0, bytes)?;
+        self.stream.record(&lane.copied)
+    }
+
+    fn run(&mut self) -> Result<(), Error> {
+        let Self { ops, stream, recorder, member, counts, .. } = self;
+        let is_collective = ops.iter().any(|op| !matches!(op, Op::Launch { .. }));
+        let graphs = &mut self.graphs[usize::from(is_collective)];
+        if let Some(graph) = graphs.find(ops) {
+            counts.reuses += 1;
+            return stream.replay(graph);
+        }
+        let issue = |stream: &Stream| {
+            ops.iter().try_for_each(|op| match (op, &member) {
+                (Op::Launch { kernel, grid, arguments }, _) => stream.launch(*kernel, *grid, arguments),
+                (&Op::Gather { from, to, count }, Some(member)) => {
+                    member.gather(stream, Ptr::new(from), Ptr::new(to), count)
+                }
+                (&Op::Broadcast { values, count }, Some(member)) => member.broadcast(stream, Ptr::new(values), count),
+                (_, None) => unreachable!("this back end has no group"),
+            })
+        };
+        issue(stream)?;
+        if graphs.is_due(ops) {
+            match recorder.capture(|| issue(recorder)) {
+                Ok(graph) => {
+                    graphs.insert(ops, graph);
+                    counts.captures += 1;
+                }
+                // Alone, a card with no room for a graph can do without it.
+                Err(error) if is_collective => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// It polls, since the driver's own wait would not end if another member of the group had failed.
+    pub fn wait(&self, event: &Event) -> Result<(), Error> {
+        while !event.has_passed()? {
+            self.check()?;
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
+    /// Keeps the first fault.
+    pub fn note(&mut self, outcome: Result<(), Error>) {
+        if let Err(error) = outcome {
+            let reason = self.failure.get_or_insert(error.to_string());
+            self.member.iter().for_each(|member| member.end(reason));
+        }
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        match &self.failure {
+            Some(reason) => Err(Error::Failed(reason.clone())),
+            None => self.member.as_ref().map_or(Ok(()), Member::check),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Activations, and the operations that take them a row at a time.
+
+use super::Cuda;
+use super::arguments::{AddNorm, Concat, CopyRows, Operand, Ptr, ROW_THREADS, int};
+use super::driver::{Kernel, Memory, Module};
+use super::queue::Op;
+use crate::{Error, Norm};
+
+pub struct Rows {
+    pub(super) memory: Memory<f32>,
+    pub(super) width: usize,
+    pub(super) length: usize,
+}
+
+impl Rows {
+    pub(super) fn ptr(&self) -> Ptr<f32> {
+        self.memory.ptr()
+    }
+
+    pub(super) fn values(&self) -> usize {
+        self.length * self.width
+    }
+
+    pub(super) fn resize(&mut self, length: usize) -> Ptr<f32> {
+        self.length = length;
+        assert!(self.values() <= self.memory.length, "more rows than there is room for");
+        self.ptr()
+    }
+}
+
+pub struct RowKernels {
+    copy_rows: Kernel,
+    concat: Kernel,
+    add_norm: Kernel,
+}
+
+impl RowKernels {
+    pub fn new(module: &Module) -> Result<Self, Error> {
+        Ok(Self {
+            copy_rows: module.kernel("copy_rows", ROW_THREADS, 0)?,
+            concat: module.kernel("concat", ROW_THREADS, 0)?,
+            add_norm: module.kernel("add_norm", ROW_THREADS, 4 * ROW_THREADS / 32)?,
+        })
+    }
+}
+
+pub fn copy_rows(gpu: &mut Cuda, from: &Rows, pairs: &[(usize, usize)], length: usize, out: &mut Rows) {
+    assert!(from.width == out.width && pairs.iter().all(|&(source, target)| source < from.length && target < length));
+    let table: Vec<_> = pairs.iter().flat_map(|&(source, target)| [source as u32, target as u32]).collect();
+    gpu.queue.make_room(4 * table.len());
+    let (to, width) = (out.resize(length), int(from.width));
+    let arguments = CopyRows { from: from.ptr(), to, pairs: gpu.queue.table(&table), width, spare: 0 };
+    gpu.queue.launch(gpu.row_kernels.copy_rows, [pairs.len(), 1, 1], arguments);
+}
+
+fn left_only(left: &Rows) -> Concat {
+    Concat { left: left.ptr(), left_width: int(left.width), ..Concat::default() }
+}
+
+pub fn concat(gpu: &mut Cuda, left: &Rows, right: &Rows, out: &mut Rows) {
+    assert!(left.length == right.length && out.width == left.width + right.width);
+    let out = out.resize(left.length);
+    let arguments = Concat { right: right.ptr(), right_width: int(right.width), out, ..left_only(left) };
+    gpu.queue.launch_emitter(gpu.row_kernels.concat, [left.length, 1, 1], arguments, out);
+}
+
+/// Rounds rows for a matrix kernel, when the kernel that wrote them couldn't.
+pub fn narrow(gpu: &mut Cuda, rows: &Rows, operand: Operand) {
+    gpu.queue.launch(gpu.row_kernels.concat, [rows.length, 1, 1], Concat { operand, ..left_only(rows) });
+}
+
+fn neither(residual: &Rows) -> AddNorm {
+    AddNorm { residual: residual.ptr(), rows: int(residual.length), width: int(residual.width), ..AddNorm::default() }
+}
+
+pub fn rms_norm(gpu: &mut Cuda, input: &Rows, norm: &Norm<Cuda>, out: &mut Rows) {
+    assert!(input.width == out.width && input.width == norm.weight.length);
+    let (kernel, out) = (gpu.row_kernels.add_norm, out.resize(input.length));
+    let is_its_sum =
+        |last: &AddNorm| (last.residual.0, last.rows, last.weight.0) == (input.ptr().0, int(input.length), 0);
+    let sum = gpu.queue.last(kernel).filter(is_its_sum).inspect(|_| gpu.queue.pop()).unwrap_or(neither(input));
+    let arguments = AddNorm { weight: norm.weight.ptr(), epsilon: norm.epsilon, out, ..sum };
+    gpu.queue.launch_emitter(kernel, [input.length, 1, 1], arguments, out);
+}
+
+pub fn add_parts(gpu: &mut Cuda, part: &Rows, out: &Rows) {
+    let (shards, parts, count) = (gpu.shards(), gpu.scratch.ptr(), part.values());
+    assert!((part.width, part.length) == (out.width, out.length) && shards * count <= gpu.scratch.length);
+    if count > 0 {
+        gpu.queue.push(Op::Gather { from: part.ptr().0, to: parts.0, count });
+        gpu.queue.launch(
+            gpu.row_kernels.add_norm,
+            [out.length, 1, 1],
+            AddNorm { parts, shards: int(shards), ..neither(out) },
+        );
+    }
+}

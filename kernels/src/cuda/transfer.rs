@@ -1,0 +1,78 @@
+//! Activations to and from the host. Large copies have streams of their own, so that they overlap other steps' kernels.
+
+use std::collections::VecDeque;
+
+use super::driver::{Memory, Stream};
+use super::queue::{Lane, Queue};
+use super::rows::Rows;
+use crate::Error;
+
+/// Up to this size, a copy is over sooner than a hand-over between streams.
+const SMALL_BYTES: usize = 64 << 10;
+
+/// One direction. Its two slots take turns.
+struct Route {
+    stream: Stream,
+    slots: [(Lane, Memory<f32>); 2],
+}
+
+impl Route {
+    fn new(queue: &Queue, values: usize) -> Result<Self, Error> {
+        let context = &queue.stream.context;
+        let slot = || Ok::<_, Error>((Lane::new(context, 4 * values)?, Memory::unset(context, values)?));
+        Ok(Self { stream: Stream::new(context)?, slots: [slot()?, slot()?] })
+    }
+}
+
+pub struct Transfers {
+    inward: Route,
+    outward: Route,
+    /// The length of each download under way, oldest first. The newest is in slot 0.
+    downloads: VecDeque<usize>,
+}
+
+impl Transfers {
+    pub fn new(queue: &Queue, values: usize) -> Result<Self, Error> {
+        Ok(Self { inward: Route::new(queue, values)?, outward: Route::new(queue, values)?, downloads: VecDeque::new() })
+    }
+
+    pub fn upload(&mut self, queue: &Queue, values: &[f32], out: &Rows) -> Result<(), Error> {
+        self.inward.slots.swap(0, 1);
+        let (Route { stream, slots: [(lane, landing), _] }, bytes) = (&mut self.inward, size_of_val(values));
+        queue.wait(&lane.copied)?;
+        lane.host.values()[..values.len()].copy_from_slice(values);
+        if bytes > SMALL_BYTES {
+            stream.to_device(&lane.host, landing.ptr().0, bytes)?;
+            queue.stream.follow(stream, &lane.copied)?;
+            queue.stream.copy(landing.ptr().0, out.ptr().0, bytes)?;
+        } else if bytes > 0 {
+            queue.stream.to_device(&lane.host, out.ptr().0, bytes)?;
+        }
+        queue.stream.record(&lane.copied)
+    }
+
+    pub fn start_download(&mut self, queue: &Queue, rows: &Rows) -> Result<(), Error> {
+        assert!(self.downloads.len() < 2, "too many downloads are under way");
+        self.downloads.push_back(rows.values());
+        self.outward.slots.swap(0, 1);
+        let (Route { stream, slots: [(lane, waiting), _] }, bytes) = (&mut self.outward, 4 * rows.values());
+        assert!(rows.values() <= waiting.length, "a download exceeds the reserved limits");
+        if bytes > SMALL_BYTES {
+            queue.stream.copy(rows.ptr().0, waiting.ptr().0, bytes)?;
+            stream.follow(&queue.stream, &lane.copied)?;
+            stream.to_host(waiting.ptr().0, &mut lane.host, bytes)?;
+            return stream.record(&lane.copied);
+        } else if bytes > 0 {
+            queue.stream.to_host(rows.ptr().0, &mut lane.host, bytes)?;
+        }
+        queue.stream.record(&lane.copied)
+    }
+
+    pub fn finish_download(&mut self, queue: &Queue) -> Result<Vec<f32>, Error> {
+        let length = self.downloads.pop_front().expect("no download was started");
+        let (lane, _) = &mut self.outward.slots[self.downloads.len()];
+        queue.check()?;
+        queue.wait(&lane.copied)?;
+        Ok(lane.host.values()[..length].to_vec())
+    }
+}

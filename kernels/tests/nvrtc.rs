@@ -1,0 +1,33 @@
+//! Every kernel through NVIDIA's real compiler, which needs no card. `.ci/run` installs it and demands it.
+
+use baton_kernels::cuda::{self, Format, Unit};
+
+#[test]
+fn every_kernel_compiles_without_spills_and_the_products_use_tensor_cores() {
+    if let Err(missing) = cuda::nvrtc() {
+        assert!(std::env::var_os("BATON_TEST_NVRTC").is_none(), "{missing}");
+        return eprintln!("skipped: {missing}");
+    }
+    let matrices = [Format::Bf16, Format::F16, Format::Q8].map(Unit::Matrix);
+    let (heads, keys) = ([16, 64, 96, 128, 256].map(Unit::Attention), [10, 128, 256].map(Unit::Delta));
+    let units = [&[Unit::Rows, Unit::Sample][..], &matrices, &heads, &keys].concat();
+    for (unit, capability) in units.into_iter().flat_map(|unit| [80, 90, 120].map(|capability| (unit, capability))) {
+        let compiled = unit.compile(capability).unwrap();
+        let context = format!("{unit:?} for sm_{capability}: {}", compiled.log);
+        println!("{context}");
+        assert!(compiled.cubin.starts_with(b"\x7fELF") && !compiled.log.contains("warning"), "{context}");
+
+        let kernels: Vec<_> = compiled.ptx.split(".entry ").skip(1).collect();
+        let accounts: Vec<_> = compiled.log.lines().filter(|line| line.contains("spill")).collect();
+        assert!(!kernels.is_empty() && accounts.len() >= kernels.len(), "{context}");
+        assert!(accounts.iter().all(|line| line.ends_with(" 0 bytes spill stores, 0 bytes spill loads")), "{context}");
+        for kernel in kernels {
+            let multiplies = kernel.starts_with("project_") || kernel.starts_with("attend");
+            assert_eq!(kernel.contains("mma.sync.aligned.m16n8k16"), multiplies, "{context}");
+            // An array that isn't in registers costs as much as a spill. Only a huge angle's sine may have one.
+            assert!(!kernel.contains("__local_depot") || kernel.starts_with("enter"), "{context}");
+        }
+    }
+    let refusal = Unit::Rows.compile(990).err().unwrap().to_string();
+    assert!(refusal.contains("sm_990") && refusal.contains("newer cuda-nvrtc"), "{refusal}");
+}

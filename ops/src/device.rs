@@ -1,0 +1,140 @@
+//! `--device`: what a stage computes on.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use baton_kernels::cpu::{Cpu, Isa};
+use baton_kernels::cuda::{self, Card, Cuda};
+use baton_stage::Device;
+use baton_wire::DeviceInfo;
+
+use crate::host::{self, Memory};
+
+const ISA_VARIABLE: &str = "BATON_CPU_ISA";
+
+/// Kept back on each card for activations, working space and graphs, beyond the share that the plan leaves free.
+const GPU_WORKING_BYTES: u64 = 512 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Choice {
+    Auto,
+    Cpu,
+    /// Several cards shard the stage.
+    Cuda(Vec<usize>),
+}
+
+impl FromStr for Choice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected auto, cpu, cuda:N, or cuda:N,M,... to shard one stage over several GPUs";
+        let list = match text {
+            "auto" => return Ok(Self::Auto),
+            "cpu" => return Ok(Self::Cpu),
+            "cuda" => "0",
+            _ => text.strip_prefix("cuda:").ok_or(EXPECTED)?,
+        };
+        let cards: Vec<usize> =
+            list.split(',').map(|index| index.trim().parse()).collect::<Result<_, _>>().or(Err(EXPECTED))?;
+        let repeats = (0..cards.len()).any(|index| cards[..index].contains(&cards[index]));
+        if repeats { Err("a GPU is named twice") } else { Ok(Self::Cuda(cards)) }
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => formatter.write_str("auto"),
+            Self::Cpu => formatter.write_str("cpu"),
+            Self::Cuda(cards) => {
+                write!(formatter, "cuda:{}", cards.iter().map(usize::to_string).collect::<Vec<_>>().join(","))
+            }
+        }
+    }
+}
+
+impl Choice {
+    /// `auto` stands for each usable GPU, or else the CPU. Anything else stands for itself, once it is found to work.
+    pub fn resolve(self) -> Result<Vec<Self>> {
+        let choices = if self == Self::Auto { usable_gpus() } else { vec![self] };
+        for choice in &choices {
+            choice.cards().with_context(|| format!("cannot use {choice} (--device cpu needs no GPU)"))?;
+        }
+        Ok(if choices.is_empty() { vec![Self::Cpu] } else { choices })
+    }
+
+    /// None for the CPU.
+    pub fn cards(&self) -> Result<Vec<Card>> {
+        let Self::Cuda(indices) = self else { return Ok(Vec::new()) };
+        let cards = indices.iter().map(|&index| cuda::card(index)).collect::<Result<Vec<_>, _>>()?;
+        cuda::check_compiler()?;
+        if cards.len() > 1 {
+            cuda::nccl()?;
+        }
+        Ok(cards)
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Cuda(ours), Self::Cuda(theirs)) => ours.iter().any(|card| theirs.contains(card)),
+            _ => self == other,
+        }
+    }
+}
+
+fn usable_gpus() -> Vec<Choice> {
+    let pass_over = |error: &baton_kernels::Error| tracing::warn!("passing over a GPU: {error}");
+    let cards = if cuda::has_driver() { cuda::cards().inspect_err(pass_over).unwrap_or_default() } else { Vec::new() };
+    cards
+        .iter()
+        .filter(|card| card.check().inspect_err(pass_over).is_ok())
+        .map(|card| Choice::Cuda(vec![card.index]))
+        .collect()
+}
+
+pub fn cpu(threads: usize, memory: Memory) -> Result<Device<Cpu>> {
+    let isa = isa()?;
+    let name = format!("cpu ({}, {threads} thread{})", isa.name(), if threads == 1 { "" } else { "s" });
+    let info = DeviceInfo { name, shards: 1, memory_bytes: memory.of(host::available_memory()), is_gpu: false };
+    Ok(Device { info, open: Box::new(move || Ok(vec![Cpu::new(threads, isa)])) })
+}
+
+/// The fastest instruction set, unless the environment names another.
+pub fn isa() -> Result<Isa> {
+    let (wanted, available) = (std::env::var(ISA_VARIABLE).ok(), Isa::available());
+    let isa = available.iter().rfind(|isa| wanted.as_deref().is_none_or(|name| name == isa.name()));
+    let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
+    isa.copied().with_context(|| format!("{ISA_VARIABLE} must be one of {} on this processor", names.join(", ")))
+}
+
+/// It opens the cards once, so that a fault shows now, and to see what they have free when open.
+pub fn gpus(cards: Vec<Card>, memory: Memory) -> Result<Device<Cuda>> {
+    let free = Cuda::open(&cards)?.iter().map(Cuda::free_bytes).collect::<Result<Vec<_>, _>>()?;
+    let free = free.into_iter().min().unwrap_or(0);
+    let memory_bytes = memory.of(free).min(free).saturating_sub(GPU_WORKING_BYTES);
+    let (choice, Card { name, capability, .. }) =
+        (Choice::Cuda(cards.iter().map(|card| card.index).collect()), &cards[0]);
+    let info = DeviceInfo {
+        name: format!("{choice} ({name}, sm_{capability})"),
+        shards: cards.len() as u32,
+        memory_bytes,
+        is_gpu: true,
+    };
+    Ok(Device { info, open: Box::new(move || Cuda::open(&cards)) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn devices_read_back_as_they_print_and_nonsense_is_refused() {
+        for text in ["auto", "cpu", "cuda:0", "cuda:3,1,2"] {
+            assert_eq!(text.parse::<Choice>().unwrap().to_string(), text);
+        }
+        for text in ["", "gpu", "cuda:", "cuda:-1", "cuda:0,", "cuda:0,0", "cuda:0,cuda:1"] {
+            assert!(text.parse::<Choice>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! `baton doctor`: whether this machine's GPUs are found, give right answers, and are used well.
+
+use anyhow::{Result, ensure};
+use baton_kernels::check::{self, Shape};
+use baton_kernels::cuda::{self, Card, Cuda};
+use baton_kernels::{Backend, Error, Limits};
+
+use crate::device::{self, Choice};
+use crate::host;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The GPUs to check, which must then be there [default: all]
+    #[arg(long, value_name = "DEVICE", default_value = "auto", hide_default_value = true)]
+    device: Choice,
+    /// Check the answers, and skip the timings, which need an idle card
+    #[arg(long)]
+    no_timings: bool,
+    /// Time a model too small to mean anything
+    #[arg(long, hide = true)]
+    tiny: bool,
+}
+
+fn show(name: &str, found: Result<impl std::fmt::Display, Error>) {
+    println!("{name:<10}{}", found.map_or_else(|error| error.to_string(), |found| found.to_string()));
+}
+
+fn gibibytes(bytes: u64) -> String {
+    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let (isa, cores, memory) = (device::isa()?.name(), host::cores(), gibibytes(host::available_memory()));
+    show("CPU", Ok(format!("{isa}, {cores} cores, {memory} available")));
+    show("Driver", cuda::driver().map(|version| format!("for CUDA {version}")));
+    if cuda::has_driver() {
+        show("NVRTC", cuda::nvrtc());
+        show("NCCL", cuda::nccl());
+        show("cuBLASLt", cuda::cublas());
+        for card in cuda::cards()? {
+            let Card { index, name, capability, processors, total_bytes, .. } = &card;
+            let described = format!("{name}, sm_{capability}, {processors} SMs, {}", gibibytes(*total_bytes));
+            show(&format!("cuda:{index}"), card.check().map(|()| described));
+        }
+    }
+    let cards = args.device.clone().resolve()?.iter().map(Choice::cards).collect::<Result<Vec<_>>>()?.concat();
+    if cards.is_empty() {
+        println!("\nNo GPU to check. Stages will use the CPU.");
+        return Ok(());
+    }
+
+    let mut failures = 0;
+    for card in &cards {
+        let mut gpu = Cuda::open(std::slice::from_ref(card))?.remove(0);
+        failures += compare(&mut gpu)?;
+        if !args.no_timings {
+            time(&mut gpu, if args.tiny { Shape::TINY } else { Shape::SEVEN_B })?;
+        }
+    }
+    if cards.len() > 1 && cuda::nccl().is_ok() {
+        let right = exchange(&cards)?;
+        println!("\nThe sum of {} GPUs' rows over NCCL: {}", cards.len(), if right { "ok" } else { "WRONG" });
+        failures += usize::from(!right);
+    }
+    ensure!(failures == 0, "{failures} checks failed; don't serve from these GPUs, and please report this output");
+    println!("\nEvery kernel agrees with the CPU.");
+    Ok(())
+}
+
+/// Returns the number of failures.
+fn compare(gpu: &mut Cuda) -> Result<usize> {
+    println!(
+        "\n{:<48}{:>10}{:>10}  Bits in other batches",
+        format!("cuda:{} against the CPU", gpu.card().index),
+        "Error",
+        "Allowed"
+    );
+    let mut failures = 0;
+    for comparison in check::comparisons(gpu, 0) {
+        let comparison = comparison?;
+        let check::Comparison { name, error, tolerance, same_bits } = &comparison;
+        let (bits, verdict) =
+            (if *same_bits { "same" } else { "differ" }, if comparison.passed() { "ok" } else { "FAILED" });
+        println!("{name:<48}{error:>10.1e}{tolerance:>10.1e}  {bits:<8}{verdict}");
+        failures += usize::from(!comparison.passed());
+    }
+    Ok(failures)
+}
+
+fn time(gpu: &mut Cuda, shape: Shape) -> Result<()> {
+    println!("\n{:<48}{:>10}", format!("cuda:{} on a 7B model's shapes, BF16", gpu.card().index), "µs");
+    let (bandwidth, timings) = check::timings(gpu, shape)?;
+    for check::Timing { name, seconds, share, target } in timings {
+        let aim = |share: f64| {
+            target.map(|target| {
+                format!(" (target {:.0}%{})", 100.0 * target, if share < target { ", missed" } else { "" })
+            })
+        };
+        let share =
+            share.map(|(of, share)| format!("{:>5.0}% of {of}{}", 100.0 * share, aim(share).unwrap_or_default()));
+        println!("{name:<48}{:>10.1}{}", seconds * 1e6, share.unwrap_or_default());
+    }
+    println!("Copy bandwidth, read and written: {:.0} GB/s", bandwidth / 1e9);
+    Ok(())
+}
+
+/// Whether every card gets the first one's rows, and then the sum of all their parts, also from a graph.
+fn exchange(cards: &[Card]) -> Result<bool> {
+    const WIDTH: usize = 4096;
+    let total = (cards.len() * (cards.len() + 1)) as f32;
+    let member = |rank: usize, mut gpu: Cuda| {
+        let (mut sum, mut part) = (gpu.rows(1, WIDTH)?, gpu.rows(1, WIDTH)?);
+        gpu.reserve(Limits { rows: 1, pages: 0, transfer: WIDTH, picks: 0 })?;
+        gpu.upload(&[rank as f32 + 1.0; WIDTH], &mut part);
+        let mut round = |round: usize| {
+            gpu.upload(&[(round + 100 * rank) as f32; WIDTH], &mut sum);
+            gpu.broadcast(&mut sum, 1);
+            (0..2).for_each(|_| gpu.add_parts(&part, &mut sum));
+            Ok::<_, Error>(gpu.download(&sum)? == [round as f32 + total; WIDTH])
+        };
+        match (0..5).try_fold(true, |right, index| Ok(round(index)? && right)) {
+            // A member that went now would end the others' last round.
+            Ok(right) => Ok((right, gpu)),
+            Err(error) => {
+                drop(gpu);
+                Err::<_, Error>(error)
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = Cuda::open(cards)?
+            .into_iter()
+            .enumerate()
+            .map(|(rank, gpu)| scope.spawn(move || member(rank, gpu)))
+            .collect();
+        let members =
+            threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        Ok(members.collect::<Result<Vec<_>, _>>()?.iter().all(|(right, _)| *right))
+    })
+}

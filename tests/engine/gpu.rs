@@ -1,0 +1,165 @@
+//! The CUDA back end in this process, on the stand-in or on a real card.
+#![expect(unsafe_code, reason = "loading the stand-in")]
+
+#[path = "../standin/mod.rs"]
+mod standin;
+
+use std::ffi::{CString, c_char};
+use std::sync::OnceLock;
+
+use baton_coordinator::scheduler::{Event, Job, Speculate};
+use baton_kernels::check;
+use baton_kernels::cuda::{self, Card, Cuda};
+use baton_wire::{Quantization, Sampling, Token};
+use libloading::Library;
+
+use crate::families::{FAMILIES, errors};
+use crate::harness::{Device, Seen, Setup, fixture, run, run_with_drafts};
+use crate::same_answer::{answer, assert_nan_fails_only_its_job};
+
+/// Once it is loaded, the loader answers to NVIDIA's names with it.
+fn library() -> Option<&'static Library> {
+    static LOADED: OnceLock<Vec<Library>> = OnceLock::new();
+    let load = || {
+        // SAFETY: only Rust reads the environment until the stand-in is loaded, and that is built from our own source.
+        unsafe {
+            std::env::set_var("BATON_CACHE", standin::folder());
+            standin::LIBRARIES.iter().map(|name| Library::new(standin::folder().join(name)).unwrap()).collect()
+        }
+    };
+    (!standin::is_real()).then(|| &LOADED.get_or_init(load)[0])
+}
+
+/// One of the stand-in's counters.
+fn count(counter: &str, name: &str) -> Option<u64> {
+    // SAFETY: both counters have this signature.
+    unsafe {
+        Some(library()?.get::<unsafe extern "C" fn(*const c_char) -> u64>(counter).unwrap()(
+            CString::new(name).unwrap().as_ptr(),
+        ))
+    }
+}
+
+pub fn cards() -> Vec<Card> {
+    library();
+    cuda::cards().unwrap()
+}
+
+fn on_gpu(family: &str) -> Setup {
+    Setup { device: Device::Cuda, ..Setup::plain(fixture(family)) }
+}
+
+#[test]
+fn the_stand_in_finds_the_faults_that_it_is_for() {
+    let (folder, program) = (standin::folder(), tempfile::tempdir().unwrap());
+    let program = program.path().join("faults");
+    standin::compile(
+        folder,
+        [&format!("{}/faults.cpp", standin::SOURCES), "libstandin.so", "-o", program.to_str().unwrap()],
+    );
+    let output = std::process::Command::new(program).output().unwrap();
+    assert!(output.status.success(), "{:?}: {}", output.status, String::from_utf8_lossy(&output.stderr));
+}
+
+#[test]
+fn every_kernel_agrees_with_the_cpu_and_has_one_set_of_bits() {
+    let gpu = &mut Cuda::open(&cards()[..1]).unwrap().remove(0);
+    for comparison in check::comparisons(gpu, 1).map(Result::unwrap) {
+        println!("{comparison:?}");
+        assert!(comparison.passed(), "{comparison:?}");
+    }
+    let sources = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/src/cuda/kernels")).unwrap();
+    let sources: String = sources.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect();
+    let names: Vec<_> = sources.lines().filter_map(|line| line.strip_prefix("KERNEL(")?.split(',').next()).collect();
+    assert!(names.len() > 10 && names.iter().all(|name| count("standin_launches", name) != Some(0)), "{names:?}");
+}
+
+/// BF16 operands leave more error than the F16 ones of Q8_0.
+#[test]
+fn logits_match_transformers() {
+    for family in FAMILIES {
+        for (quantization, allowed) in [(Quantization::None, 0.03), (Quantization::Q8_0, 0.005)] {
+            let (mean, largest) = errors(&Setup { quantization, stages: 2, ..on_gpu(family) });
+            println!("{family}, {quantization:?}: mean {mean}, largest {largest}");
+            assert!(mean < allowed && largest < 15.0 * allowed);
+        }
+    }
+}
+
+fn jobs() -> Vec<Job> {
+    let job = |(seed, (length, temperature)): (usize, (u32, f32))| Job {
+        prompt: (0..length).map(|index| Token(3 + index % 7)).collect(),
+        max_tokens: 14,
+        sampling: Sampling { temperature, top_p: 0.9, seed: seed as u64, logprobs: Some(1), ..Sampling::GREEDY },
+        stop_tokens: [].into(),
+        score_prompt: false,
+    };
+    [(35, 0.0), (1, 1.0), (40, 0.7), (35, 0.0)].into_iter().enumerate().map(job).collect()
+}
+
+fn assert_one_answer(plain: &Setup) {
+    let (expected, mut seen) = (run(plain, &jobs(), &[], 0, &mut Seen::default()), Seen::default());
+    let (mut accepted, mut rejected) = (0, 0);
+    for (seed, (stages, max_step_tokens, kv_pages, speculate)) in
+        [(2, 16, 64, Speculate::Mtp), (3, 100, 5, Speculate::Ngram)].into_iter().enumerate()
+    {
+        let mut setup = Setup { stages, link_ms: 20, ..plain.clone() };
+        let settings = &mut setup.settings;
+        (settings.max_step_tokens, settings.kv_pages, settings.state_slots) =
+            (max_step_tokens, kv_pages, 8 * settings.state_slots);
+        (settings.speculate, settings.mtp_head) = (speculate, speculate == Speculate::Mtp);
+        (settings.max_sequences, settings.prefix_cache) = (4, true);
+        for (got, want) in run(&setup, &jobs(), &[], seed as u64, &mut seen).iter().zip(&expected) {
+            assert_eq!(answer(got), answer(want), "{setup:?}");
+            for event in got {
+                accepted += usize::from(matches!(event, Event::Token { drafted: true, .. }));
+                rejected += usize::from(matches!(event, Event::Token { rejected: 1.., .. }));
+            }
+        }
+    }
+    assert!(
+        accepted > 0 && rejected > 0 && seen.overlaps > 0 && seen.graph_reuses > 0,
+        "{accepted}, {rejected}, {seen:?}"
+    );
+}
+
+#[test]
+fn no_split_batch_cache_or_draft_changes_a_bit() {
+    assert_one_answer(&on_gpu("llama"));
+    assert_one_answer(&Setup { quantization: Quantization::Q8_0, ..on_gpu("qwen3_5") });
+}
+
+#[test]
+fn shards_match_transformers_and_keep_the_promise() {
+    for (family, shards) in [("llama-biased", 2), ("qwen3_5", 4)] {
+        if shards > cards().len() {
+            return eprintln!("skipped: there are not {shards} cards");
+        }
+        let (mean, largest) = errors(&Setup { shards, ..on_gpu(family) });
+        assert!(mean < 0.03 && largest < 0.45, "{family}: mean {mean}, largest {largest}");
+    }
+    assert_one_answer(&Setup { shards: 2, ..on_gpu("qwen3_5") });
+}
+
+#[test]
+fn logits_that_are_not_finite_fail_only_their_own_job() {
+    assert_nan_fails_only_its_job(Device::Cuda);
+}
+
+#[test]
+fn a_step_allocates_nothing_and_decoding_replays_graphs() {
+    let mut setup = Setup { stages: 2, ..on_gpu("qwen3_5") };
+    (setup.settings.speculate, setup.settings.mtp_head) = (Speculate::Mtp, true);
+    let forbidden =
+        ["cuMemAlloc_v2", "cuMemHostAlloc", "cuMemFree_v2", "cuCtxSynchronize", "cuModuleLoadData", "cuEventCreate"];
+    let (mut seen, mut watched) = (Seen::default(), Vec::new());
+    let job = Job { max_tokens: 60, ..jobs().remove(1) };
+    run_with_drafts(&setup, &[job], &[], 0, &mut seen, |_, _, _| {
+        watched.push((forbidden.map(|name| count("standin_calls", name)), count("standin_calls", "cuLaunchKernel")));
+    });
+    assert!(watched.iter().all(|(counts, _)| *counts == watched[0].0 && !counts.contains(&Some(0))), "{watched:?}");
+    // By then every shape has its graph, but for the few that a later position brings.
+    let late = &watched[watched.len() / 2..];
+    let unaided = late.windows(2).filter(|pair| pair[0].1 != pair[1].1).count();
+    assert!(seen.graph_reuses > 50 && 2 * unaided < late.len(), "{seen:?}, {unaided} of {}", late.len());
+}

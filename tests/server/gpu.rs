@@ -1,0 +1,181 @@
+//! Real processes on GPUs, and what they say when something that a GPU needs is missing.
+
+#[path = "../standin/mod.rs"]
+mod standin;
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+fn with_gpus(mut command: Command) -> Command {
+    command.env_remove("BATON_DEVICE");
+    if !standin::is_real() {
+        command.env("LD_LIBRARY_PATH", standin::folder()).env("BATON_CACHE", standin::folder());
+    }
+    command
+}
+
+fn server(model: &str, flags: &str) -> Command {
+    with_gpus(Server::command(&fixture(model), &format!("--kv-cache-tokens 2048 {flags}")))
+}
+
+fn request() -> Value {
+    json!({"prompt": [5, 6, 7, 5, 6, 7, 5], "max_tokens": 24, "logprobs": 0, "ignore_eos": true, "echo": true})
+}
+
+fn logprobs(reply: &Value) -> Vec<f64> {
+    reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap().iter().filter_map(Value::as_f64).collect()
+}
+
+#[test]
+fn two_gpu_stages_speculate_and_stay_close_to_the_cpu_and_the_two_can_be_mixed() {
+    let flags = "--quantization q8_0 --speculate mtp";
+    let want = Server::start(&fixture("tiny/qwen3_5"), flags).post(TEXT, request());
+    for (devices, kinds) in
+        [("--device cuda:0 --stages 2", ["cuda:0", "cuda:0"]), ("--device cpu --device cuda:0", ["cpu", "cuda:0"])]
+    {
+        let server = Server::listening(&mut server("tiny/qwen3_5", &format!("{flags} {devices}"))).ready();
+        assert!(server.stages("device").iter().map(|name| name.as_str().unwrap().split(' ').next().unwrap()).eq(kinds));
+        let got = server.post(TEXT, request());
+        // The answers may part at a near tie, of which a random model has many.
+        let close =
+            logprobs(&got).iter().zip(logprobs(&want)).take_while(|(got, want)| (*got - want).abs() < 0.03).count();
+        assert!(close >= 16, "{got} {want}");
+        let plain = Server::listening(&mut self::server(
+            "tiny/qwen3_5",
+            &format!("--quantization q8_0 --speculate off {devices}"),
+        ))
+        .ready();
+        // The head's weights move the cut, and with it layers from one kind of device to the other.
+        if kinds[0] == kinds[1] || plain.stages("layers") == server.stages("layers") {
+            assert_eq!(got["choices"], plain.post(TEXT, request())["choices"]);
+        }
+        assert!(got["usage"]["completion_tokens_details"]["rejected_prediction_tokens"].as_u64() > Some(0));
+        eventually("graphs are reused", || {
+            (server.metric("baton_stage_graph_reuses_total{stage=\"1\"}") > 0.0).then_some(())
+        });
+    }
+}
+
+/// On a real card this prints the speeds, which is why it runs with `--nocapture`.
+#[test]
+fn doctor_checks_and_times_each_kernel() {
+    let mut command = with_gpus(baton(if standin::is_real() { "doctor" } else { "doctor --tiny" }, &[]));
+    let output = command.env("STANDIN_CARDS", "90,75,120").env("STANDIN_ORDER", "2").output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    println!("{report}");
+    assert!(output.status.success(), "{}", stderr(&output));
+    assert!(["of copy bandwidth (target 80%", "Every kernel agrees"].iter().all(|text| report.contains(text)));
+    let more = [
+        "of cuBLASLt (target 60%",
+        "cuda:1 (Stand-in) is sm_75",
+        "cuda:2 against the CPU",
+        "2 GPUs' rows over NCCL: ok",
+    ];
+    assert!(standin::is_real() || more.iter().all(|text| report.contains(text)));
+}
+
+#[test]
+fn auto_gives_each_usable_gpu_a_stage_and_the_kv_cache_their_memory() {
+    if standin::is_real() {
+        return;
+    }
+    let mut command = with_gpus(Server::command(&fixture("tiny/llama"), "--max-num-seqs 2000"));
+    let server = Server::listening(command.env("STANDIN_CARDS", "80,70,90").env("STANDIN_MEMORY_MIB", "700")).ready();
+    assert_eq!(server.stages("device"), ["cuda:0 (Stand-in, sm_80)", "cuda:2 (Stand-in, sm_90)"]);
+    // More than a CPU is given, and fewer than the sequences could use.
+    assert!((200_000.0..1_000_000.0).contains(&server.metric("baton_kv_cache_tokens")));
+
+    let none =
+        Server::listening(with_gpus(Server::command(&fixture("tiny/llama"), "")).env("STANDIN_CARDS", "")).ready();
+    assert!(none.stages("device")[0].as_str().unwrap().starts_with("cpu"));
+}
+
+#[test]
+fn a_card_that_faults_stops_its_shards_and_the_stage_comes_back() {
+    if standin::is_real() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let fault = folder.path().join("fault");
+    for devices in ["cuda:0,1", "cuda:1,0", "cuda:1"] {
+        let mut command = server("tiny/qwen2", &format!("--device {devices}"));
+        let server = Server::listening(command.env("STANDIN_FAULT_FILE", &fault)).ready();
+        let before = logprobs(&server.post(TEXT, request()));
+        std::fs::write(&fault, "").unwrap();
+        let (status, mut reply) = server.send(TEXT, &request().to_string());
+        let reply = reply.read_to_string().unwrap();
+        assert!(
+            status == 503 && (reply.contains("CUDA_ERROR_LAUNCH_FAILED") || reply.contains("shard")),
+            "{status} {reply}"
+        );
+        std::fs::remove_file(&fault).unwrap();
+        eventually("it recovers", || (server.get("/health").0 == 200).then_some(()));
+        assert_eq!(logprobs(&server.post(TEXT, request())), before);
+    }
+}
+
+#[test]
+fn whatever_is_missing_is_named_in_one_line() {
+    // A machine with NVIDIA's own libraries would find those.
+    if standin::is_real() || baton_kernels::cuda::has_driver() {
+        return;
+    }
+    let refusal = |flags: &str, libraries: &[&str], variables: &[(&str, &str)]| {
+        let (folder, mut command) = (tempfile::tempdir().unwrap(), server("tiny/llama", flags));
+        libraries.iter().for_each(|name| {
+            std::os::unix::fs::symlink(standin::folder().join(name), folder.path().join(name)).unwrap()
+        });
+        command.env("LD_LIBRARY_PATH", folder.path()).env("CUDA_HOME", folder.path()).envs(variables.iter().copied());
+        let output = command.output().unwrap();
+        assert!(output.status.code() == Some(1) && !stderr(&output).contains("panicked"), "{}", stderr(&output));
+        stderr(&output).lines().find(|line| line.starts_with("error: ")).unwrap().to_owned()
+    };
+    let all = &standin::LIBRARIES;
+    for (said, expected) in [
+        (refusal("--device cuda:0", &[], &[]), "nvidia-driver package"),
+        (refusal("", &all[..1], &[]), "cuda-nvrtc-13-0 package"),
+        (refusal("", all, &[("STANDIN_DRIVER", "12080")]), "pip install nvidia-cuda-nvrtc-cu12"),
+        (refusal("--device cuda:0", all, &[("STANDIN_DRIVER", "11080")]), "only CUDA 11.8"),
+        (refusal("--device cuda:0,1", &all[..2], &[]), "libnccl2 package"),
+        (refusal("--device cuda:4", all, &[]), "there is no cuda:4"),
+        (refusal("--device cuda:0", all, &[("STANDIN_CARDS", "75")]), "sm_80 (Ampere) or later"),
+        (refusal("--device cuda:0", all, &[("STANDIN_CARDS", "990")]), "can't compile for sm_990"),
+        (refusal("--device cuda:0,1,2", all, &[]), "any of [1, 2, 4]"),
+        (refusal("--device cuda:0", all, &[("STANDIN_MEMORY_MIB", "512")]), "add stages or memory"),
+        (
+            refusal("--device cuda:0 --max-num-batched-tokens 65536", all, &[("STANDIN_MEMORY_MIB", "600")]),
+            "cuda:0 is out of memory",
+        ),
+    ] {
+        assert!(said.contains(expected), "{said}");
+    }
+}
+
+#[test]
+fn kernels_are_cached_and_a_damaged_cache_is_made_again() {
+    let cache = tempfile::tempdir().unwrap();
+    let files = || {
+        let answer = with_gpus(baton(
+            "run --device cuda:0 --kv-cache-tokens 1024 --max-tokens 2",
+            &[&fixture("tiny/llama"), "Hi"],
+        ))
+        .env("BATON_CACHE", cache.path())
+        .output()
+        .unwrap();
+        assert!(answer.status.success(), "{}", stderr(&answer));
+        let mut files: Vec<_> = std::fs::read_dir(cache.path().join("kernels-1"))
+            .unwrap()
+            .flatten()
+            .map(|file| (file.path(), file.metadata().unwrap()))
+            .collect();
+        files.sort_by_key(|(path, _)| path.clone());
+        files.into_iter().map(|(path, about)| (path, about.len(), about.modified().unwrap())).collect::<Vec<_>>()
+    };
+    let first = files();
+    std::fs::File::options().write(true).open(&first[0].0).unwrap().set_len(100).unwrap();
+    let second = files();
+    assert!(first.len() == 4 && second[0].1 == first[0].1 && second[1..] == first[1..], "{first:?} {second:?}");
+}

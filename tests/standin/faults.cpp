@@ -1,0 +1,91 @@
+// Commits each kind of fault that the stand-in exists to find, and exits with the number that it missed.
+#include <cstdio>
+#include <cstring>
+
+#include "standin.h"
+
+using namespace standin;
+
+extern "C" {
+int nvrtcCreateProgram(void**, const char*, const char*, int, const char* const*, const char* const*);
+int nvrtcCompileProgram(void*, int, const char* const*), nvrtcGetCUBINSize(void*, size_t*), nvrtcGetCUBIN(void*, char*);
+int cuDevicePrimaryCtxRetain(Card**, int), cuCtxSetCurrent(Card*), cuCtxSynchronize(), cuStreamCreate(void**, unsigned);
+int cuModuleLoadData(void**, const char*), cuModuleGetFunction(void**, void*, const char*), cuMemAlloc_v2(float**, size_t);
+int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
+int cuStreamBeginCapture_v2(void*, int), cuStreamEndCapture(void*, void**), cuMemcpyHtoDAsync_v2(float*, void*, size_t, void*);
+}
+
+const char* const KERNELS = R"(
+#include "ptx.cuh"
+struct Out { float* values; };
+#define SWAP(between) shared<float>()[threadIdx.x] = 1; between; a.values[threadIdx.x] = shared<float>()[63 - threadIdx.x];
+#define FETCH(between) copy_async(shared<uint4>(), (uint4*)a.values); commit_copies(); between; a.values[5] = *shared<float>();
+KERNEL(sound, Out, 64) { SWAP(__syncthreads()) }
+KERNEL(races, Out, 64) { SWAP() }
+KERNEL(waits, Out, 32) { if (threadIdx.x == 0) { FETCH(await_copies<0>()) } }
+KERNEL(hurries, Out, 32) { if (threadIdx.x == 0) { FETCH(await_copies<1>()) } }
+KERNEL(overruns, Out, 64) { a.values[threadIdx.x + 1] = 0; }
+KERNEL(underruns, Out, 64) { a.values[0] = a.values[(int)threadIdx.x - 1]; }
+KERNEL(misaligns, Out, 64) { *(uint4*)(a.values + 1) = uint4{}; }
+KERNEL(diverges, Out, 64) { if (threadIdx.x < 40) __syncthreads(); }
+KERNEL(shuffles_alone, Out, 64) { if (threadIdx.x % 2) __shfl_xor_sync(~0u, 1, 1); }
+KERNEL(multiplies, Out, 32) {
+  float sums[4] = {1, 1, 1, 1};
+  unsigned pair = pack_bf16(0x1p-24f, 0), ones = pack_bf16(threadIdx.x % 4 < 3, 0);
+  mma_bf16(sums, uint4{pair, pair, 0, 0}, ones, 0);
+  a.values[threadIdx.x] = sums[0];
+}
+)";
+
+int missed;
+#define EXPECT(truth) ((truth) || (missed++, fprintf(stderr, "missed: %s\n", #truth)))
+
+int main() {
+  void *program, *module, *stream, *graph;
+  const char* option = "--gpu-architecture=sm_80";
+  size_t size;
+  nvrtcCreateProgram(&program, KERNELS, "", 0, nullptr, nullptr), nvrtcCompileProgram(program, 1, &option), nvrtcGetCUBINSize(program, &size);
+  std::string cubin(size + sizeof(Image), 0);
+  nvrtcGetCUBIN(program, cubin.data());
+
+  Card *card, *other;
+  float* values;
+  cuDevicePrimaryCtxRetain(&other, 1), cuCtxSetCurrent(other);
+  EXPECT(cuModuleLoadData(&module, cubin.data()) == NO_BINARY_FOR_GPU);
+  cuDevicePrimaryCtxRetain(&card, 0), cuCtxSetCurrent(card), cuStreamCreate(&stream, 0), cuMemAlloc_v2(&values, 256);
+  if (cuModuleLoadData(&module, cubin.data())) return 100;
+  auto run = [&](const char* name, unsigned threads = 64, unsigned shared_bytes = 256, unsigned height = 1) {
+    void *function, *arguments = &values;
+    card->fault = SUCCESS;
+    cuModuleGetFunction(&function, module, name);
+    int status = cuLaunchKernel(function, 1, height, 1, threads, 1, 1, shared_bytes, stream, &arguments, nullptr);
+    return status ? status : cuCtxSynchronize();
+  };
+  auto ones = [&] {
+    int count = 0;
+    for (int i = 0; i < 64; i++) count += values[i] == 1;
+    return count;
+  };
+
+  EXPECT(values[0] != values[0]);
+  EXPECT(run("races") == SUCCESS && ones() < 64);
+  EXPECT(run("sound") == SUCCESS && ones() == 64);
+  EXPECT(run("waits", 32) == SUCCESS && ones() == 64);
+  EXPECT(run("hurries", 32) == SUCCESS && ones() == 63);
+  // Three half-ulps: FMAs would lose each one, and rounding to nearest would give two ulps.
+  EXPECT(run("multiplies", 32) == SUCCESS && values[0] == 1 + 0x1p-23f);
+  EXPECT(run("overruns") == ILLEGAL_ADDRESS);
+  EXPECT(run("underruns") == ILLEGAL_ADDRESS);
+  EXPECT(run("sound", 64, 252) == ILLEGAL_ADDRESS);
+  EXPECT(run("misaligns") == MISALIGNED_ADDRESS);
+  EXPECT(run("diverges") == LAUNCH_FAILED);
+  EXPECT(run("shuffles_alone") == LAUNCH_FAILED);
+  EXPECT(run("sound", 128) == INVALID_VALUE);
+  EXPECT(run("sound", 64, 49 << 10) == INVALID_VALUE);
+  EXPECT(run("sound", 64, 256, 65536) == INVALID_VALUE);
+  EXPECT(cuMemcpyHtoDAsync_v2(values, &size, 4, stream) == INVALID_VALUE);
+  cuStreamBeginCapture_v2(stream, 1);
+  EXPECT(cuMemAlloc_v2(&values, 4) == CAPTURE_UNSUPPORTED && cuCtxSynchronize() == CAPTURE_UNSUPPORTED);
+  EXPECT(cuStreamEndCapture(stream, &graph) == CAPTURE_INVALIDATED);
+  return missed;
+}

@@ -1,0 +1,36 @@
+// What a kernel that was compiled for the host calls in the stand-in.
+#pragma once
+
+namespace standin {
+
+struct Index { unsigned x, y, z; };
+extern Index thread_index, block_index, grid_size;
+extern void* shared_memory;
+
+struct KernelInfo {
+  void (*run)(const void* arguments);
+  unsigned argument_bytes, threads;
+};
+
+void block_barrier();
+// Waits for all 32 lanes, which must pass the same `combine`. It is then called once, with each lane's `data`.
+void warp_meet(void (*combine)(void* const* lanes), void* data);
+
+void copy_async(void* to, const void* from);
+void commit_copies();
+void await_copies(int pending);
+
+struct Shuffle { unsigned long long value; unsigned source; };
+void shuffle(void* const* lanes);
+void any(void* const* lanes);
+void nothing(void* const* lanes);
+
+struct Mma { float* sums; unsigned a[4], b[2]; };
+void mma_bf16(void* const* lanes);
+void mma_f16(void* const* lanes);
+
+unsigned short to_bf16(float value);
+unsigned short to_f16(double value);
+float from_f16(unsigned short bits);
+
+}

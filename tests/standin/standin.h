@@ -1,0 +1,89 @@
+// A stand-in for NVIDIA's driver, NVRTC, NCCL and cuBLASLt, for tests on machines without a GPU. It is never shipped.
+//
+// It is stricter than the real ones wherever a mistake could otherwise go unseen. It reads these variables:
+//   STANDIN_CARDS       each card's compute capability; "80,90,120,80" by default
+//   STANDIN_MEMORY_MIB  of each card; 4096 by default
+//   STANDIN_DRIVER      the CUDA version that the driver reports, such as 12080
+//   STANDIN_ORDER       seeds the order of blocks, warps and lanes; 0 keeps them in order
+//   STANDIN_FAULT_FILE  while this file exists, every kernel on card 1 faults
+#pragma once
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "runtime.h"
+
+namespace standin {
+
+// The driver's own numbers.
+enum Status {
+  SUCCESS = 0,
+  INVALID_VALUE = 1,
+  OUT_OF_MEMORY = 2,
+  NO_DEVICE = 100,
+  INVALID_IMAGE = 200,
+  INVALID_CONTEXT = 201,
+  NO_BINARY_FOR_GPU = 209,
+  INVALID_HANDLE = 400,
+  NOT_FOUND = 500,
+  NOT_READY = 600,
+  ILLEGAL_ADDRESS = 700,
+  MISALIGNED_ADDRESS = 716,
+  LAUNCH_FAILED = 719,
+  CAPTURE_UNSUPPORTED = 900,
+  CAPTURE_INVALIDATED = 901,
+};
+
+// Each block's start and size.
+struct Ranges : std::map<uintptr_t, size_t> {
+  // The end of the block that holds these bytes, or 0.
+  uintptr_t end_of(uintptr_t address, size_t bytes, uintptr_t* start = nullptr) const;
+};
+
+struct Card {
+  int index, capability, references = 0;
+  size_t used = 0;
+  Ranges memory;
+  // Once set, every call fails until the context is released.
+  Status fault = SUCCESS;
+};
+
+// Returns false if it must wait for another stream.
+using Work = std::function<bool()>;
+
+// Work runs only when something waits for it, which shows up any wait that is missing.
+struct Stream {
+  Card* card;
+  std::deque<Work> queue;
+  uint64_t queued = 0, done = 0;
+  bool advancing = false;
+  std::unique_ptr<std::vector<Work>> capture;
+
+  // Runs work until `goal` items are done, and says whether it got there.
+  bool advance(uint64_t goal);
+};
+
+extern std::mutex lock;
+extern thread_local Card* current;
+
+Card* card_at(int index);
+long setting(const char* name, long otherwise);
+Status refuse(Status status, const char* why);
+std::shared_ptr<Stream> find_stream(Stream* handle);
+// Queues or captures work, if the stream is the current context's.
+Status put(Stream* stream, Work work);
+
+Status run_grid(Card& card, const std::string& name, const KernelInfo& kernel, Index grid, unsigned shared_bytes, const void* arguments);
+
+// What the compiler puts before a shared library to make a "cubin".
+struct Image {
+  char magic[8] = "standin";
+  uint64_t capability, bytes;
+};
+
+}
