@@ -7,7 +7,7 @@ use baton_wire::{Scored, Token};
 use metrics::{counter, histogram};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-use crate::scheduler::{Event, Finish};
+use crate::scheduler::{Event, Failure, Finish};
 use crate::text::{Decoder, Stops};
 use crate::{Model, Prompt, Refusal, Request};
 
@@ -44,7 +44,7 @@ pub struct Usage {
 pub struct Answer {
     model: Arc<Model>,
     /// Gone once the answer has ended.
-    events: Option<mpsc::Receiver<Result<Event, String>>>,
+    events: Option<mpsc::Receiver<Result<Event, Refusal>>>,
     prompt: Arc<[Token]>,
     echo: bool,
     /// The prompt as the client wrote it, which decoding its tokens need not give back.
@@ -64,7 +64,7 @@ impl Answer {
         request: &Request,
         prompt: &Prompt,
         tokens: Arc<[Token]>,
-        events: mpsc::Receiver<Result<Event, String>>,
+        events: mpsc::Receiver<Result<Event, Refusal>>,
         place: Option<OwnedSemaphorePermit>,
         arrival: Instant,
     ) -> Self {
@@ -94,7 +94,13 @@ impl Answer {
     pub async fn next(&mut self) -> Option<Result<Piece, Refusal>> {
         let mut piece = Piece::default();
         while piece.text.is_empty() && piece.scores.is_empty() && piece.finish.is_none() {
-            match self.events.as_mut()?.recv().await.unwrap_or_else(|| Err("the server is shutting down".into())) {
+            match self
+                .events
+                .as_mut()?
+                .recv()
+                .await
+                .unwrap_or_else(|| Err(Refusal::Unavailable("the server is shutting down".into())))
+            {
                 Ok(Event::Started { cached_tokens, prompt_scores }) => {
                     self.start(cached_tokens, prompt_scores, &mut piece)
                 }
@@ -107,10 +113,11 @@ impl Answer {
                     piece.text += &self.stops.finish();
                     piece.finish = Some(if stopped { Finish::Stop } else { finish });
                 }
-                Ok(Event::NotFinite) => {
-                    return self.fail(Refusal::Internal("the model's logits were not finite".into()));
+                Ok(Event::Failed(failure @ Failure::NoRoom)) => {
+                    return self.fail(Refusal::Unavailable(failure.to_string()));
                 }
-                Err(reason) => return self.fail(Refusal::Unavailable(reason)),
+                Ok(Event::Failed(failure)) => return self.fail(Refusal::Internal(failure.to_string())),
+                Err(refusal) => return self.fail(refusal),
             }
         }
         if let Some(finish) = piece.finish {

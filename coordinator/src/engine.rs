@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use baton_wire::{Sampling, Token};
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use crate::answer::Answer;
-use crate::pipeline::{Model, Reply, Status, Supervisor};
+use crate::pipeline::{Command, Model, Reply, StageStatus, Status, Supervisor};
 use crate::scheduler::Job;
 use crate::{Cluster, Prompt, Refusal, Request};
 
@@ -24,19 +24,19 @@ const TOKENIZERS: usize = 2;
 pub struct Engine {
     model: Arc<Model>,
     status: watch::Receiver<Status>,
-    submissions: mpsc::Sender<Vec<(Job, Reply)>>,
+    commands: mpsc::Sender<Command>,
     places: Arc<Semaphore>,
     tokenizers: Arc<Semaphore>,
 }
 
 impl Engine {
-    /// Nothing happens until the supervisor is run. `cluster` must have as many stages as `model` was opened for.
+    /// Nothing happens until the supervisor is run.
     pub fn new(model: Model, cluster: Cluster) -> (Self, Supervisor) {
         let (places, model) = (model.options.max_sequences + MAX_WAITING, Arc::new(model));
-        let (submissions, queue) = mpsc::channel(places);
+        let (commands, queue) = mpsc::channel(places);
         let supervisor = Supervisor::new(model.clone(), cluster, queue);
         let (places, tokenizers) = (Arc::new(Semaphore::new(places)), Arc::new(Semaphore::new(TOKENIZERS)));
-        (Self { model, status: supervisor.status(), submissions, places, tokenizers }, supervisor)
+        (Self { model, status: supervisor.status(), commands, places, tokenizers }, supervisor)
     }
 
     pub fn status(&self) -> Status {
@@ -50,15 +50,38 @@ impl Engine {
 
     /// Waits until the pipeline is ready, or until it isn't.
     pub async fn readiness(&self, ready: bool) {
-        if self.status.clone().wait_for(|status| status.not_ready.is_none() == ready).await.is_err() {
+        self.until(|status| status.not_ready.is_none() == ready).await;
+    }
+
+    pub async fn until(&self, holds: impl FnMut(&Status) -> bool) {
+        if self.status.clone().wait_for(holds).await.is_err() {
             std::future::pending().await
         }
+    }
+
+    /// Begins to change to the best plan over all the stages there are, and returns it.
+    pub async fn replan(&self, keep_answers: bool) -> Result<Vec<StageStatus>, Refusal> {
+        let (answer, answered) = oneshot::channel();
+        self.commands.try_send(Command::Replan { keep_answers, answer }).map_err(|_| Refusal::Overloaded)?;
+        answered.await.unwrap_or(Err("the server is shutting down".into())).map_err(Refusal::Unavailable)
+    }
+
+    /// Turns new requests away, and returns once the others have ended.
+    pub async fn drain(&self) {
+        _ = self.commands.send(Command::Drain).await;
+        self.until(|status| status.is_refusing).await;
+        _ = self.places.acquire_many((self.model.options.max_sequences + MAX_WAITING) as u32).await;
     }
 
     /// One answer for each choice, prompt by prompt. Dropping an answer ends its work on every stage.
     pub async fn submit(&self, mut request: Request) -> Result<Vec<Answer>, Refusal> {
         let arrival = Instant::now();
         request.check()?;
+        if let Status { is_refusing: true, not_ready, .. } = &*self.status.borrow() {
+            return Err(Refusal::Unavailable(not_ready.clone().unwrap_or_default()));
+        }
+        let timeout = request.timeout.into_iter().chain(self.model.options.request_timeout).min();
+        let deadline = timeout.and_then(|timeout| arrival.checked_add(timeout));
         let choices = (request.prompts.len() * request.n) as u32;
         let mut places = self.places.clone().try_acquire_many_owned(choices).map_err(|_| Refusal::Overloaded)?;
         let context = self.status.borrow().max_model_len;
@@ -111,16 +134,11 @@ impl Engine {
                         stop_tokens: stop_tokens.clone(),
                         score_prompt,
                     },
-                    reply,
+                    Reply { events: reply, deadline },
                 ));
             }
         }
-        // The status stays locked until the jobs are queued, so they can't slip in behind a failure and wait there.
-        let status = self.status.borrow();
-        if let Some(reason) = &status.not_ready {
-            return Err(Refusal::Unavailable(reason.clone()));
-        }
-        self.submissions.try_send(jobs).map_err(|_| Refusal::Overloaded)?;
+        self.commands.try_send(Command::Submit(jobs)).map_err(|_| Refusal::Overloaded)?;
         Ok(answers)
     }
 }

@@ -16,9 +16,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use answer::{Answer, Piece, TokenScore, Usage};
+use baton_topology::membership::Roster;
 use baton_wire::{ClusterKey, Quantization};
 pub use engine::Engine;
-pub use pipeline::{Model, StageStatus, Status, Supervisor};
+pub use pipeline::{Model, StageStatus, State, Status, Supervisor};
 pub use request::{Prompt, Refusal, Request};
 
 /// How to run a model.
@@ -35,15 +36,32 @@ pub struct Options {
     pub max_step_tokens: usize,
     /// By default, what the stages' memory allows, up to the larger of 65,536 and the context length.
     pub kv_cache_tokens: Option<usize>,
+    /// How many layers each stage is to have, instead of the planner's cut.
+    pub split: Option<Vec<usize>>,
+    /// A request that has not ended after this long fails, unless it asks for less.
+    pub request_timeout: Option<Duration>,
+}
+
+/// Where a pipeline's stages come from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    /// Processes that are started again when they end, and so are waited for.
+    Local,
+    /// All are used, in order. After a loss, those that remain are.
+    Listed,
+    /// The planner chooses among them.
+    Discovered { min_stages: usize },
 }
 
 /// Where to run it.
 pub struct Cluster {
-    /// `HOST:PORT` of each stage, in order.
-    pub stages: Vec<String>,
+    pub roster: tokio::sync::watch::Receiver<Roster>,
+    pub source: Source,
     pub key: ClusterKey,
     /// A stage that is silent for this long is lost.
     pub stage_timeout: Duration,
+    /// How long requests wait while no plan fits.
+    pub recovery_timeout: Duration,
 }
 
 /// Why a model can't be served.
@@ -55,8 +73,4 @@ pub enum Error {
     Options(String),
     #[error("stage {address}: {reason}")]
     Stage { address: String, reason: String },
-    #[error("stage {address} was lost: {reason}")]
-    Lost { address: String, reason: String },
-    #[error(transparent)]
-    Verdict(#[from] scheduler::BadVerdict),
 }

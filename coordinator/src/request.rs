@@ -1,5 +1,7 @@
 //! The one request type that every client dialect is translated into, its limits, and the ways it can be refused.
 
+use std::time::Duration;
+
 use baton_wire::Token;
 use serde_json::{Map, Value};
 
@@ -37,6 +39,8 @@ pub struct Request {
     pub echo: bool,
     /// Report each token's log-probability, and this many of the likeliest alternatives.
     pub logprobs: Option<u32>,
+    /// It fails if it has not ended after this long.
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -49,6 +53,8 @@ pub enum Refusal {
     Overloaded,
     #[error("the pipeline is unavailable: {0}")]
     Unavailable(String),
+    #[error("the request did not end within its timeout")]
+    TimedOut,
     #[error("{0}")]
     Internal(String),
 }
@@ -74,6 +80,7 @@ impl Request {
             ignore_eos: false,
             echo: false,
             logprobs: None,
+            timeout: None,
         }
     }
 

@@ -155,7 +155,7 @@ pub struct Norm<B: Backend + ?Sized> {
     pub epsilon: f32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Heads {
     pub query: usize,
     /// Divides `query`.
@@ -177,7 +177,7 @@ pub struct Attention<B: Backend + ?Sized> {
     pub gated: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct DeltaShape {
     pub key_heads: usize,
     /// A multiple of `key_heads`.

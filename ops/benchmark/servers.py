@@ -70,12 +70,13 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = self.stack.enter_context(tempfile.TemporaryFile())
 
-    def spawn(self, *command: object) -> None:
+    def spawn(self, *command: object) -> subprocess.Popen[bytes]:
         environment = {**os.environ, "BATON_CLUSTER_KEY": self.key}
         process = subprocess.Popen([str(word) for word in command], stdout=self.log, stderr=self.log, env=environment)
         self.stack.callback(process.wait)
         self.stack.callback(process.kill)
         self.processes.append(process)
+        return process
 
     def behind_link(self, kind: socket.SocketKind, port: int, delay_ms: int) -> str:
         if delay_ms:
@@ -114,7 +115,9 @@ def start_baton(server: Server, programs: Programs, setup: Setup) -> None:
         flags += ["--mtp-head", MTP_HEAD]
     for host in range(setup.hosts):
         port = free_port(socket.SOCK_DGRAM)
-        server.spawn(programs.baton, "stage", "--listen", f"127.0.0.1:{port}", "--threads", setup.threads, "--device", "cpu")
+        server.spawn(
+            programs.baton, "stage", "--listen", f"127.0.0.1:{port}", "--threads", setup.threads, "--device", "cpu"
+        )
         # The coordinator shares the first host.
         flags += ["--stage", server.behind_link(socket.SOCK_DGRAM, port, setup.delay_ms if host else 0)]
     server.spawn(programs.baton, "serve", f"HuggingFaceTB/SmolLM2-{setup.model.size}-Instruct", *flags)

@@ -6,8 +6,10 @@ use std::str::FromStr;
 use anyhow::{Context, Result};
 use baton_kernels::cpu::{Cpu, Isa};
 use baton_kernels::cuda::{self, Card, Cuda};
+use baton_kernels::{Backend, check};
 use baton_stage::Device;
-use baton_wire::DeviceInfo;
+use baton_topology::cache_folder;
+use baton_wire::{DeviceInfo, Speed};
 
 use crate::host::{self, Memory};
 
@@ -93,10 +95,18 @@ fn usable_gpus() -> Vec<Choice> {
         .collect()
 }
 
-pub fn cpu(threads: usize, memory: Memory) -> Result<Device<Cpu>> {
+/// With `bytes` of weights, which must be more than the device's caches hold, and steps of 1 and of `rows` rows.
+fn speed<B: Backend>(backend: &mut B, bytes: u64, rows: usize) -> Result<Speed> {
+    let [bytes_per_second, flops @ ..] = check::rates(backend, bytes as usize, rows)?;
+    Ok(Speed { bytes_per_second, flops })
+}
+
+pub fn cpu(threads: usize, memory: Memory, measure: bool) -> Result<Device<Cpu>> {
     let isa = isa()?;
     let name = format!("cpu ({}, {threads} thread{})", isa.name(), if threads == 1 { "" } else { "s" });
-    let info = DeviceInfo { name, shards: 1, memory_bytes: memory.of(host::available_memory()), is_gpu: false };
+    let memory_bytes = memory.of(host::available_memory());
+    let speed = measure.then(|| speed(&mut Cpu::new(threads, isa), 64 << 20, 32)).transpose()?;
+    let info = DeviceInfo { name, kind: "cpu".into(), shards: 1, memory_bytes, is_gpu: false, speed };
     Ok(Device { info, open: Box::new(move || Ok(vec![Cpu::new(threads, isa)])) })
 }
 
@@ -109,19 +119,22 @@ pub fn isa() -> Result<Isa> {
 }
 
 /// It opens the cards once, so that a fault shows now, and to see what they have free when open.
-pub fn gpus(cards: Vec<Card>, memory: Memory) -> Result<Device<Cuda>> {
-    let free = Cuda::open(&cards)?.iter().map(Cuda::free_bytes).collect::<Result<Vec<_>, _>>()?;
+pub fn gpus(cards: Vec<Card>, memory: Memory, measure: bool) -> Result<Device<Cuda>> {
+    let mut opened = Cuda::open(&cards, &cache_folder())?;
+    let free = opened.iter().map(Cuda::free_bytes).collect::<Result<Vec<_>, _>>()?;
     let free = free.into_iter().min().unwrap_or(0);
     let memory_bytes = memory.of(free).min(free).saturating_sub(GPU_WORKING_BYTES);
     let (choice, Card { name, capability, .. }) =
         (Choice::Cuda(cards.iter().map(|card| card.index).collect()), &cards[0]);
     let info = DeviceInfo {
         name: format!("{choice} ({name}, sm_{capability})"),
+        kind: format!("{:?}, NVRTC {}", cards.iter().map(|card| card.capability).collect::<Vec<_>>(), cuda::nvrtc()?),
+        speed: measure.then(|| speed(&mut opened[0], (free / 4).min(1 << 30), 256)).transpose()?,
         shards: cards.len() as u32,
         memory_bytes,
         is_gpu: true,
     };
-    Ok(Device { info, open: Box::new(move || Cuda::open(&cards)) })
+    Ok(Device { info, open: Box::new(move || Cuda::open(&cards, &cache_folder())) })
 }
 
 #[cfg(test)]

@@ -4,9 +4,10 @@ use anyhow::{Result, ensure};
 use baton_kernels::check::{self, Shape};
 use baton_kernels::cuda::{self, Card, Cuda};
 use baton_kernels::{Backend, Error, Limits};
+use baton_topology::cache_folder;
 
 use crate::device::{self, Choice};
-use crate::host;
+use crate::host::{self, gibibytes};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,10 +24,6 @@ pub struct Args {
 
 fn show(name: &str, found: Result<impl std::fmt::Display, Error>) {
     println!("{name:<10}{}", found.map_or_else(|error| error.to_string(), |found| found.to_string()));
-}
-
-fn gibibytes(bytes: u64) -> String {
-    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
 }
 
 pub fn main(args: Args) -> Result<()> {
@@ -51,7 +48,7 @@ pub fn main(args: Args) -> Result<()> {
 
     let mut failures = 0;
     for card in &cards {
-        let mut gpu = Cuda::open(std::slice::from_ref(card))?.remove(0);
+        let mut gpu = Cuda::open(std::slice::from_ref(card), &cache_folder())?.remove(0);
         failures += compare(&mut gpu)?;
         if !args.no_timings {
             time(&mut gpu, if args.tiny { Shape::TINY } else { Shape::SEVEN_B })?;
@@ -128,7 +125,7 @@ fn exchange(cards: &[Card]) -> Result<bool> {
         }
     };
     std::thread::scope(|scope| {
-        let threads: Vec<_> = Cuda::open(cards)?
+        let threads: Vec<_> = Cuda::open(cards, &cache_folder())?
             .into_iter()
             .enumerate()
             .map(|(rank, gpu)| scope.spawn(move || member(rank, gpu)))

@@ -1,4 +1,6 @@
-//! What this machine offers: cores, memory and the cluster key in its environment.
+//! What this machine offers, and how flags give amounts of it: cores, memory, addresses, times and the cluster key.
+
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use baton_wire::ClusterKey;
@@ -61,6 +63,21 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
         }
         _ => Err("expected a size such as 24GiB or 500MB".into()),
     }
+}
+
+pub fn gibibytes(bytes: u64) -> String {
+    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+pub fn parse_address(text: &str) -> Result<String, &'static str> {
+    let port =
+        text.rsplit_once(':').filter(|(host, _)| !host.is_empty()).and_then(|(_, port)| port.parse::<u16>().ok());
+    if port > Some(0) { Ok(text.into()) } else { Err("expected HOST:PORT") }
+}
+
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds from 0 to a million")
 }
 
 /// Reads a whole number from 1 to `MOST`.

@@ -4,13 +4,17 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use baton_coordinator::{Engine, State, Status};
+use baton_topology::membership::{Member, Roster};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStdin, Command};
+use tokio::sync::watch;
 
 use crate::device::Choice;
 use crate::host::KEY_VARIABLE;
 
-const RESTART_DELAY: Duration = Duration::from_millis(500);
+const MOST_FALSE_STARTS: usize = 3;
+const RESTART_DELAY: Duration = Duration::from_millis(100);
 
 pub struct Recipe {
     pub secret: String,
@@ -18,10 +22,13 @@ pub struct Recipe {
     pub device: Choice,
     /// Its share of the memory that is free on that device.
     pub memory_percent: f64,
+    /// Whether other stages have other kinds of device, so that speeds matter.
+    pub measure: bool,
 }
 
 pub struct LocalStage {
-    pub address: String,
+    address: String,
+    pid: Option<u32>,
     recipe: Recipe,
     child: Child,
     /// The stage exits when this closes.
@@ -40,6 +47,7 @@ impl LocalStage {
             .args(["stage", "--supervised", "--listen", address])
             .args(["--threads", &recipe.threads.to_string(), "--memory", &format!("{}%", recipe.memory_percent)])
             .args(["--device", &recipe.device.to_string()])
+            .args((!recipe.measure).then_some("--unmeasured"))
             .env(KEY_VARIABLE, &recipe.secret)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -50,21 +58,38 @@ impl LocalStage {
             .context("cannot start a stage process")?;
         let mut lines = BufReader::new(child.stdout.take().context("a stage process has no output")?).lines();
         let address = lines.next_line().await?.context("a stage process ended as it started")?;
-        Ok(Self { address, recipe, _lifeline: child.stdin.take(), child })
+        Ok(Self { address, pid: child.id(), recipe, _lifeline: child.stdin.take(), child })
     }
 
-    /// Starts the process again whenever it ends, unless `has_served` says that the pipeline never got going.
-    pub async fn keep_running(mut self, has_served: impl Fn() -> bool) -> Result<()> {
+    pub fn member(&self) -> Member {
+        Member { address: self.address.clone(), instance: self.pid.map_or(0, u64::from) }
+    }
+
+    /// Starts the process again whenever it ends or is given up for lost, unless it keeps doing so before any has served.
+    pub async fn keep_running(mut self, roster: watch::Sender<Roster>, engine: Engine) -> Result<()> {
+        let mut starts = 1;
         loop {
-            let status = self.child.wait().await?;
-            let ended = format!("the stage process at {} ended ({status})", self.address);
+            let (pid, was) = (self.pid, self.member());
+            let is_lost = |status: &Status| {
+                let mut stages = status.stages.iter().chain(&status.spares);
+                stages.any(|stage| stage.pid == pid && matches!(stage.state, State::Absent | State::Hung))
+            };
+            tokio::select! {
+                _ = self.child.wait() => {}
+                () = engine.until(is_lost) => drop(self.child.start_kill()),
+            }
+            let ended = format!("the stage process at {} ended ({})", self.address, self.child.wait().await?);
+            let advice = "if it ran out of memory, try --quantization q8_0";
             anyhow::ensure!(
-                has_served(),
-                "{ended} before it was ready; if it ran out of memory, try --quantization q8_0"
+                engine.status().has_served || starts < MOST_FALSE_STARTS,
+                "{ended} before it was ready; {advice}"
             );
             tracing::warn!("{ended}; starting it again");
             tokio::time::sleep(RESTART_DELAY).await;
-            self = Self::start_at(&self.address, self.recipe).await?;
+            (self, starts) = (Self::start_at(&self.address, self.recipe).await?, starts + 1);
+            roster.send_modify(|roster| {
+                roster.members.iter_mut().filter(|member| **member == was).for_each(|member| *member = self.member())
+            });
         }
     }
 }

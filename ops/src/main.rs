@@ -3,12 +3,16 @@
 mod bench;
 mod device;
 mod doctor;
+mod etcd;
 mod host;
 mod local;
 mod pipeline;
+mod plan;
+mod replan;
 mod run;
 mod serve;
 mod stage;
+mod supervise;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -26,6 +30,10 @@ enum Command {
     Serve(serve::Args),
     /// Run one stage, which learns its model and layers from a coordinator
     Stage(stage::Args),
+    /// Show how a model would be split over some hosts, without downloading it
+    Plan(plan::Args),
+    /// Have a running coordinator plan again, with its spares
+    Replan(replan::Args),
     /// Measure any OpenAI-compatible server
     Bench(bench::Args),
     /// Check that this machine's GPUs are found, right and fast
@@ -49,6 +57,8 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Serve(args) => serve::main(args),
         Command::Stage(args) => stage::main(args),
+        Command::Plan(args) => plan::main(args),
+        Command::Replan(args) => replan::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Doctor(args) => doctor::main(args),
     };

@@ -1,39 +1,45 @@
-//! What `run` and `serve` share: the engine's flags, and bringing a pipeline up and down around a piece of work.
+//! What `run` and `serve` share: the engine's flags, and the pipeline that they describe.
 
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use baton_coordinator::scheduler::Speculate;
-use baton_coordinator::{Cluster, Engine, Model, Options};
+use baton_coordinator::{Cluster, Engine, Model, Options, Source};
+use baton_topology::membership::Roster;
 use baton_wire::{ClusterKey, Quantization};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::JoinSet;
+use tokio::sync::watch;
 
 use crate::device::Choice;
-use crate::host::{self, parse_count};
-use crate::local::{LocalStage, Recipe};
+use crate::etcd::EtcdArgs;
+use crate::host::{self, parse_address, parse_count, parse_seconds};
+use crate::local::Recipe;
+use crate::supervise::{Ended, Members, supervise};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine options")]
 pub struct EngineArgs {
     /// Start this many stage processes on this machine [default: one for each GPU or --device; on the CPU, 2 for run]
-    #[arg(long, value_name = "N", value_parser = parse_count::<4096>)]
+    #[arg(long, value_name = "N", conflicts_with = "etcd", value_parser = parse_count::<4096>)]
     stages: Option<usize>,
     /// auto, cpu, cuda:N, or cuda:N,M,... to shard a stage over several GPUs; repeat it for each local stage
     #[arg(long, default_value = "auto", env = "BATON_DEVICE")]
     device: Vec<Choice>,
     /// Use the running stage at this address; repeat it for each, in order. Needs BATON_CLUSTER_KEY
-    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["stages", "threads"], value_parser = parse_address)]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["stages", "threads", "etcd"], value_parser = parse_address)]
     stage: Vec<String>,
+    /// With --etcd, wait for this many stages at first, and use at least as many while they are there [default: 1]
+    #[arg(long, value_name = "N", requires = "etcd", value_parser = parse_count::<4096>)]
+    min_stages: Option<usize>,
+    /// How many layers each stage has, instead of the planner's cut
+    #[arg(long, value_name = "N,N,...", value_delimiter = ',', value_parser = parse_count::<4096>)]
+    split: Option<Vec<usize>>,
     /// Compute threads of each local stage [default: all cores for run, an equal share for serve]
-    #[arg(long, value_parser = parse_count::<1024>)]
+    #[arg(long, conflicts_with = "etcd", value_parser = parse_count::<1024>)]
     threads: Option<usize>,
     /// Quantise the weights as they load
-    #[arg(long, default_value = "none", value_parser = one_of(&[("none", Quantization::None), ("q8_0", Quantization::Q8_0)]))]
+    #[arg(long, default_value = "none", value_parser = quantizations())]
     quantization: Quantization,
     /// Where drafts come from. It changes the speed, never the answer
     #[arg(long, default_value = "auto", value_parser = one_of(&SPECULATE))]
@@ -62,6 +68,14 @@ pub struct EngineArgs {
     /// A stage that is silent for this long is lost
     #[arg(long, value_name = "SECONDS", default_value = "1.5", value_parser = parse_timeout)]
     stage_timeout: Duration,
+    /// How long requests wait when a stage is lost and the others can't do without it
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
+    recovery_timeout: Duration,
+    /// A request fails if it has not ended after this long [default: no limit]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_timeout)]
+    request_timeout: Option<Duration>,
+    #[command(flatten)]
+    etcd_args: EtcdArgs,
 }
 
 const SPECULATE: [(&str, Speculate); 4] =
@@ -72,10 +86,8 @@ fn one_of<T: Copy + Send + Sync>(choices: &'static [(&'static str, T)]) -> impl 
     PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(value)
 }
 
-fn parse_address(text: &str) -> Result<String, &'static str> {
-    let port =
-        text.rsplit_once(':').filter(|(host, _)| !host.is_empty()).and_then(|(_, port)| port.parse::<u16>().ok());
-    if port > Some(0) { Ok(text.into()) } else { Err("expected HOST:PORT") }
+pub fn quantizations() -> impl TypedValueParser<Value = Quantization> {
+    one_of(&[("none", Quantization::None), ("q8_0", Quantization::Q8_0)])
 }
 
 fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
@@ -91,18 +103,27 @@ pub enum Load {
     ManyStreams,
 }
 
-pub enum Ended {
-    Finished,
-    BySignal(i32),
-}
-
 impl EngineArgs {
     /// Runs `work` against a pipeline for `model`, until it ends, the pipeline can't be formed, or a signal says to stop.
-    pub fn run(self, model: &str, load: Load, work: impl AsyncFnOnce(Engine) -> Result<()>) -> Result<Ended> {
-        let local = self.stage.is_empty();
-        ensure!(local || self.device.len() == 1, "--device is for local stages; give it to each `baton stage` instead");
-        let devices = if local { self.local_devices(load)? } else { Vec::new() };
-        let count = devices.len() + self.stage.len();
+    /// After SIGTERM, requests have `drain_limit` to finish.
+    pub fn run(
+        self,
+        model: &str,
+        load: Load,
+        drain_limit: Duration,
+        work: impl AsyncFnOnce(Engine) -> Result<()>,
+    ) -> Result<Ended> {
+        let etcd = self.etcd_args.open()?;
+        let min_stages = self.min_stages.or(self.split.as_ref().map(Vec::len)).unwrap_or(1);
+        let (source, devices) = match (&etcd, self.stage.is_empty()) {
+            (Some(_), _) => (Source::Discovered { min_stages }, Vec::new()),
+            (None, false) => (Source::Listed, Vec::new()),
+            (None, true) => (Source::Local, self.local_devices(load)?),
+        };
+        ensure!(
+            source == Source::Local || self.device.len() == 1,
+            "--device is for local stages; give it to each `baton stage` instead"
+        );
         for (index, address) in self.stage.iter().enumerate() {
             ensure!(
                 !self.stage[..index].contains(address),
@@ -110,40 +131,49 @@ impl EngineArgs {
             );
         }
         let secret = format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>());
-        let key = if local { ClusterKey::new(&secret)? } else { host::cluster_key()? };
-        let model = Model::open(model, count, self.options())?;
-        let mut recipes = Vec::new();
-        if local {
-            model.fetch_weights()?;
-            let sharers = devices.iter().filter(|device| **device == Choice::Cpu).count().max(1);
-            let threads =
-                self.threads.unwrap_or((host::cores() / if load == Load::OneStream { 1 } else { sharers }).max(1));
-            let needs: Vec<_> = devices.into_iter().zip(model.memory_needs()).collect();
-            recipes.extend(needs.iter().map(|(device, need)| {
-                let total: f64 = needs.iter().filter(|(other, _)| other.overlaps(device)).map(|(_, need)| need).sum();
-                Recipe {
-                    secret: secret.clone(),
-                    threads,
-                    device: device.clone(),
-                    memory_percent: 100.0 * (need / total),
-                }
-            }));
-        }
+        let key = if source == Source::Local { ClusterKey::new(&secret)? } else { host::cluster_key()? };
+        let count = if etcd.is_some() { min_stages } else { devices.len() + self.stage.len() };
+        let model = Model::open(model, source, count, self.options())?;
+        let local = self.recipes(&model, devices, load, &secret)?;
 
+        let unconnected = Roster { members: Vec::new(), term: Err("connecting to etcd".into()) };
+        let roster = watch::Sender::new(if etcd.is_some() { unconnected } else { Roster::fixed(self.stage) });
+        let (stage_timeout, recovery_timeout) = (self.stage_timeout, self.recovery_timeout);
+        let cluster = Cluster { roster: roster.subscribe(), source, key, stage_timeout, recovery_timeout };
         // The worker drives the pipeline, while `work` has this thread and may block it.
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let cluster = Cluster { stages: self.stage, key, stage_timeout: self.stage_timeout };
-        let outcome = runtime.block_on(supervise(model, cluster, recipes, work));
+        let outcome = runtime.block_on(supervise(model, cluster, Members { roster, local, etcd }, drain_limit, work));
         // A read of the terminal can't be interrupted, and isn't worth waiting for.
         runtime.shutdown_background();
         outcome
+    }
+
+    /// Stages on one device share its memory by their needs.
+    fn recipes(&self, model: &Model, devices: Vec<Choice>, load: Load, secret: &str) -> Result<Vec<Recipe>> {
+        let sharers = devices.iter().filter(|device| **device == Choice::Cpu).count().max(1);
+        let threads =
+            self.threads.unwrap_or((host::cores() / if load == Load::OneStream { 1 } else { sharers }).max(1));
+        let names = |device: &Choice| Ok(device.cards()?.into_iter().map(|card| card.name).collect());
+        let measure = devices.iter().map(names).collect::<Result<std::collections::HashSet<Vec<_>>>>()?.len() > 1;
+        let needs: Vec<_> = model.memory_needs(devices.len())?.into_iter().zip(devices).collect();
+        let recipe = |(need, device): &(f64, Choice)| {
+            let total: f64 = needs.iter().filter(|(_, other)| other.overlaps(device)).map(|(need, _)| need).sum();
+            Recipe {
+                secret: secret.into(),
+                threads,
+                device: device.clone(),
+                memory_percent: 100.0 * (need / total),
+                measure,
+            }
+        };
+        Ok(needs.iter().map(recipe).collect())
     }
 
     /// Each local stage's device. With more stages than devices, the list repeats.
     fn local_devices(&self, load: Load) -> Result<Vec<Choice>> {
         let devices = self.device.iter().cloned().map(Choice::resolve).collect::<Result<Vec<_>>>()?.concat();
         let usual = if devices == [Choice::Cpu] && load == Load::OneStream { 2 } else { devices.len() };
-        let count = self.stages.unwrap_or(usual);
+        let count = self.stages.or(self.split.as_ref().map(Vec::len)).unwrap_or(usual);
         ensure!(count >= self.device.len(), "there are more --device flags than --stages");
         Ok(devices.into_iter().cycle().take(count).collect())
     }
@@ -159,41 +189,10 @@ impl EngineArgs {
             max_sequences: self.max_num_seqs,
             max_step_tokens: self.max_num_batched_tokens,
             kv_cache_tokens: self.kv_cache_tokens,
+            split: self.split.clone(),
+            request_timeout: self.request_timeout,
         }
     }
-}
-
-async fn supervise(
-    model: Model,
-    mut cluster: Cluster,
-    recipes: Vec<Recipe>,
-    work: impl AsyncFnOnce(Engine) -> Result<()>,
-) -> Result<Ended> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let (mut tasks, has_served) = (JoinSet::new(), Arc::new(AtomicBool::new(false)));
-    for recipe in recipes {
-        let (stage, has_served) = (LocalStage::start(recipe).await?, has_served.clone());
-        cluster.stages.push(stage.address.clone());
-        tasks.spawn(stage.keep_running(move || has_served.load(Ordering::Relaxed)));
-    }
-    let (engine, supervisor) = Engine::new(model, cluster);
-    tasks.spawn(async { Err(supervisor.run().await.into()) });
-    let watcher = engine.clone();
-    tokio::spawn(async move {
-        watcher.readiness(true).await;
-        has_served.store(true, Ordering::Relaxed);
-    });
-
-    let outcome = tokio::select! {
-        outcome = work(engine) => outcome.map(|()| Ended::Finished),
-        Some(ended) = tasks.join_next() => ended?.map(|()| Ended::Finished),
-        _ = interrupt.recv() => Ok(Ended::BySignal(SignalKind::interrupt().as_raw_value())),
-        _ = terminate.recv() => Ok(Ended::BySignal(SignalKind::terminate().as_raw_value())),
-    };
-    tasks.shutdown().await;
-    // Lets the links say goodbye, so that remote stages are free for another coordinator at once.
-    tokio::time::sleep(Duration::from_millis(20)).await;
-    outcome
 }
 
 /// Such as `layers 0-18 | 19-29`.

@@ -1,14 +1,15 @@
 //! `baton run`.
 
 use std::io::{ErrorKind, IsTerminal, Write};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use baton_coordinator::{Engine, Prompt, Request};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
-use crate::pipeline::{Ended, EngineArgs, Load, describe_split};
+use crate::pipeline::{EngineArgs, Load, describe_split};
+use crate::supervise::Ended;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,7 +38,7 @@ struct Sampling {
 
 pub fn main(args: Args) -> Result<()> {
     let Args { model, prompt, sampling, engine } = args;
-    let outcome = engine.run(&model, Load::OneStream, async |engine| {
+    let outcome = engine.run(&model, Load::OneStream, Duration::ZERO, async |engine| {
         engine.readiness(true).await;
         let prompt = match prompt {
             Some(prompt) => prompt,

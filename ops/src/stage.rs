@@ -1,14 +1,23 @@
 //! `baton stage`.
 
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use baton_kernels::Backend;
-use baton_stage::Device;
-use baton_wire::{ClusterKey, Listener};
+use baton_stage::{Device, Stage};
+use baton_topology::Store;
+use baton_topology::membership::Etcd;
+use baton_wire::{ClusterKey, Listener, Speed};
 
 use crate::device::{self, Choice};
+use crate::etcd::EtcdArgs;
 use crate::host::{self, Memory};
+use crate::supervise::Signals;
+
+/// Enough for a stage's layers in BF16 when it holds them in Q8_0, and as much again for another plan's.
+const CACHE_PER_MEMORY: u64 = 4;
+const LEAST_CACHE_BYTES: u64 = 32 << 30;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,29 +33,69 @@ pub struct Args {
     /// Memory that the stage may use on each of its devices, such as 24GiB, or 50% of what is free
     #[arg(long, value_name = "SIZE", default_value = "100%", value_parser = Memory::parse)]
     memory: Memory,
+    /// The most fetched weights to keep on disk [default: four times its memory, and at least 32GiB]
+    #[arg(long, value_name = "SIZE", value_parser = host::parse_bytes)]
+    cache_size: Option<u64>,
+    /// After SIGTERM, how long to wait for the coordinator to do without this stage
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = host::parse_seconds)]
+    drain_timeout: Duration,
+    /// The address to register in etcd [default: --listen, or this host's on the way to etcd]
+    #[arg(long, value_name = "HOST:PORT", requires = "etcd", value_parser = host::parse_address)]
+    advertise: Option<String>,
     /// Print the address on standard output, and exit when standard input ends
     #[arg(long, hide = true)]
     pub supervised: bool,
+    /// Don't time the device, since all the stages are alike
+    #[arg(long, hide = true)]
+    unmeasured: bool,
+    #[command(flatten)]
+    etcd_args: EtcdArgs,
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let key = host::cluster_key()?;
+    let (key, etcd) = (host::cluster_key()?, args.etcd_args.open()?);
     let address = args.listen.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     let address =
         address.with_context(|| format!("cannot listen on {:?}; give an address such as 0.0.0.0:7000", args.listen))?;
     let cards = args.device.clone().resolve()?[0].cards()?;
     if cards.is_empty() {
-        serve(&args, address, key, device::cpu(args.threads.unwrap_or_else(host::cores), args.memory)?)
+        serve(
+            &args,
+            address,
+            key,
+            etcd,
+            device::cpu(args.threads.unwrap_or_else(host::cores), args.memory, !args.unmeasured)?,
+        )
     } else {
-        serve(&args, address, key, device::gpus(cards, args.memory)?)
+        serve(&args, address, key, etcd, device::gpus(cards, args.memory, !args.unmeasured)?)
     }
 }
 
-fn serve<B: Backend>(args: &Args, address: SocketAddr, key: ClusterKey, device: Device<B>) -> Result<()> {
+fn serve<B: Backend>(
+    args: &Args,
+    address: SocketAddr,
+    key: ClusterKey,
+    etcd: Option<Etcd>,
+    device: Device<B>,
+) -> Result<()> {
+    let info = device.info.clone();
+    let usual_cache =
+        info.memory_bytes.saturating_mul(CACHE_PER_MEMORY * u64::from(info.shards)).max(LEAST_CACHE_BYTES);
+    let store = Store::new(&baton_topology::cache_folder(), args.cache_size.unwrap_or(usual_cache));
     // One thread does all the networking, so a step changes threads only to be computed.
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let listener = Listener::bind(address, &key)?;
-        tracing::info!("stage listening on {} with {}", listener.address(), device.info.name);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let (listener, signals) = (Listener::bind(address, &key)?, Signals::new()?);
+        let speed = info.speed.map(|Speed { bytes_per_second, flops: [plain, quantised] }| {
+            format!(", {:.1}GB/s, {:.0}GFLOPS ({:.0} in Q8_0)", bytes_per_second / 1e9, plain / 1e9, quantised / 1e9)
+        });
+        let memory = host::gibibytes(info.memory_bytes);
+        tracing::info!(
+            "stage listening on {} with {}, {memory}{}",
+            listener.address(),
+            info.name,
+            speed.unwrap_or_default()
+        );
         if args.supervised {
             println!("{}", listener.address());
             // The pipe closes however the coordinator ends, even by SIGKILL.
@@ -55,7 +104,24 @@ fn serve<B: Backend>(args: &Args, address: SocketAddr, key: ClusterKey, device: 
                 std::process::exit(0);
             });
         }
-        baton_stage::serve(listener, key, device).await;
+        let stage = Stage::new(key, device, store);
+        let run = async {
+            tokio::select! {
+                () = stage.serve(&listener) => {}
+                // A local stage is simply started again.
+                _ = signals.stop(if args.supervised { Duration::ZERO } else { args.drain_timeout }, stage.drain()) => {}
+            }
+        };
+        match (etcd, &args.advertise) {
+            (None, _) => run.await,
+            (Some(etcd), Some(address)) => etcd.register(address, &info, run).await,
+            (Some(etcd), None) => {
+                etcd.register(&args.etcd_args.own_address(listener.address())?.to_string(), &info, run).await
+            }
+        }
+        listener.close().await;
         Ok(())
-    })
+    });
+    runtime.shutdown_background();
+    outcome
 }

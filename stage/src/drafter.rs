@@ -51,8 +51,9 @@ struct Chain<'a> {
 
 impl<B: Backend> Drafter<B> {
     pub fn load(loader: &mut Loader<B>, vocab: Option<&[u32]>, lm_head: &str, capacity: usize) -> Result<Self, Error> {
-        let (hidden, mixer) = (loader.config.hidden, Mixer::attention(loader, "mtp.layers.0", None, 1)?);
+        let (hidden, mut mixer) = (loader.config.hidden, Mixer::attention(loader, "mtp.layers.0", None, 1)?);
         let kv_pages = loader.assignment.kv_pages as usize;
+        mixer.resize(loader.backend, kv_pages, 0)?;
         Ok(Self {
             embedding_norm: loader.norm("mtp.pre_fc_norm_embedding", hidden)?,
             hidden_norm: loader.norm("mtp.pre_fc_norm_hidden", hidden)?,
@@ -67,7 +68,7 @@ impl<B: Backend> Drafter<B> {
             kv_pages,
             previous: loader.backend.rows(capacity, hidden)?,
             joined: loader.backend.rows(capacity, 2 * hidden)?,
-            rows: Workspace::new(loader, capacity)?,
+            rows: Workspace::new(loader.backend, loader.config, &loader.share, capacity)?,
         })
     }
 

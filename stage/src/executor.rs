@@ -5,17 +5,18 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_kernels::{Backend, GraphCounts, Limits, MAX_TOP_TOKENS, SpanLayout, StateLayout};
-use baton_topology::{Checkpoint, ModelConfig, ModelFiles, MtpHead, Share, TensorFile};
+use baton_kernels::{Backend, Limits, MAX_TOP_TOKENS, SpanLayout, StateLayout};
+use baton_topology::{ModelConfig, MtpHead, Share, TensorFile, Weights};
 use baton_wire::{
     Assignment, MAX_FRAME_BYTES, Outcome, PAGE_TOKENS, Position, Span, SpanKind, StageTime, StateSlot, Step, Verdict,
 };
 
 use crate::drafter::{Drafter, Tables};
+use crate::shards::{Identity, Shard, table_names};
 use crate::terminal::Terminal;
 use crate::trunk::{Followers, Trunk};
 use crate::weights::Loader;
-use crate::{Error, Ledger, require};
+use crate::{Error, Ledger, Pulse, Shards, require};
 
 /// What a step becomes.
 #[derive(Debug)]
@@ -32,82 +33,81 @@ struct Started {
 }
 
 pub struct Executor<B: Backend> {
-    /// First, so that it drops first: the followers may be waiting for it.
-    backend: B,
-    followers: Followers,
+    /// First, so that it drops first: the followers may be waiting for its back end.
+    trunk: Trunk<B>,
+    followers: Followers<B>,
+    identity: Option<Identity>,
     config: ModelConfig,
     assignment: Assignment,
+    /// Those of the embedding and the LM head.
+    table_names: [String; 2],
     ledger: Ledger,
+    pulse: Pulse,
     started: VecDeque<Started>,
     last_finish: Instant,
-    trunk: Trunk<B>,
-    /// On the first stage, and wherever an MTP head is.
-    embedding: Option<B::Matrix>,
-    /// On the terminal stage, unless it is the same as `embedding`.
-    lm_head: Option<B::Matrix>,
     terminal: Option<Terminal<B>>,
     drafter: Option<Drafter<B>>,
 }
 
 impl<B: Backend> Executor<B> {
-    /// Loads the assigned layers and nothing else, divided among `shards`. `mtp_head` is for the terminal stage.
-    pub fn load(
-        mut shards: Vec<B>,
+    /// Gives `shards` that have loaded `assignment` their caches, and the terminal stage its heads.
+    pub fn new(
+        shards: Shards<B>,
         assignment: &Assignment,
+        weights: &Weights,
         mtp_head: Option<TensorFile>,
         ledger: Ledger,
+        pulse: Pulse,
     ) -> Result<Self, Error> {
-        let config = ModelConfig::parse(&assignment.config)?;
-        let range = assignment.layers.start as usize..assignment.layers.end as usize;
-        let (is_first, is_terminal) = (range.start == 0, range.end == config.layers());
-        require(!range.is_empty() && range.end <= config.layers(), "layers that the model doesn't have")?;
-        let (max_step_tokens, drafts) =
-            (assignment.max_step_tokens as usize, mtp_head.is_some() || assignment.native_mtp);
-        require(is_terminal || !drafts, "an MTP head for a stage that is not the last")?;
-        let mtp_head = mtp_head.map(|file| MtpHead::new(file, &assignment.model, &config)).transpose()?;
+        let (Shards { mut all, identity }, config) = (shards, ModelConfig::parse(&assignment.config)?);
+        let (is_terminal, table_names) = (assignment.layers.end as usize == config.layers(), table_names(&config));
+        let drafts = mtp_head.is_some() || assignment.native_mtp;
+        require(
+            !drafts || (is_terminal && all[0].tables.contains_key(&table_names[0])),
+            "an MTP head for a stage that can't use it",
+        )?;
+        let mtp_head = mtp_head.map(|file| MtpHead::new(file, &assignment.weights.model, &config)).transpose()?;
 
-        let share = Share::new(&config, 0, shards.len())?;
-        let files = ModelFiles::at(assignment.model.clone())?;
-        let mut checkpoint = Checkpoint::open(&files)?;
-        let (mut backend, limits) = (shards.remove(0), limits(&config, assignment, drafts));
-        let followers = Followers::start(shards, &config, assignment, limits);
+        let (share, limits) = (Share::new(&config, 0, all.len())?, limits(&config, assignment, drafts));
+        let mut trunk = Trunk::new(all.remove(0), &config, &share, assignment)?;
         let lookup = &mut |name: &str, shape: &[usize]| match &mtp_head {
-            Some(head) if name.starts_with("mtp.") => head.tensors.tensor(name, shape),
-            _ => checkpoint.tensor(name, shape),
+            Some(head) if name.starts_with("mtp.") => Ok(head.tensors.tensor(name, shape)?),
+            _ => Ok(weights.tensor(name, shape)?),
         };
-        let loader = &mut Loader { backend: &mut backend, config: &config, assignment, share, lookup };
-        let trunk = Trunk::load(loader)?;
-
-        loader.share = Share::new(&config, 0, 1)?;
-        let embedding_name = format!("{}.embed_tokens.weight", config.prefix);
-        let head_name = if config.tied { &embedding_name } else { "lm_head.weight" };
-        let embeds = is_first || drafts;
-        let lm_head = (is_terminal && !(config.tied && embeds)).then(|| loader.table(head_name, None)).transpose()?;
-        let embedding = embeds.then(|| loader.table(&embedding_name, None)).transpose()?;
-        let terminal = is_terminal.then(|| Terminal::load(loader, max_step_tokens)).transpose()?;
+        let (backend, share) = (&mut trunk.shard.backend, Share::new(&config, 0, 1)?);
+        let loader = &mut Loader { backend, config: &config, assignment, share, lookup };
+        let terminal = is_terminal.then(|| Terminal::load(loader, assignment.max_step_tokens as usize)).transpose()?;
         let vocab = mtp_head.as_ref().map(|head| &head.draft_vocab[..]);
-        let drafter = drafts.then(|| Drafter::load(loader, vocab, head_name, limits.rows)).transpose()?;
-        backend.reserve(limits)?;
-        followers.await_loaded()?;
+        let drafter = drafts.then(|| Drafter::load(loader, vocab, &table_names[1], limits.rows)).transpose()?;
+        trunk.shard.backend.reserve(limits)?;
+        let followers = Followers::start(all, &config, assignment, limits)?;
         let (assignment, started, last_finish) = (assignment.clone(), VecDeque::new(), Instant::now());
         Ok(Self {
-            backend,
+            trunk,
             followers,
+            identity,
             config,
             assignment,
+            table_names,
             ledger,
+            pulse,
             started,
             last_finish,
-            trunk,
-            embedding,
-            lm_head,
             terminal,
             drafter,
         })
     }
 
-    pub fn graph_counts(&self) -> GraphCounts {
-        self.backend.graph_counts()
+    /// The shards with their weights, unless a device has failed.
+    pub fn unload(mut self) -> Option<Shards<B>> {
+        while !self.is_idle() {
+            self.finish().ok()?;
+        }
+        let others = self.followers.stop()?;
+        Some(Shards {
+            all: [self.trunk.into_shard().ok()?].into_iter().chain(others).collect(),
+            identity: self.identity,
+        })
     }
 
     /// Whether to start a waiting step before finishing the last. Its copies then overlap the other's kernels.
@@ -129,29 +129,29 @@ impl<B: Backend> Executor<B> {
         let layouts: Arc<[_]> = live.iter().zip(folded).map(|(span, folded)| trunk_layout(span, folded)).collect();
         self.followers.forward(&layouts);
 
-        let Self { backend, trunk, .. } = self;
-        match &self.embedding {
-            Some(table) if self.assignment.layers.start == 0 => {
-                let tokens: Vec<_> = live.iter().flat_map(|span| &span.tokens).map(|token| token.0).collect();
-                backend.embed(table, &tokens, &mut trunk.rows.residual);
-            }
-            _ => {
-                drop_void_rows(&mut step.activations, &step.spans, &carried, self.config.hidden);
-                backend.upload(&step.activations, &mut trunk.rows.residual);
-            }
+        self.pulse.stepping(live.iter().map(|span| span.tokens.len()).sum());
+        let ([embedding, lm_head], Trunk { shard, rows, .. }) = (&self.table_names, &mut self.trunk);
+        if self.assignment.layers.start == 0 {
+            let tokens: Vec<_> = live.iter().flat_map(|span| &span.tokens).map(|token| token.0).collect();
+            shard.backend.embed(&shard.tables[embedding], &tokens, &mut rows.residual);
+        } else {
+            drop_void_rows(&mut step.activations, &step.spans, &carried, self.config.hidden);
+            shard.backend.upload(&step.activations, &mut rows.residual);
         }
-        trunk.forward(backend, &layouts)?;
+        self.trunk.forward(&layouts, || self.pulse.tick())?;
 
-        let (Some(terminal), Some(lm_head)) = (&mut self.terminal, self.lm_head.as_ref().or(self.embedding.as_ref()))
-        else {
-            backend.start_download(&trunk.rows.residual);
+        let (Shard { backend, tables, .. }, residual) = (&mut self.trunk.shard, &self.trunk.rows.residual);
+        let Some(terminal) = &mut self.terminal else {
+            backend.start_download(residual);
             self.started.push_back(Started { output: Output::Forward(step), arrival, start });
             return Ok(());
         };
-        let mut judged = terminal.judge(backend, lm_head, &trunk.rows.residual, &live, &self.ledger)?;
+        let mut judged = terminal.judge(backend, &tables[lm_head], residual, &live, &self.ledger)?;
+        self.pulse.tick();
         let drafting = Instant::now();
-        if let (Some(drafter), Some(embedding)) = (&mut self.drafter, &self.embedding) {
-            drafter.extend(backend, Tables { embedding, lm_head }, terminal.hidden(), &live, &mut judged)?;
+        if let Some(drafter) = &mut self.drafter {
+            let tables = Tables { embedding: &tables[embedding], lm_head: &tables[lm_head] };
+            drafter.extend(backend, tables, terminal.hidden(), &live, &mut judged)?;
         }
         let draft_micros = micros_since(drafting);
         let mut judged = judged.into_iter();
@@ -168,13 +168,15 @@ impl<B: Backend> Executor<B> {
     /// Waits for the oldest step that was started. Panics if it [`is_idle`](Self::is_idle).
     pub fn finish(&mut self) -> Result<Output, Error> {
         let Started { mut output, arrival, start } = self.started.pop_front().expect("no step was started");
+        self.pulse.tick();
         let times = match &mut output {
             Output::Forward(step) => {
-                step.activations = self.backend.finish_download()?;
+                step.activations = self.trunk.shard.backend.finish_download()?;
                 &mut step.times
             }
             Output::Verdict(verdict) => &mut verdict.times,
         };
+        self.pulse.step_done(self.trunk.shard.backend.graph_counts());
         let begun = start.max(std::mem::replace(&mut self.last_finish, Instant::now()));
         times.push(StageTime { compute_micros: micros_since(begun), held_micros: micros_since(arrival) });
         Ok(output)

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use baton_kernels::{Backend, Norm, Write};
-use baton_topology::{ModelConfig, RopeScaling};
+use baton_topology::{ModelConfig, RopeScaling, Share};
 
 use crate::Error;
 use crate::mixer::{Mixer, MixerRows};
@@ -22,22 +22,22 @@ pub struct Workspace<B: Backend> {
 }
 
 impl<B: Backend> Workspace<B> {
-    pub fn new(loader: &mut Loader<B>, capacity: usize) -> Result<Self, Error> {
-        let (backend, config) = (&mut *loader.backend, &loader.share.narrow(loader.config));
+    pub fn new(backend: &mut B, whole: &ModelConfig, share: &Share, capacity: usize) -> Result<Self, Error> {
+        let config = &share.narrow(whole);
         Ok(Self {
             residual: backend.rows(capacity, config.hidden)?,
             batch: backend.batch(rope_frequencies(config))?,
             normed: backend.rows(capacity, config.hidden)?,
             mixer: MixerRows::new(backend, config, capacity)?,
             gated: backend.rows(capacity, config.intermediate)?,
-            part: (loader.share.shards > 1).then(|| backend.rows(capacity, config.hidden)).transpose()?,
+            part: (share.shards > 1).then(|| backend.rows(capacity, config.hidden)).transpose()?,
         })
     }
 }
 
 pub struct Layer<B: Backend> {
     mixer_norm: Norm<B>,
-    mixer: Mixer<B>,
+    pub mixer: Mixer<B>,
     mlp_norm: Norm<B>,
     gate_up: B::Matrix,
     down: B::Matrix,

@@ -94,7 +94,7 @@ impl Ledger {
     pub fn counts(&self) -> StageCounts {
         let entries = self.entries();
         let checkpoints = entries.values().map(|entry| entry.checkpoints.len() as u32).sum();
-        StageCounts { sequences: entries.len() as u32, checkpoints, ..StageCounts::default() }
+        StageCounts { sequences: entries.len() as u32, checkpoints }
     }
 
     fn entries(&self) -> MutexGuard<'_, HashMap<SequenceId, Entry>> {
@@ -135,7 +135,7 @@ mod tests {
         ledger.sampled(ID, Position(18), Token(3));
         assert!(!runs(&ledger, SpanKind::Window, 0, 18, &[9, 4]).unwrap());
         assert!(!runs(&ledger, SpanKind::Window, 0, 19, &[3, 4]).unwrap());
-        assert_eq!(ledger.counts(), StageCounts { sequences: 1, ..StageCounts::default() });
+        assert_eq!(ledger.counts(), StageCounts { sequences: 1, checkpoints: 0 });
         assert!(runs(&ledger, SpanKind::Window, 0, 18, &[3, 4]).unwrap());
     }
 

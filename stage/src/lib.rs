@@ -1,22 +1,32 @@
 //! One stage of the pipeline: a run of layers, the books that it keeps, and the loop that feeds it steps.
 //!
-//! A step arrives in `session`, is checked and entered in the `ledger`, and runs through the `executor`'s `trunk`. On
-//! the terminal stage, `terminal` then samples and judges it and `drafter` guesses what comes next.
+//! The `server` obeys a coordinator through a `session`, which has it `fetch` its tensors and load its `shards`.
+//!
+//! A step arrives in `relay` and goes to the `compute` thread. There the `executor` checks it, enters it in the `ledger`
+//! and runs it through the `trunk`. On the terminal stage, `terminal` then samples and judges it, and `drafter` guesses
+//! what comes next.
 
+mod compute;
 mod drafter;
 mod executor;
+mod fetch;
 mod layer;
 mod ledger;
 mod mixer;
+mod pulse;
+mod relay;
 mod server;
 mod session;
+mod shards;
 mod terminal;
 mod trunk;
 mod weights;
 
 pub use executor::{Executor, Output};
 pub use ledger::Ledger;
-pub use server::{Device, serve};
+pub use pulse::Pulse;
+pub use server::{Device, Stage};
+pub use shards::Shards;
 
 const _: () = assert!(baton_wire::PAGE_TOKENS == baton_kernels::PAGE_TOKENS);
 const _: () = assert!(baton_wire::MAX_UNSETTLED_TOKENS == baton_kernels::MAX_UNSETTLED_TOKENS);
@@ -39,6 +49,8 @@ pub enum Error {
     Protocol(&'static str),
     #[error("the compute thread stopped")]
     ComputeStopped,
+    #[error("the coordinator has other plans")]
+    Superseded,
 }
 
 /// Passes if `holds`, and otherwise names the `breach` of the protocol.

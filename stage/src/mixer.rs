@@ -15,8 +15,8 @@ pub struct Mixer<B: Backend> {
 }
 
 enum Core<B: Backend> {
-    Attention(Attention<B>),
-    Recurrence(Recurrence<B>),
+    Attention(Attention<B>, Heads),
+    Recurrence(Recurrence<B>, DeltaShape),
 }
 
 /// The rows that enter and leave each kind of core.
@@ -67,8 +67,8 @@ impl<B: Backend> Mixer<B> {
         let mut norm = |name: &str| loader.norm(&format!("{prefix}.self_attn.{name}_norm"), head_dim);
         let norms = if has_norms { Some([norm("q")?, norm("k")?]) } else { None };
         let heads = Heads { query: share.heads.len(), kv: share.kv_heads.len(), dim: head_dim };
-        let cache = loader.backend.kv_cache(loader.assignment.kv_pages as usize, heads)?;
-        Ok(Self { input, output, core: Core::Attention(Attention { cache, norms, window, first_key, gated }) })
+        let cache = loader.backend.kv_cache(0, heads)?;
+        Ok(Self { input, output, core: Core::Attention(Attention { cache, norms, window, first_key, gated }, heads) })
     }
 
     pub fn recurrence(loader: &mut Loader<B>, prefix: &str, config: DeltaConfig) -> Result<Self, Error> {
@@ -97,13 +97,22 @@ impl<B: Backend> Mixer<B> {
         let shape = DeltaShape { key_heads: share.key_heads.len(), value_heads: heads.len(), ..whole };
         let backend = &mut *loader.backend;
         let recurrence = Recurrence {
-            states: backend.states(loader.assignment.state_slots as usize, shape)?,
+            states: backend.states(0, shape)?,
             convolution: backend.vector(by_tap)?,
             decay_rates: backend.vector(rates)?,
             decay_biases: backend.vector(biases)?,
             norm: Norm { weight: backend.vector(norm)?, epsilon: loader.config.norm_epsilon },
         };
-        Ok(Self { input, output, core: Core::Recurrence(recurrence) })
+        Ok(Self { input, output, core: Core::Recurrence(recurrence, shape) })
+    }
+
+    /// Replaces its KV pages or its state slots, of which it has none at first.
+    pub fn resize(&mut self, backend: &mut B, pages: usize, slots: usize) -> Result<(), Error> {
+        match &mut self.core {
+            Core::Attention(attention, heads) => attention.cache = backend.kv_cache(pages, *heads)?,
+            Core::Recurrence(recurrence, shape) => recurrence.states = backend.states(slots, *shape)?,
+        }
+        Ok(())
     }
 
     /// Returns what `output` takes.
@@ -115,13 +124,13 @@ impl<B: Backend> Mixer<B> {
         rows: &'a mut MixerRows<B>,
     ) -> &'a B::Rows {
         let [entering, leaving] = match self.core {
-            Core::Attention(_) => &mut rows.attention,
-            Core::Recurrence(_) => &mut rows.recurrence,
+            Core::Attention(..) => &mut rows.attention,
+            Core::Recurrence(..) => &mut rows.recurrence,
         };
         backend.project(normed, &self.input, Write::Replace, entering);
         match &mut self.core {
-            Core::Attention(attention) => backend.attend(entering, attention, batch, leaving),
-            Core::Recurrence(recurrence) => backend.recur(entering, recurrence, batch, leaving),
+            Core::Attention(attention, _) => backend.attend(entering, attention, batch, leaving),
+            Core::Recurrence(recurrence, _) => backend.recur(entering, recurrence, batch, leaving),
         }
         leaving
     }

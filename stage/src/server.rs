@@ -1,128 +1,108 @@
-//! A stage's port: it accepts links, and hands each channel to the generation that it is for.
+//! A stage's port: it accepts links, decides which coordinator to obey, and hands on each channel.
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use baton_kernels::Backend;
+use baton_topology::Store;
 use baton_wire::{
-    Arrival, Channel, ClusterKey, DeviceInfo, FromStage, Generation, Link, Listener, Purpose, StageInfo, Step, ToStage,
+    Arrival, Channel, Claimant, ClusterKey, DeviceInfo, FromStage, Link, Listener, Purpose, StageInfo, ToStage,
 };
-use tokio::sync::mpsc;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
 
-use crate::Error;
-use crate::session::{self, Inbox, Session};
-
-/// A link usually ends because a neighbour failed. Its report says why, so it gets this long to arrive first.
-const NEIGHBOUR_FIRST: Duration = Duration::from_millis(300);
+use crate::compute::Compute;
+use crate::relay::{self, Inbox};
+use crate::{Pulse, session};
 
 /// What a stage computes on.
 pub struct Device<B> {
     pub info: DeviceInfo,
-    /// Gives a back end for each shard. Called once for each assignment, on the thread that will compute.
+    /// Gives a back end for each shard. Called on the thread that will compute: at first, and again after a fault.
     pub open: Box<dyn Fn() -> Result<Vec<B>, baton_kernels::Error> + Send + Sync>,
 }
 
-/// The generation being served.
-#[derive(Clone)]
-struct Claim {
-    generation: Generation,
-    coordinator: Link,
-    inbox: Inbox,
+pub(crate) struct Shared {
+    pub key: ClusterKey,
+    pub info: StageInfo,
+    pub store: Store,
+    pub compute: Compute,
+    pub pulse: Pulse,
+    /// Of the generation being served.
+    pub inbox: watch::Sender<Option<Inbox>>,
+    pub draining: watch::Sender<bool>,
+    pub dismissed: watch::Sender<bool>,
+    /// The coordinator that it obeys, and a mark of this claim.
+    claim: watch::Sender<Option<(Claimant, Link, Arc<()>)>>,
 }
 
-struct Server<B> {
-    key: ClusterKey,
-    info: StageInfo,
-    /// Locked by the compute thread for as long as it holds weights, so that two sets are never in memory at once.
-    device: Arc<Mutex<Device<B>>>,
-    claim: Mutex<Option<Claim>>,
-}
+pub struct Stage(Arc<Shared>);
 
-/// Serves one coordinator after another.
-pub async fn serve<B: Backend>(listener: Listener, key: ClusterKey, device: Device<B>) {
-    let info = StageInfo { pid: std::process::id(), device: device.info.clone() };
-    let server = Arc::new(Server { key, info, device: Arc::new(Mutex::new(device)), claim: Mutex::new(None) });
-    while let Some(arrival) = listener.accept().await {
-        tokio::spawn(server.clone().greet(arrival));
+impl Stage {
+    pub fn new<B: Backend>(key: ClusterKey, device: Device<B>, store: Store) -> Self {
+        let (info, pulse) = (StageInfo { pid: std::process::id(), device: device.info.clone() }, Pulse::default());
+        let (compute, (inbox, draining, dismissed, claim)) =
+            (Compute::start(device, pulse.clone()), Default::default());
+        Self(Arc::new(Shared { key, info, store, compute, pulse, inbox, draining, dismissed, claim }))
+    }
+
+    /// Serves one coordinator after another.
+    pub async fn serve(&self, listener: &Listener) {
+        while let Some(arrival) = listener.accept().await {
+            tokio::spawn(self.0.clone().greet(arrival));
+        }
+    }
+
+    /// Asks the coordinator to do without this stage, and returns once it does.
+    pub async fn drain(&self) {
+        self.0.draining.send_replace(true);
+        let (mut dismissed, mut claim) = (self.0.dismissed.subscribe(), self.0.claim.subscribe());
+        tokio::select! {
+            _ = dismissed.wait_for(|dismissed| *dismissed) => {}
+            _ = claim.wait_for(Option::is_none) => {}
+        }
     }
 }
 
-impl<B: Backend> Server<B> {
+impl Shared {
     async fn greet(self: Arc<Self>, arrival: Arrival) {
         let peer = arrival.address();
         let link = match arrival.establish().await {
             Ok(link) => link,
             Err(error) => return tracing::warn!("refused {peer}: {error}"),
         };
+        // They end with the link.
+        let mut channels = JoinSet::new();
         while let Ok((purpose, channel)) = link.accept().await {
-            tokio::spawn(self.clone().route(link.clone(), purpose, channel));
-        }
-    }
-
-    /// Channels of any generation but the current one are dropped.
-    async fn route(self: Arc<Self>, link: Link, purpose: Purpose, channel: Channel) {
-        let inbox =
-            |generation| self.claim().clone().filter(|claim| claim.generation == generation).map(|claim| claim.inbox);
-        match purpose {
-            Purpose::Control(generation) => self.control(link, generation, channel).await,
-            Purpose::Steps(generation) => {
-                if let Some(inbox) = inbox(generation) {
-                    tokio::select! {
-                        () = receive_steps(channel, &inbox.steps) => {}
-                        () = inbox.steps.closed() => {}
-                    }
+            while channels.try_join_next().is_some() {}
+            let stage = self.clone();
+            match purpose {
+                Purpose::Control(claimant) => drop(tokio::spawn(stage.control(link.clone(), claimant, channel))),
+                Purpose::Steps(generation) | Purpose::Verdicts(generation) => {
+                    channels.spawn(async move { relay::deliver(&stage, generation, purpose, channel).await });
                 }
+                Purpose::Echo => drop(channels.spawn(channel.echo())),
+                Purpose::Weights => {}
             }
-            Purpose::Verdicts(generation) => _ = inbox(generation).map(|inbox| inbox.verdicts.try_send(channel)),
         }
     }
 
-    async fn control(&self, coordinator: Link, generation: Generation, channel: Channel) {
-        let (mut replies, orders) = channel.split::<FromStage, ToStage>();
-        let (inbox, mail) = session::mailbox();
-        if !self.take(Claim { generation, coordinator, inbox: inbox.clone() }) {
+    async fn control(self: Arc<Self>, coordinator: Link, claimant: Claimant, channel: Channel) {
+        let ((mut replies, orders), mark) = (channel.split::<FromStage, ToStage>(), Arc::new(()));
+        // A coordinator may come back, and a later holder of the lock takes over. Any other must wait for this one to go.
+        let is_taken = self.claim.send_if_modified(|claim| {
+            let yields = |old: &Claimant| old.incarnation == claimant.incarnation || old.term < claimant.term;
+            if claim.as_ref().is_some_and(|(old, ..)| !yields(old)) {
+                return false;
+            }
+            claim.replace((claimant, coordinator.clone(), mark.clone())).inspect(|(_, old, _)| old.close());
+            true
+        });
+        if !is_taken {
             _ = replies.send(&FromStage::Busy).await;
             return replies.finish().await;
         }
-        let session = Session { generation, key: self.key.clone(), device: self.device.clone(), mail };
-        let error = session.run(self.info.clone(), &mut replies, orders).await;
-        self.claim().take_if(|claim| claim.generation == generation);
-        // Wakes the compute thread, which would otherwise hold its weights until the stage before it went away.
-        _ = inbox.steps.try_send(Err(Error::ComputeStopped));
-        tracing::info!("no longer serving: {error}");
-        if matches!(error, Error::Link(_)) {
-            tokio::time::sleep(NEIGHBOUR_FIRST).await;
-        }
-        _ = replies.send(&FromStage::Failed(error.to_string())).await;
-        replies.finish().await;
-    }
-
-    /// A coordinator's later plan replaces its earlier one. Another coordinator must wait for this one to go.
-    fn take(&self, new: Claim) -> bool {
-        let mut claim = self.claim();
-        if let Some(old) = &*claim {
-            if old.generation.incarnation != new.generation.incarnation || old.generation.plan >= new.generation.plan {
-                return false;
-            }
-            old.coordinator.close();
-        }
-        *claim = Some(new);
-        true
-    }
-
-    fn claim(&self) -> std::sync::MutexGuard<'_, Option<Claim>> {
-        self.claim.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// Passes on each step with its time of arrival, and at last the reason why there are no more.
-async fn receive_steps(channel: Channel, steps: &mpsc::Sender<Result<(Step, Instant), Error>>) {
-    let (_unused, mut receiver) = channel.split::<(), Step>();
-    loop {
-        let step = receiver.receive().await.map(|step| (step, Instant::now())).map_err(Error::from);
-        let ended = step.is_err();
-        if steps.send(step).await.is_err() || ended {
-            return;
-        }
+        let error = session::obey(self.clone(), coordinator, replies, orders).await;
+        self.claim.send_if_modified(|claim| claim.take_if(|(.., its)| Arc::ptr_eq(its, &mark)).is_some());
+        tracing::info!("the coordinator has gone: {error}");
     }
 }

@@ -1,170 +1,163 @@
-//! One generation on one stage: take the assignment, load, then pass steps along until something ends.
-//!
-//! The network runs on tokio and the arithmetic on a thread of its own, so a stage receives the next step and sends
-//! the last one while it computes the current one.
+//! A stage's dealings with one coordinator: it carries out orders, and reports.
 
 use std::convert::Infallible;
+use std::fs::File;
 use std::io::Write;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use baton_kernels::{Backend, GraphCounts};
-use baton_topology::TensorFile;
-use baton_wire::{
-    Assignment, Channel, ClusterKey, FromStage, Generation, Link, Purpose, Receiver, Sender, StageCounts, StageInfo,
-    Step, ToStage, Verdict,
-};
-use tokio::sync::{mpsc, oneshot, watch};
+use baton_topology::{Need, TensorFile};
+use baton_wire::{Assignment, Fault, FromStage, Generation, Heartbeat, Link, Receiver, Sender, ToStage};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 
-use crate::{Device, Error, Executor, Ledger, Output};
+use crate::fetch::fetch;
+use crate::server::Shared;
+use crate::{Error, relay};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
+const QUEUE_REPORTS: usize = 64;
 
-/// Steps that may wait on each side of the compute thread. Beyond that, QUIC's flow control holds the sender back.
-const QUEUE_STEPS: usize = 8;
-
-type Arrived = Result<(Step, Instant), Error>;
-
-/// Where the server delivers this generation's other channels.
-#[derive(Clone)]
-pub struct Inbox {
-    pub steps: mpsc::Sender<Arrived>,
-    pub verdicts: mpsc::Sender<Channel>,
+/// Dropping it gives up all that the coordinator asked for, but keeps the weights.
+struct Session {
+    stage: Arc<Shared>,
+    coordinator: Link,
+    reports: mpsc::Sender<FromStage>,
+    head: Option<File>,
+    /// The generation being served, and the one task that does so.
+    serving: Option<(Generation, JoinSet<()>)>,
+    /// Getting ready for a later one.
+    preparing: JoinSet<()>,
+    measuring: JoinSet<()>,
 }
 
-pub struct Mail {
-    steps: mpsc::Receiver<Arrived>,
-    verdicts: mpsc::Receiver<Channel>,
-}
-
-pub fn mailbox() -> (Inbox, Mail) {
-    let (steps, verdicts) = (mpsc::channel(QUEUE_STEPS), mpsc::channel(1));
-    (Inbox { steps: steps.0, verdicts: verdicts.0 }, Mail { steps: steps.1, verdicts: verdicts.1 })
-}
-
-pub struct Session<B> {
-    pub generation: Generation,
-    pub key: ClusterKey,
-    pub device: Arc<Mutex<Device<B>>>,
-    pub mail: Mail,
-}
-
-impl<B: Backend> Session<B> {
-    /// Returns why it ended.
-    pub async fn run(self, info: StageInfo, replies: &mut Sender<FromStage>, mut orders: Receiver<ToStage>) -> Error {
-        let ledger = Ledger::default();
-        let (loaded, on_loaded) = oneshot::channel();
-        let (graphs, on_graphs) = watch::channel(GraphCounts::default());
-        let work = async {
-            let (assignment, mtp_head) = receive_assignment(&mut orders).await?;
-            tokio::select! {
-                ended = self.pass_steps(assignment, mtp_head, ledger.clone(), loaded, graphs) => ended,
-                ended = receive_cancels(&mut orders, &ledger) => ended,
-            }
-        };
-        let Err(error) = tokio::select! {
-            ended = work => ended,
-            ended = report(replies, info, on_loaded, &ledger, on_graphs) => ended,
-        };
-        error
-    }
-
-    async fn pass_steps(
-        self,
-        assignment: Assignment,
-        mtp_head: Option<TensorFile>,
-        ledger: Ledger,
-        loaded: oneshot::Sender<()>,
-        graphs: watch::Sender<GraphCounts>,
-    ) -> Result<Infallible, Error> {
-        let Self { generation, key, device, mail: Mail { mut steps, mut verdicts } } = self;
-        let mut outlet = match &assignment.next {
-            Some(address) => {
-                let link = Link::dial(address, &key)
-                    .await
-                    .map_err(|reason| Error::NextStage { address: address.clone(), reason })?;
-                Outlet::Steps(link.open::<Step, ()>(Purpose::Steps(generation)).await?.0)
-            }
-            None => Outlet::Verdicts(verdicts.recv().await.ok_or(Error::ComputeStopped)?.split::<Verdict, ()>().0),
-        };
-
-        let (outputs, mut finished) = mpsc::channel::<Result<Output, Error>>(QUEUE_STEPS);
-        std::thread::spawn(move || {
-            let device = device.lock().unwrap_or_else(PoisonError::into_inner);
-            let compute = || -> Result<(), Error> {
-                let mut executor = Executor::load((device.open)()?, &assignment, mtp_head, ledger)?;
-                tracing::info!("serving layers {:?}", assignment.layers);
-                _ = loaded.send(());
-                loop {
-                    while executor.has_room() {
-                        let next = if executor.is_idle() { steps.blocking_recv() } else { steps.try_recv().ok() };
-                        let Some((step, arrival)) = next.transpose()? else { break };
-                        executor.start(step, arrival)?;
-                    }
-                    if executor.is_idle() || outputs.blocking_send(Ok(executor.finish()?)).is_err() {
-                        return Ok(());
-                    }
-                    graphs.send_replace(executor.graph_counts());
-                }
-            };
-            if let Err(error) = { compute }() {
-                _ = outputs.blocking_send(Err(error));
-            }
-        });
+/// Returns why it ended.
+pub async fn obey(
+    stage: Arc<Shared>,
+    coordinator: Link,
+    replies: Sender<FromStage>,
+    mut orders: Receiver<ToStage>,
+) -> Error {
+    let (reports, queued) = mpsc::channel(QUEUE_REPORTS);
+    let (preparing, measuring) = (JoinSet::new(), JoinSet::new());
+    let mut session =
+        Session { stage: stage.clone(), coordinator, reports, head: None, serving: None, preparing, measuring };
+    let listen = async {
         loop {
-            match (finished.recv().await.ok_or(Error::ComputeStopped)??, &mut outlet) {
-                (Output::Forward(step), Outlet::Steps(next)) => next.send(&step).await?,
-                (Output::Verdict(verdict), Outlet::Verdicts(coordinator)) => coordinator.send(&verdict).await?,
-                _ => return Err(Error::Protocol("only the last layers may lack a next stage")),
-            }
+            session.carry_out(orders.receive().await?)?;
         }
-    }
-}
-
-enum Outlet {
-    Steps(Sender<Step>),
-    Verdicts(Sender<Verdict>),
-}
-
-async fn receive_assignment(orders: &mut Receiver<ToStage>) -> Result<(Assignment, Option<TensorFile>), Error> {
-    let mut head = None;
-    loop {
-        match orders.receive().await? {
-            ToStage::HeadBytes(bytes) => {
-                let file = head.take().map_or_else(tempfile::tempfile, Ok).map_err(Error::HeadFile)?;
-                head.insert(file).write_all(&bytes).map_err(Error::HeadFile)?;
-            }
-            ToStage::Assign(assignment) => {
-                return Ok((assignment, head.map(|file| TensorFile::new(file, "the MTP head".into())).transpose()?));
-            }
-            ToStage::Cancel(..) => return Err(Error::Protocol("Cancel before an assignment")),
-        }
-    }
-}
-
-async fn receive_cancels(orders: &mut Receiver<ToStage>, ledger: &Ledger) -> Result<Infallible, Error> {
-    while let ToStage::Cancel(sequence, epoch) = orders.receive().await? {
-        ledger.cancel(sequence, epoch);
-    }
-    Err(Error::Protocol("a second assignment"))
+    };
+    let Err(error): Result<Infallible, Error> = tokio::select! {
+        ended = listen => ended,
+        ended = report(&stage, replies, queued) => ended,
+    };
+    error
 }
 
 async fn report(
-    replies: &mut Sender<FromStage>,
-    info: StageInfo,
-    mut loaded: oneshot::Receiver<()>,
-    ledger: &Ledger,
-    graphs: watch::Receiver<GraphCounts>,
+    stage: &Shared,
+    mut replies: Sender<FromStage>,
+    mut queued: mpsc::Receiver<FromStage>,
 ) -> Result<Infallible, Error> {
-    replies.send(&FromStage::Welcome(info)).await?;
+    replies.send(&FromStage::Welcome(stage.info.clone())).await?;
+    let mut beats = tokio::time::interval(HEARTBEAT);
+    beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         let message = tokio::select! {
-            Ok(()) = &mut loaded, if !loaded.is_terminated() => FromStage::Loaded,
-            () = tokio::time::sleep(HEARTBEAT) => {
-                let GraphCounts { captures, reuses } = *graphs.borrow();
-                FromStage::Heartbeat(StageCounts { graph_captures: captures, graph_reuses: reuses, ..ledger.counts() })
+            Some(message) = queued.recv() => message,
+            _ = beats.tick() => {
+                let counts = stage.inbox.borrow().as_ref().map(|inbox| inbox.ledger.counts()).unwrap_or_default();
+                FromStage::Heartbeat(Heartbeat { counts, draining: *stage.draining.borrow(), ..stage.pulse.heartbeat() })
             }
         };
         replies.send(&message).await?;
     }
+}
+
+impl Session {
+    fn carry_out(&mut self, order: ToStage) -> Result<(), Error> {
+        let (stage, coordinator, reports) = (self.stage.clone(), self.coordinator.clone(), self.reports.clone());
+        match order {
+            ToStage::HeadBytes(bytes) => {
+                let file = self.head.take().map_or_else(tempfile::tempfile, Ok).map_err(Error::HeadFile)?;
+                self.head.insert(file).write_all(&bytes).map_err(Error::HeadFile)?;
+            }
+            ToStage::Assign(assignment) => self.assign(assignment),
+            ToStage::Prepare(assignment) => {
+                let (generation, is_free) = (assignment.generation, self.serving.is_none());
+                self.preparing = task(reports, generation, async move {
+                    let weights = fetch(stage.clone(), coordinator, assignment.weights.clone(), Need::All).await?;
+                    if is_free {
+                        stage.compute.load(assignment, weights, None).await?;
+                    }
+                    Ok(FromStage::Prepared(generation))
+                });
+            }
+            ToStage::Prefetch(manifest) => {
+                self.preparing = task(reports, Generation::default(), async move {
+                    fetch(stage, coordinator, manifest, Need::WhatFits).await?;
+                    Ok(FromStage::Prepared(Generation::default()))
+                });
+            }
+            ToStage::Stop => self.stop(),
+            ToStage::Cancel(sequence, epoch) => {
+                stage.inbox.borrow().iter().for_each(|inbox| inbox.ledger.cancel(sequence, epoch))
+            }
+            ToStage::Measure(address) => {
+                while self.measuring.try_join_next().is_some() {}
+                self.measuring.spawn(async move {
+                    let time = async { Link::dial(&address, &stage.key).await?.round_trip().await }.await;
+                    _ = reports
+                        .send(FromStage::Measured { address, micros: time.ok().map(|time| time.as_micros() as u32) })
+                        .await;
+                });
+            }
+            ToStage::Dismiss => _ = stage.dismissed.send_replace(true),
+        }
+        Ok(())
+    }
+
+    fn assign(&mut self, assignment: Assignment) {
+        self.preparing.abort_all();
+        let (stage, coordinator, reports) = (self.stage.clone(), self.coordinator.clone(), self.reports.clone());
+        let (generation, head, mail) =
+            (assignment.generation, self.head.take(), relay::open_inbox(&stage, assignment.generation));
+        let serve = async move {
+            let head = head.map(|file| TensorFile::new(file, "the MTP head".into())).transpose()?;
+            let Err(error) = relay::serve(stage, coordinator, assignment, head, mail, reports).await;
+            Err(error)
+        };
+        self.serving = Some((generation, task(self.reports.clone(), generation, serve)));
+    }
+
+    /// Another coordinator may have taken over the inbox already.
+    fn stop(&mut self) {
+        if let Some((generation, _)) = self.serving.take() {
+            self.stage.inbox.send_if_modified(|inbox| inbox.take_if(|inbox| inbox.generation == generation).is_some());
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// Runs `work` for as long as the result is kept, and reports how it ends.
+fn task(
+    reports: mpsc::Sender<FromStage>,
+    generation: Generation,
+    work: impl Future<Output = Result<FromStage, Error>> + Send + 'static,
+) -> JoinSet<()> {
+    let mut tasks = JoinSet::new();
+    tasks.spawn(async move {
+        let report = work.await.unwrap_or_else(|error| {
+            tracing::info!("{error}");
+            let fault = if matches!(error, Error::NextStage { .. }) { Fault::NextStage } else { Fault::Own };
+            FromStage::Failed(generation, fault(error.to_string()))
+        });
+        _ = reports.send(report).await;
+    });
+    tasks
 }

@@ -1,57 +1,59 @@
-//! A stage's run of layers, on one device or divided among several.
+//! Running a stage's layers, on one device or divided among several.
 //!
 //! Every shard holds the whole residual stream and its share of each layer. The first also does all that lies outside
 //! the layers; the others only follow it, each on a thread of its own.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
 use baton_kernels::{Backend, Limits, SpanLayout};
-use baton_topology::{Checkpoint, LayerKind, ModelConfig, ModelFiles, Share};
+use baton_topology::{ModelConfig, Share};
 use baton_wire::Assignment;
 
 use crate::Error;
-use crate::layer::{Layer, Workspace};
-use crate::mixer::Mixer;
-use crate::weights::Loader;
+use crate::layer::Workspace;
+use crate::shards::Shard;
 
+/// A shard, with what it needs for one plan.
 pub struct Trunk<B: Backend> {
+    pub shard: Shard<B>,
     pub rows: Workspace<B>,
-    layers: Vec<Layer<B>>,
     is_sharded: bool,
 }
 
 impl<B: Backend> Trunk<B> {
-    pub fn load(loader: &mut Loader<B>) -> Result<Self, Error> {
-        let (config, Assignment { layers, max_step_tokens, .. }) = (loader.config, loader.assignment);
-        let layer = |index: usize| {
-            let prefix = format!("{}.layers.{index}", config.prefix);
-            let mixer = match (config.kinds[index], config.delta) {
-                (LayerKind::Attention { window }, _) => Mixer::attention(loader, &prefix, window, 0)?,
-                (LayerKind::Recurrent, Some(delta)) => Mixer::recurrence(loader, &prefix, delta)?,
-                (LayerKind::Recurrent, None) => unreachable!("a config with recurrent layers has their shape"),
-            };
-            Layer::load(loader, &prefix, mixer)
-        };
-        let layers = (layers.start as usize..layers.end as usize).map(layer).collect::<Result<_, _>>()?;
-        Ok(Self {
-            rows: Workspace::new(loader, *max_step_tokens as usize)?,
-            layers,
-            is_sharded: loader.share.shards > 1,
-        })
+    pub fn new(
+        mut shard: Shard<B>,
+        config: &ModelConfig,
+        share: &Share,
+        assignment: &Assignment,
+    ) -> Result<Self, Error> {
+        let (pages, slots) = (assignment.kv_pages as usize, assignment.state_slots as usize);
+        shard.layers.values_mut().try_for_each(|layer| layer.mixer.resize(&mut shard.backend, pages, slots))?;
+        let rows = Workspace::new(&mut shard.backend, config, share, assignment.max_step_tokens as usize)?;
+        Ok(Self { shard, rows, is_sharded: share.shards > 1 })
     }
 
-    /// Takes the first shard's residual stream through the layers.
-    pub fn forward(&mut self, backend: &mut B, spans: &[SpanLayout]) -> Result<(), Error> {
+    /// Gives up all but the weights.
+    pub fn into_shard(self) -> Result<Shard<B>, Error> {
+        let mut shard = self.shard;
+        shard.backend.submit()?;
+        shard.layers.values_mut().try_for_each(|layer| layer.mixer.resize(&mut shard.backend, 0, 0))?;
+        Ok(shard)
+    }
+
+    /// Takes the first shard's residual stream through the layers, and calls `tick` after each.
+    pub fn forward(&mut self, spans: &[SpanLayout], tick: impl Fn()) -> Result<(), Error> {
+        let backend = &mut self.shard.backend;
         if self.is_sharded {
             backend.submit()?;
             backend.broadcast(&mut self.rows.residual, spans.iter().map(|span| span.positions.len()).sum());
         }
         backend.arrange(spans, &mut self.rows.batch);
-        for layer in &mut self.layers {
+        for layer in self.shard.layers.values_mut() {
             layer.forward(backend, &mut self.rows);
+            tick();
         }
         if self.is_sharded {
             backend.submit()?;
@@ -63,62 +65,57 @@ impl<B: Backend> Trunk<B> {
 type Spans = Arc<[SpanLayout]>;
 
 /// The shards after the first. Dropping it waits until they have given up their memory.
-pub struct Followers {
+pub struct Followers<B: Backend> {
     orders: Vec<Sender<Spans>>,
-    threads: Vec<JoinHandle<()>>,
-    loaded: Receiver<Result<(), Error>>,
+    threads: Vec<JoinHandle<Option<Shard<B>>>>,
 }
 
-impl Followers {
-    /// They begin to load at once.
-    pub fn start<B: Backend>(backends: Vec<B>, config: &ModelConfig, assignment: &Assignment, limits: Limits) -> Self {
-        let (ranks, (report, loaded)): (Range<usize>, _) = (1..backends.len() + 1, channel());
-        let start = |(rank, mut backend): (usize, B)| {
-            let (order, orders) = channel::<Spans>();
-            let (config, assignment, report, shards) = (config.clone(), assignment.clone(), report.clone(), ranks.end);
-            let thread = std::thread::spawn(move || {
-                let mut load = || {
-                    let files = ModelFiles::at(assignment.model.clone())?;
-                    let (share, mut checkpoint) = (Share::new(&config, rank, shards)?, Checkpoint::open(&files)?);
-                    let lookup = &mut |name: &str, shape: &[usize]| checkpoint.tensor(name, shape);
-                    let loader =
-                        &mut Loader { backend: &mut backend, config: &config, assignment: &assignment, share, lookup };
-                    let (trunk, nothing) = (Trunk::load(loader)?, backend.rows(0, 1)?);
-                    backend.reserve(limits)?;
-                    Ok((trunk, nothing))
-                };
-                let (mut trunk, nothing) = match load() {
-                    Ok(loaded) => loaded,
-                    Err(error) => return drop(report.send(Err(error))),
-                };
-                _ = { report }.send(Ok(()));
-                // It waits for each step, since only it can see its device fail, and the others would wait for ever.
-                let outcome = orders.iter().try_for_each(|spans| -> Result<(), Error> {
-                    trunk.forward(&mut backend, &spans)?;
-                    Ok(backend.download(&nothing).map(drop)?)
-                });
-                drop(backend);
-                _ = outcome.inspect_err(|error| tracing::warn!("shard {rank} stopped: {error}"));
-            });
-            (order, thread)
-        };
-        let (orders, threads) = ranks.clone().zip(backends).map(start).unzip();
-        Self { orders, threads, loaded }
-    }
-
-    pub fn await_loaded(&self) -> Result<(), Error> {
-        self.threads.iter().try_for_each(|_| self.loaded.recv().unwrap_or(Err(Error::ComputeStopped)))
+impl<B: Backend> Followers<B> {
+    pub fn start(
+        shards: Vec<Shard<B>>,
+        config: &ModelConfig,
+        assignment: &Assignment,
+        limits: Limits,
+    ) -> Result<Self, Error> {
+        let (mut followers, count) = (Self { orders: Vec::new(), threads: Vec::new() }, shards.len() + 1);
+        for (rank, shard) in (1..).zip(shards) {
+            let mut trunk = Trunk::new(shard, config, &Share::new(config, rank, count)?, assignment)?;
+            let (nothing, (order, orders)) = (trunk.shard.backend.rows(0, 1)?, channel());
+            trunk.shard.backend.reserve(limits)?;
+            followers.orders.push(order);
+            followers.threads.push(std::thread::spawn(move || {
+                follow(trunk, &nothing, orders)
+                    .inspect_err(|error| tracing::warn!("shard {rank} stopped: {error}"))
+                    .ok()
+            }));
+        }
+        Ok(followers)
     }
 
     /// Has each of them run its trunk. If one has gone, the first shard's back end will say so.
     pub fn forward(&self, spans: &Spans) {
         self.orders.iter().for_each(|follower| _ = follower.send(spans.clone()));
     }
+
+    /// The shards, unless one has failed.
+    pub fn stop(&mut self) -> Option<Vec<Shard<B>>> {
+        self.orders.clear();
+        let stopped: Vec<_> = self.threads.drain(..).map(|thread| thread.join().ok().flatten()).collect();
+        stopped.into_iter().collect()
+    }
 }
 
-impl Drop for Followers {
+impl<B: Backend> Drop for Followers<B> {
     fn drop(&mut self) {
-        self.orders.clear();
-        self.threads.drain(..).for_each(|thread| _ = thread.join());
+        self.stop();
     }
+}
+
+fn follow<B: Backend>(mut trunk: Trunk<B>, nothing: &B::Rows, orders: Receiver<Spans>) -> Result<Shard<B>, Error> {
+    for spans in orders {
+        trunk.forward(&spans, || {})?;
+        // Only this thread can see its device fail, and the others would wait for it for ever.
+        trunk.shard.backend.download(nothing)?;
+    }
+    trunk.into_shard()
 }

@@ -10,7 +10,7 @@ use baton_wire::{Assignment, Quantization};
 use crate::Error;
 
 /// Finds the tensor with a name, and checks its shape.
-pub type Lookup<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Result<Tensor, baton_topology::Error>;
+pub type Lookup<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Result<Tensor, Error>;
 
 pub struct Loader<'a, B> {
     pub backend: &'a mut B,

@@ -21,11 +21,8 @@ use crate::same_answer::{answer, assert_nan_fails_only_its_job};
 fn library() -> Option<&'static Library> {
     static LOADED: OnceLock<Vec<Library>> = OnceLock::new();
     let load = || {
-        // SAFETY: only Rust reads the environment until the stand-in is loaded, and that is built from our own source.
-        unsafe {
-            std::env::set_var("BATON_CACHE", standin::folder());
-            standin::LIBRARIES.iter().map(|name| Library::new(standin::folder().join(name)).unwrap()).collect()
-        }
+        // SAFETY: it is built from our own source.
+        standin::LIBRARIES.iter().map(|name| unsafe { Library::new(standin::folder().join(name)) }.unwrap()).collect()
     };
     (!standin::is_real()).then(|| &LOADED.get_or_init(load)[0])
 }
@@ -40,7 +37,11 @@ fn count(counter: &str, name: &str) -> Option<u64> {
     }
 }
 
-pub fn cards() -> Vec<Card> {
+pub fn open(shards: usize) -> Vec<Cuda> {
+    Cuda::open(&cards()[..shards], standin::folder()).unwrap()
+}
+
+fn cards() -> Vec<Card> {
     library();
     cuda::cards().unwrap()
 }
@@ -63,7 +64,7 @@ fn the_stand_in_finds_the_faults_that_it_is_for() {
 
 #[test]
 fn every_kernel_agrees_with_the_cpu_and_has_one_set_of_bits() {
-    let gpu = &mut Cuda::open(&cards()[..1]).unwrap().remove(0);
+    let gpu = &mut open(1).remove(0);
     for comparison in check::comparisons(gpu, 1).map(Result::unwrap) {
         println!("{comparison:?}");
         assert!(comparison.passed(), "{comparison:?}");

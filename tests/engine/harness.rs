@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use baton_coordinator::scheduler::{Event, Job, JobId, Scheduler, Settings, Speculate};
 use baton_kernels::Backend;
 use baton_kernels::cpu::{Cpu, Isa};
-use baton_stage::{Executor, Ledger, Output};
-use baton_topology::{Drafting, Footprint, ModelConfig, ModelFiles, TensorFile};
+use baton_stage::{Executor, Ledger, Output, Pulse, Shards};
+use baton_topology::{Checkpoint, Drafting, ModelConfig, ModelFiles, Need, Store, TensorFile, Weights};
 use baton_wire::{
     Assignment, Draft, Epoch, Outcome, Quantization, SequenceId, Span, SpanKind, StageCounts, StageTime, Step, Verdict,
 };
@@ -86,15 +86,23 @@ pub struct Seen {
 /// Starts what it has room for from the queue, and finishes one step, as a stage's compute thread does.
 type Advance = Box<dyn FnMut(&mut VecDeque<Step>, &mut Seen) -> Option<Output>>;
 
-fn driving<B: Backend>(mut executor: Executor<B>) -> Advance {
-    let mut reuses = 0;
+fn driving<B: Backend>(
+    backends: Vec<B>,
+    assignment: &Assignment,
+    weights: &Weights,
+    head: Option<TensorFile>,
+    ledger: &Ledger,
+) -> Advance {
+    let (mut shards, pulse, mut reuses) = (Shards::new(backends), Pulse::default(), 0);
+    shards.load(assignment, weights, &|| true).unwrap();
+    let mut executor = Executor::new(shards, assignment, weights, head, ledger.clone(), pulse.clone()).unwrap();
     Box::new(move |queue, seen| {
         while let Some(step) = queue.pop_front_if(|_| executor.has_room()) {
             seen.overlaps += usize::from(!executor.is_idle());
             executor.start(step, Instant::now()).unwrap();
         }
         seen.graph_reuses +=
-            executor.graph_counts().reuses - std::mem::replace(&mut reuses, executor.graph_counts().reuses);
+            pulse.heartbeat().graph_reuses - std::mem::replace(&mut reuses, pulse.heartbeat().graph_reuses);
         (!executor.is_idle()).then(|| executor.finish().unwrap())
     })
 }
@@ -107,41 +115,40 @@ struct Stage {
 }
 
 fn load(setup: &Setup) -> Vec<Stage> {
-    let files = ModelFiles::find(setup.model.to_str().unwrap()).unwrap();
-    let config = files.text("config.json").unwrap();
-    let split = Footprint::new(&ModelConfig::parse(&config).unwrap(), setup.quantization, Drafting::None)
-        .split(setup.stages)
-        .unwrap();
-    let stage = |(index, layers): (usize, std::ops::Range<usize>)| {
+    let checkpoint = Checkpoint::open(ModelFiles::find(setup.model.to_str().unwrap()).unwrap(), false).unwrap();
+    let text = checkpoint.files().text("config.json").unwrap();
+    let config = ModelConfig::parse(&text).unwrap();
+    let stage = |index: usize| {
+        let layers = index * config.layers() / setup.stages..(index + 1) * config.layers() / setup.stages;
         let drafts = setup.settings.mtp_head && index + 1 == setup.stages;
         let native_mtp = drafts && setup.model.ends_with("qwen3_5");
         let assignment = Assignment {
             native_mtp,
             state_slots: setup.settings.state_slots as u32,
-            model: files.source().clone(),
-            config: config.clone(),
+            generation: Default::default(),
+            weights: checkpoint.manifest(&config, &layers, if drafts { Drafting::Native } else { Drafting::None }),
+            config: text.clone(),
             layers: layers.start as u32..layers.end as u32,
             quantization: setup.quantization,
             kv_pages: setup.settings.kv_pages as u32,
             max_step_tokens: setup.settings.max_step_tokens as u32,
             next: None,
+            patience_millis: 0,
         };
         let head = (drafts && !native_mtp).then(|| TensorFile::open(&setup.model.join("mtp.safetensors")).unwrap());
         let ledger = Ledger::default();
+        let weights =
+            Store::new(Path::new(""), 0).gather(&assignment.weights, Need::All, &checkpoint, &|_| true).unwrap();
         let advance = match setup.device {
             Device::Cpu => {
-                let shards = Cpu::group(setup.shards, setup.threads, setup.isa);
-                driving(Executor::load(shards, &assignment, head, ledger.clone()).unwrap())
+                driving(Cpu::group(setup.shards, setup.threads, setup.isa), &assignment, &weights, head, &ledger)
             }
             #[cfg(target_arch = "x86_64")]
-            Device::Cuda => {
-                let shards = baton_kernels::cuda::Cuda::open(&crate::gpu::cards()[..setup.shards]).unwrap();
-                driving(Executor::load(shards, &assignment, head, ledger.clone()).unwrap())
-            }
+            Device::Cuda => driving(crate::gpu::open(setup.shards), &assignment, &weights, head, &ledger),
         };
         Stage { advance, ledger, queue: VecDeque::new(), cancels: VecDeque::new() }
     };
-    split.into_iter().enumerate().map(stage).collect()
+    (0..setup.stages).map(stage).collect()
 }
 
 /// Each job's events. Those in `aborted` are dropped at a random moment. Panics if anything is left behind.

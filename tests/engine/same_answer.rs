@@ -1,6 +1,6 @@
 //! The same-answer promise: nothing about how a job is run may change a bit of its result.
 
-use baton_coordinator::scheduler::{Event, Job, Settings, Speculate};
+use baton_coordinator::scheduler::{Event, Failure, Job, Settings, Speculate};
 use baton_kernels::cpu::Isa;
 use baton_wire::{Quantization, Sampling, Token};
 use rand::rngs::StdRng;
@@ -153,7 +153,7 @@ pub fn assert_nan_fails_only_its_job(device: Device) {
     for quantization in [Quantization::None, Quantization::Q8_0] {
         let mut setup = Setup { quantization, device, stages: 2, ..Setup::plain(fixture("llama-biased")) };
         let mut expected = run(&setup, &jobs, &[], 0, &mut Seen::default());
-        (expected[1], expected[3]) = (vec![Event::NotFinite], vec![Event::NotFinite]);
+        (expected[1], expected[3]) = (vec![Event::Failed(Failure::NotFinite)], vec![Event::Failed(Failure::NotFinite)]);
         (setup.model, setup.settings.max_sequences) = (folder.path().into(), 8);
         assert_eq!(run(&setup, &jobs, &[], 0, &mut Seen::default()), expected);
     }

@@ -36,7 +36,7 @@ fn two_gpu_stages_speculate_and_stay_close_to_the_cpu_and_the_two_can_be_mixed()
     for (devices, kinds) in
         [("--device cuda:0 --stages 2", ["cuda:0", "cuda:0"]), ("--device cpu --device cuda:0", ["cpu", "cuda:0"])]
     {
-        let server = Server::listening(&mut server("tiny/qwen3_5", &format!("{flags} {devices}"))).ready();
+        let server = Server::listening(&mut server("tiny/qwen3_5", &format!("{flags} --split 2,2 {devices}"))).ready();
         assert!(server.stages("device").iter().map(|name| name.as_str().unwrap().split(' ').next().unwrap()).eq(kinds));
         let got = server.post(TEXT, request());
         // The answers may part at a near tie, of which a random model has many.
@@ -45,17 +45,13 @@ fn two_gpu_stages_speculate_and_stay_close_to_the_cpu_and_the_two_can_be_mixed()
         assert!(close >= 16, "{got} {want}");
         let plain = Server::listening(&mut self::server(
             "tiny/qwen3_5",
-            &format!("--quantization q8_0 --speculate off {devices}"),
+            &format!("--quantization q8_0 --speculate off --split 2,2 {devices}"),
         ))
         .ready();
-        // The head's weights move the cut, and with it layers from one kind of device to the other.
-        if kinds[0] == kinds[1] || plain.stages("layers") == server.stages("layers") {
-            assert_eq!(got["choices"], plain.post(TEXT, request())["choices"]);
-        }
+        assert_eq!(got["choices"], plain.post(TEXT, request())["choices"]);
         assert!(got["usage"]["completion_tokens_details"]["rejected_prediction_tokens"].as_u64() > Some(0));
-        eventually("graphs are reused", || {
-            (server.metric("baton_stage_graph_reuses_total{stage=\"1\"}") > 0.0).then_some(())
-        });
+        let reuses = format!("baton_stage_graph_reuses_total{{stage={}}}", server.stages("address")[1]);
+        eventually("graphs are reused", || (server.metric(&reuses) > 0.0).then_some(()));
     }
 }
 
@@ -93,28 +89,56 @@ fn auto_gives_each_usable_gpu_a_stage_and_the_kv_cache_their_memory() {
     assert!(none.stages("device")[0].as_str().unwrap().starts_with("cpu"));
 }
 
+/// The stand-in's card 1 misbehaves as the file says.
 #[test]
-fn a_card_that_faults_stops_its_shards_and_the_stage_comes_back() {
+fn a_request_outlasts_a_card_that_faults_or_hangs() {
     if standin::is_real() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
     let fault = folder.path().join("fault");
-    for devices in ["cuda:0,1", "cuda:1,0", "cuda:1"] {
-        let mut command = server("tiny/qwen2", &format!("--device {devices}"));
+    for (devices, trouble) in [("cuda:0,1", "fault"), ("cuda:1,0", "fault"), ("cuda:1", "fault"), ("cuda:1", "hang")] {
+        let mut command = server("tiny/qwen2", &format!("--stage-timeout 3 --device {devices}"));
         let server = Server::listening(command.env("STANDIN_FAULT_FILE", &fault)).ready();
         let before = logprobs(&server.post(TEXT, request()));
-        std::fs::write(&fault, "").unwrap();
-        let (status, mut reply) = server.send(TEXT, &request().to_string());
-        let reply = reply.read_to_string().unwrap();
-        assert!(
-            status == 503 && (reply.contains("CUDA_ERROR_LAUNCH_FAILED") || reply.contains("shard")),
-            "{status} {reply}"
-        );
-        std::fs::remove_file(&fault).unwrap();
-        eventually("it recovers", || (server.get("/health").0 == 200).then_some(()));
-        assert_eq!(logprobs(&server.post(TEXT, request())), before);
+        std::fs::write(&fault, trouble).unwrap();
+        std::thread::scope(|scope| {
+            let during = scope.spawn(|| logprobs(&server.post(TEXT, request())));
+            eventually("the trouble", || (server.metric("baton_failovers_total") > 0.0).then_some(()));
+            std::fs::remove_file(&fault).unwrap();
+            assert_eq!(during.join().unwrap(), before);
+        });
     }
+}
+
+#[test]
+fn layers_stay_on_their_kind_of_device_while_they_can_and_a_move_is_reported() {
+    let host = tempfile::tempdir().unwrap();
+    let stage = |device: &str| {
+        let mut stage = Process::start(&mut with_gpus(Process::stage_command(
+            host.path(),
+            "127.0.0.1:0",
+            &format!("--device {device} --memory 600MiB"),
+        )));
+        (stage.logged("listening on "), stage)
+    };
+    let [(cpu, first), (gpu, _second), (other_cpu, third)] = ["cpu", "cuda:0", "cpu"].map(stage);
+    let server = Server::start(
+        &fixture("tiny/llama"),
+        &format!(
+            "--stage-timeout 3 --kv-cache-tokens 1024 --split 2,1,2 --stage {gpu} --stage {cpu} --stage {other_cpu}"
+        ),
+    );
+    let before = server.post(TEXT, request())["choices"].take();
+    drop(first);
+    assert_eq!(server.post(TEXT, request())["choices"], before);
+    assert_eq!(
+        (server.stages("layers"), server.get("/cluster").1["answers_changed_in"].take()),
+        (vec![json!([0, 2]), json!([2, 5])], Value::Null)
+    );
+    drop(third);
+    server.post(TEXT, request());
+    assert_eq!(server.get("/cluster").1["answers_changed_in"], 3);
 }
 
 #[test]

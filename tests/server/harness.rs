@@ -13,6 +13,9 @@ pub const TEXT: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
 pub const KEY: &str = "the cluster key that these tests share";
 
+/// Each process finds its working folder here, so one path can lead to different files as it would on different hosts.
+pub const OWN_FOLDER: &str = "/proc/self/cwd";
+
 pub fn fixture(name: &str) -> String {
     format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
 }
@@ -87,9 +90,26 @@ impl Process {
         Self { child, log }
     }
 
+    /// A stage on a host whose working folder and cache are in `host`.
+    pub fn stage_command(host: &Path, address: &str, flags: &str) -> Command {
+        let mut command = baton(&format!("stage --threads 1 --unmeasured --listen {address} {flags}"), &[]);
+        command.current_dir(host).env("BATON_CACHE", host.join("cache"));
+        command
+    }
+
     /// A stage on `address`, and the address that it got.
-    pub fn stage(address: &str) -> (Self, String) {
-        let mut stage = Self::start(&mut baton("stage --threads 1 --listen", &[address]));
+    pub fn stage(address: &str, flags: &str) -> (Self, String) {
+        // A stage that was killed just now may not have let go of it yet.
+        eventually("a free port", || std::net::UdpSocket::bind(address).ok());
+        Self::listening(Self::stage_command(Path::new(env!("CARGO_TARGET_TMPDIR")), address, flags))
+    }
+
+    pub fn stage_in(host: &Path, flags: &str) -> (Self, String) {
+        Self::listening(Self::stage_command(host, "127.0.0.1:0", flags))
+    }
+
+    fn listening(mut command: Command) -> (Self, String) {
+        let mut stage = Self::start(&mut command);
         let address = stage.logged("listening on ");
         (stage, address)
     }
@@ -106,6 +126,13 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!(
+                "--- the log of process {}:\n{}",
+                self.child.id(),
+                self.log.lock().map_or(String::new(), |log| log.clone())
+            );
+        }
         _ = self.child.kill();
         _ = self.child.wait();
     }

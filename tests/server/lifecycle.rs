@@ -1,17 +1,12 @@
-//! Clients, stages and coordinators that come and go.
+//! Clients and coordinators that come and go.
 
 use std::io::Write;
 use std::net::{TcpStream, UdpSocket};
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 use crate::harness::*;
-
-/// With this much context, an answer of `endless` never ends by itself while a test looks on.
-fn roomy_model() -> TempDir {
-    altered("tiny/llama", json!({"max_position_embeddings": 1 << 20}))
-}
+use crate::streams::roomy;
 
 fn endless() -> Value {
     json!({"prompt": "Hi", "max_tokens": 1_000_000, "ignore_eos": true})
@@ -29,7 +24,7 @@ fn wait_for_sequences(server: &Server, count: u32) {
 
 #[test]
 fn a_client_that_leaves_frees_its_sequences_on_every_stage() {
-    let model = roomy_model();
+    let model = roomy("tiny/llama");
     let server = Server::start(model.path().to_str().unwrap(), "--stages 3 --speculate ngram --max-num-seqs 2");
     wait_for_sequences(&server, 0);
     for stream in [true, false] {
@@ -50,7 +45,7 @@ fn a_client_that_leaves_frees_its_sequences_on_every_stage() {
 
 #[test]
 fn a_full_queue_refuses_at_once_and_recovers() {
-    let model = roomy_model();
+    let model = roomy("tiny/llama");
     let server = Server::start(model.path().to_str().unwrap(), "--max-num-seqs 1");
     let crowd: Vec<_> = (0..8).map(|_| server.events(TEXT, merged(endless(), json!({"n": 256})))).collect();
     let two_more = merged(short(), json!({"n": 2})).to_string();
@@ -73,39 +68,6 @@ fn no_local_stage_outlives_its_coordinator() {
 }
 
 #[test]
-fn a_lost_stage_fails_its_requests_and_the_pipeline_forms_again_when_it_is_back() {
-    let (model, mut stages) = (roomy_model(), Vec::from([0; 3].map(|_| Process::stage("127.0.0.1:0"))));
-    let flags: String = stages.iter().map(|(_, address)| format!(" --stage {address}")).collect();
-    let server = Server::start(model.path().to_str().unwrap(), &format!("--stage-timeout 3 {flags}"));
-    let before = server.text(short());
-    for index in 0..3 {
-        let mut events = server.events(TEXT, endless());
-        events.next();
-        let (_, address) = stages.remove(index);
-        let last: Value =
-            serde_json::from_str(&events.last().unwrap()).expect("a failed stream must not end with [DONE]");
-        assert!(last["error"]["message"].as_str().unwrap().contains(&address), "{last}");
-        assert_eq!(
-            [server.get("/health").0, server.send(TEXT, &short().to_string()).0, server.get("/live").0],
-            [503, 503, 200]
-        );
-
-        stages.insert(index, Process::stage(&address));
-        eventually("recovery", || (server.get("/health").0 == 200).then_some(()));
-        assert_eq!(server.text(short()), before);
-    }
-}
-
-#[test]
-fn a_local_stage_that_dies_is_started_again() {
-    let server = Server::start(&fixture("tiny/llama"), "--stages 2 --stage-timeout 3");
-    let (before, pid) = (server.text(short()), server.stages("pid").remove(1));
-    signal("KILL", &pid);
-    eventually("a new process", || (server.stages("pid")[1] != pid && server.get("/health").0 == 200).then_some(()));
-    assert_eq!(server.text(short()), before);
-}
-
-#[test]
 fn a_coordinator_waits_for_a_stage_that_is_absent_or_taken() {
     let placeholder = UdpSocket::bind("127.0.0.1:0").unwrap();
     let address = placeholder.local_addr().unwrap().to_string();
@@ -116,7 +78,7 @@ fn a_coordinator_waits_for_a_stage_that_is_absent_or_taken() {
     assert!(status == 503 && health["error"]["message"].as_str().unwrap().contains(&address), "{health}");
 
     drop(placeholder);
-    let _stage = Process::stage(&address);
+    let _stage = Process::stage(&address, "");
     let (first, mut second) = (first.ready(), start("tiny/qwen3"));
     second.process.logged("another coordinator");
     assert_eq!(first.post(TEXT, short())["usage"]["completion_tokens"], 20);

@@ -10,7 +10,7 @@ const HEAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/ops/heads/smollm2-135m-
 /// Downloads before it starts, since a slow download is not a server that fails to start.
 fn start(flags: &str) -> Server {
     let files = baton_topology::ModelFiles::find(MODEL).unwrap();
-    baton_topology::Checkpoint::open(&files).unwrap().fetch_all().unwrap();
+    baton_topology::Checkpoint::open(files, true).unwrap();
     Server::listening(Server::command(MODEL, flags).args(["--mtp-head", HEAD])).ready()
 }
 

@@ -55,6 +55,7 @@ fn options_that_cannot_work() {
     let model = fixture("tiny/llama");
     for (flags, words) in [
         ("--stages 6", "use 1 to 5 stages"),
+        ("--stages 2 --split 1,1,3", "one count of layers for each stage"),
         ("--speculate mtp", "--mtp-head"),
         ("--max-model-len 1025", "at most 1024"),
         ("--max-model-len 100 --kv-cache-tokens 50", "--kv-cache-tokens"),
@@ -67,6 +68,12 @@ fn options_that_cannot_work() {
     refused(Server::command(&model, "").args(["--mtp-head", &format!("{model}/model.safetensors")]), "not an MTP head");
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     refused(&mut baton(&format!("serve --port {}", taken.local_addr().unwrap().port()), &[&model]), "another --port");
+}
+
+#[test]
+#[cfg(not(feature = "etcd"))]
+fn a_build_without_etcd_says_how_to_get_it() {
+    refused(&mut Server::command(&fixture("tiny/llama"), "--etcd http://127.0.0.1:9"), "--features etcd");
 }
 
 #[test]

@@ -4,6 +4,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <fstream>
 #include <sstream>
 
 #include "standin.h"
@@ -257,10 +258,12 @@ Status cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, un
   std::vector<uint64_t> arguments((function->info->argument_bytes + 7) / 8);
   memcpy(arguments.data(), parameters[0], function->info->argument_bytes);
   return put(stream, [=, function = *function] {
-    const char* fault_file = getenv("STANDIN_FAULT_FILE");
     Card& card = *function.card;
+    std::string trouble;
+    if (getenv("STANDIN_FAULT_FILE") && card.index == 1) std::ifstream(getenv("STANDIN_FAULT_FILE")) >> trouble;
+    if (trouble == "hang") return false;
     launches[function.name]++;
-    if (fault_file && card.index == 1 && access(fault_file, F_OK) == 0) card.fault = LAUNCH_FAILED;
+    if (!trouble.empty()) card.fault = LAUNCH_FAILED;
     else card.fault = run_grid(card, function.name, *function.info, {x, y, z}, shared_bytes, arguments.data());
     return true;
   });

@@ -5,7 +5,7 @@
 //   STANDIN_MEMORY_MIB  of each card; 4096 by default
 //   STANDIN_DRIVER      the CUDA version that the driver reports, such as 12080
 //   STANDIN_ORDER       seeds the order of blocks, warps and lanes; 0 keeps them in order
-//   STANDIN_FAULT_FILE  while this file exists, every kernel on card 1 faults
+//   STANDIN_FAULT_FILE  while this file has a word in it, kernels on card 1 never end if it says "hang", and fault otherwise
 #pragma once
 #include <cstdint>
 #include <deque>

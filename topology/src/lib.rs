@@ -2,21 +2,25 @@
 
 mod config;
 mod files;
+mod footprint;
 mod hub;
+pub mod membership;
 mod mtp;
+pub mod planner;
 mod share;
-mod split;
 mod tensors;
+mod weights;
 
 use std::path::{Path, PathBuf};
 
 pub use config::{DeltaConfig, LayerKind, ModelConfig, RopeScaling};
-pub use files::{Checkpoint, ModelFiles};
-pub use hub::https;
+pub use files::ModelFiles;
+pub use footprint::{Drafting, Footprint};
+pub use hub::{cache_folder, https};
 pub use mtp::MtpHead;
 pub use share::Share;
-pub use split::{Drafting, Footprint};
 pub use tensors::{Dtype, Tensor, TensorFile};
+pub use weights::{Checkpoint, Need, Sink, Store, Supplier, Weights};
 
 /// Each of these reads as one line that says what to do.
 #[derive(Debug, thiserror::Error)]
@@ -39,8 +43,19 @@ pub enum Error {
     Hub(String),
     #[error("{0}")]
     Head(String),
+    #[error("cannot fetch the weights: {0}")]
+    Fetch(String),
+    #[error("{0}")]
+    Cache(String),
+    /// Weights that are not those which the coordinator started with.
+    #[error("{0}")]
+    Different(String),
+    #[error("{0}")]
+    Etcd(String),
     #[error("cannot split {layers} layers over {stages} stages; use 1 to {layers} stages")]
     StageCount { layers: usize, stages: usize },
+    #[error("--split needs one count of layers for each stage, and they must add up to {layers}")]
+    Split { layers: usize },
     #[error("this model's heads can't be divided among {shards} devices; give a stage any of {fitting:?}")]
     Shards { shards: usize, fitting: Vec<usize> },
 }

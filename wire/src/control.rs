@@ -4,38 +4,74 @@ use std::ops::Range;
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::{Epoch, Generation, SequenceId};
+use crate::{Epoch, Generation, Manifest, SequenceId};
 
-/// The first message of every channel: what the dialler will use it for.
+/// The first message of every channel: what its opener will use it for.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
 pub enum Purpose {
-    /// [`ToStage`] one way, [`FromStage`] the other. The stage serves this generation until the channel closes.
-    Control(Generation),
+    /// [`ToStage`] one way, [`FromStage`] the other. The stage obeys this coordinator until the channel closes.
+    Control(Claimant),
     /// Steps from the coordinator or the stage before.
     Steps(Generation),
     /// Verdicts back to the coordinator.
     Verdicts(Generation),
+    /// One request from a stage to its coordinator, and the replies.
+    Weights,
+    /// Each number comes straight back, to time the link.
+    Echo,
+}
+
+/// A coordinator process.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub struct Claimant {
+    pub incarnation: u64,
+    /// Higher for each holder of a cluster's lock, and zero without one.
+    pub term: u64,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub enum ToStage {
     /// The next piece of an MTP head file, for the assignment that follows.
     HeadBytes(Vec<u8>),
+    /// Serve this, instead of whatever came before.
     Assign(Assignment),
+    /// Get as ready for this as is possible without disturbing what is being served.
+    Prepare(Assignment),
+    /// Fetch as many of these as the cache has room for, until the next assignment.
+    Prefetch(Manifest),
+    /// Stop serving, and keep the layers.
+    Stop,
     /// The stage may skip this sequence's queued windows of this epoch and earlier ones.
     Cancel(SequenceId, Epoch),
+    /// Time the link to the stage at this address.
+    Measure(String),
+    /// A stage that is draining is no longer needed.
+    Dismiss,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub enum FromStage {
     Welcome(StageInfo),
-    /// Another coordinator is using the stage.
+    /// The stage obeys another coordinator.
     Busy,
+    Prepared(Generation),
     /// The layers are loaded and the next stage is linked.
-    Loaded,
-    Heartbeat(StageCounts),
-    /// The stage has given up on this generation, for the reason given.
-    Failed(String),
+    Loaded(Generation),
+    Failed(Generation, Fault),
+    Heartbeat(Heartbeat),
+    /// The round trip to an address, or nothing if there was no answer.
+    Measured {
+        address: String,
+        micros: Option<u32>,
+    },
+}
+
+/// Why a stage has given up on a generation.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub enum Fault {
+    /// It can't reach the next stage, which may itself be well.
+    NextStage(String),
+    Own(String),
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -47,12 +83,38 @@ pub struct StageInfo {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct DeviceInfo {
     pub name: String,
+    /// Devices of one kind give the same bits.
+    pub kind: String,
     /// How many devices divide each layer among them.
     pub shards: u32,
     /// What the stage may spend on weights and KV pages, on each of them.
     pub memory_bytes: u64,
     /// A GPU's memory has no other use, so the KV cache may fill it.
     pub is_gpu: bool,
+    /// Of each of them. Local stages that are all alike don't measure it.
+    pub speed: Option<Speed>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub struct Speed {
+    /// Of weights, when a step has one row.
+    pub bytes_per_second: f64,
+    /// When it has many: with weights as they are stored, and in Q8_0.
+    pub flops: [f64; 2],
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
+pub struct Heartbeat {
+    pub counts: StageCounts,
+    /// CUDA graphs made since the stage started, and launches of them.
+    pub graph_captures: u64,
+    pub graph_reuses: u64,
+    /// How much longer than it could need the compute thread has spent on one layer.
+    pub overdue_millis: u32,
+    /// Bytes of weights still to be fetched or compared.
+    pub bytes_to_fetch: u64,
+    /// The stage has been asked to end, and waits to be dismissed.
+    pub draining: bool,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
@@ -60,15 +122,13 @@ pub struct StageCounts {
     pub sequences: u32,
     /// Verify windows that have been neither retired nor trimmed.
     pub checkpoints: u32,
-    /// CUDA graphs made in this generation, and launches of them.
-    pub graph_captures: u64,
-    pub graph_reuses: u64,
 }
 
 /// A stage's share of the model.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct Assignment {
-    pub model: ModelSource,
+    pub generation: Generation,
+    pub weights: Manifest,
     /// The text of the coordinator's `config.json`, so that every stage works from the same one.
     pub config: String,
     pub layers: Range<u32>,
@@ -80,19 +140,9 @@ pub struct Assignment {
     pub native_mtp: bool,
     /// The most tokens that one step will hold.
     pub max_step_tokens: u32,
-    /// The stage to send steps on to. The terminal stage has none.
+    /// The stage to send steps on to, and how long it may be silent. The terminal stage has none.
     pub next: Option<String>,
-}
-
-/// Where a stage finds the weights.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
-pub enum ModelSource {
-    /// An absolute path, which must exist on the stage's host.
-    Folder(String),
-    Hub {
-        id: String,
-        commit: String,
-    },
+    pub patience_millis: u32,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]

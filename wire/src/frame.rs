@@ -176,5 +176,17 @@ mod tests {
                 prop_assert!(framed(&step).len() <= frame.len());
             }
         }
+
+        /// Small numbers make the likeliest lengths and offsets, so they get furthest into the validator.
+        #[test]
+        fn no_bytes_crash_any_decoder_or_yield_more_than_they_are(words in prop::collection::vec(prop_oneof![9 => -64..16i32, 1 => any::<i32>()], 0..80)) {
+            fn check<T: Message>(frame: &[u8]) -> bool {
+                let message = read_frame::<T>(&mut &frame[..]).now_or_never().unwrap();
+                message.map_or(true, |message| message.encode().unwrap().len() <= frame.len())
+            }
+            let frame: Vec<_> = [4 * words.len() as i32].iter().chain(&words).flat_map(|word| word.to_le_bytes()).collect();
+            let decoders = [check::<Purpose>, check::<Step>, check::<Verdict>, check::<ToStage>, check::<FromStage>, check::<WeightRequest>, check::<WeightReply>];
+            prop_assert!(decoders.iter().all(|decoder| decoder(&frame)));
+        }
     }
 }

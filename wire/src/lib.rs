@@ -7,15 +7,18 @@ mod key;
 mod link;
 mod step;
 mod transport;
+mod weights;
 
 pub use control::{
-    Assignment, DeviceInfo, FromStage, ModelSource, Purpose, Quantization, StageCounts, StageInfo, ToStage,
+    Assignment, Claimant, DeviceInfo, Fault, FromStage, Heartbeat, Purpose, Quantization, Speed, StageCounts,
+    StageInfo, ToStage,
 };
 pub use frame::{MAX_FRAME_BYTES, Message, Receiver, Sender};
 pub use ids::{Epoch, Generation, PageId, Position, SequenceId, StateSlot, StepId, Token};
 pub use key::ClusterKey;
 pub use link::{Arrival, Channel, Link, Listener};
 pub use step::{Command, Draft, Outcome, Sampling, Scored, Span, SpanKind, StageTime, StateUse, Step, Verdict};
+pub use weights::{Manifest, ModelSource, TensorEntry, WeightFile, WeightReply, WeightRequest};
 
 /// Peers must agree on this exactly. Any change to a message's layout or meaning raises it.
 pub const PROTOCOL_VERSION: u32 = 1;

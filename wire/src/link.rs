@@ -1,7 +1,7 @@
 //! Links: QUIC connections whose peers have proved the cluster key and agreed on the protocol version.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::select_ok;
 use quinn::{Connection, ConnectionError, Endpoint, RecvStream, SendStream};
@@ -47,6 +47,36 @@ impl Link {
         let (send, receive) = self.0.accept_bi().await.map_err(Error::closed)?;
         let mut receiver = Receiver::new(receive);
         Ok((receiver.receive().await?, Channel(Sender::new(send), receiver)))
+    }
+
+    /// The quickest of a few round trips to a peer that answers with [`Channel::echo`].
+    pub async fn round_trip(&self) -> Result<Duration, Error> {
+        let ((mut there, mut back), mut quickest) = (self.open::<u8, u8>(Purpose::Echo).await?, Duration::MAX);
+        for number in 0..4 {
+            let start = Instant::now();
+            there.send(&number).await?;
+            timeout(HANDSHAKE_TIMEOUT, back.receive()).await.map_err(|_| unreachable("no answer over UDP"))??;
+            quickest = quickest.min(start.elapsed());
+        }
+        Ok(quickest)
+    }
+
+    /// Returns once the link has closed, or nothing has come over it for `patience` longer than keep-alives allow.
+    pub async fn failure(&self, patience: Duration) -> Error {
+        // Counted in short sleeps, so that a pause of this process isn't blamed on the peer.
+        const LOOKS: u32 = 8;
+        let silence = async {
+            let (mut heard, mut looks) = (0, 0);
+            while looks < LOOKS {
+                tokio::time::sleep((patience + transport::KEEP_ALIVE) / LOOKS).await;
+                let now = self.0.stats().udp_rx.datagrams;
+                looks = if std::mem::replace(&mut heard, now) == now { looks + 1 } else { 0 };
+            }
+        };
+        tokio::select! {
+            closed = self.0.closed() => Error::closed(closed),
+            () = silence => unreachable("it has fallen silent"),
+        }
     }
 
     /// Ends the link and all its channels at once.
@@ -112,6 +142,14 @@ impl Channel {
     pub fn split<Out: Message, In: Message>(self) -> (Sender<Out>, Receiver<In>) {
         (self.0.retype(), self.1.retype())
     }
+
+    /// Serves [`Purpose::Echo`].
+    pub async fn echo(self) {
+        let (mut back, mut here) = self.split::<u8, u8>();
+        while let Ok(number) = here.receive().await
+            && back.send(&number).await.is_ok()
+        {}
+    }
 }
 
 /// A UDP port that accepts links.
@@ -129,6 +167,12 @@ impl Listener {
 
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Tells the peers, so that they need not wait to find it silent.
+    pub async fn close(self) {
+        self.endpoint.close(0u32.into(), b"the stage has ended");
+        _ = timeout(Duration::from_millis(100), self.endpoint.wait_idle()).await;
     }
 
     pub async fn accept(&self) -> Option<Arrival> {

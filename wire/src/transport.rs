@@ -18,7 +18,7 @@ const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 const MAX_DATAGRAM_BYTES: u16 = 6400;
 
 const STREAM_WINDOW_BYTES: u32 = 32 << 20;
-const KEEP_ALIVE: Duration = Duration::from_secs(1);
+pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 /// A peer that is silent for this long is gone. Stages use it to notice a dead coordinator.
 const IDLE_TIMEOUT_MS: u32 = 10_000;
@@ -57,7 +57,7 @@ fn settings(granted_buffer_bytes: usize) -> TransportConfig {
         .initial_rtt(Duration::from_millis(50))
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
         .send_window(STREAM_WINDOW_BYTES.into())
-        .max_concurrent_bidi_streams(8u32.into())
+        .max_concurrent_bidi_streams(32u32.into())
         .max_concurrent_uni_streams(0u32.into())
         .datagram_receive_buffer_size(None)
         .keep_alive_interval(Some(KEEP_ALIVE))

@@ -54,6 +54,7 @@ impl From<Refusal> for ApiError {
             Refusal::TooLong(_) => with(StatusCode::BAD_REQUEST).code("context_length_exceeded"),
             Refusal::Overloaded => with(StatusCode::TOO_MANY_REQUESTS),
             Refusal::Unavailable(_) => with(StatusCode::SERVICE_UNAVAILABLE),
+            Refusal::TimedOut => with(StatusCode::GATEWAY_TIMEOUT).code("timeout"),
             Refusal::Internal(_) => with(StatusCode::INTERNAL_SERVER_ERROR),
         }
     }

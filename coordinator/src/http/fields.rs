@@ -1,5 +1,7 @@
 //! Reading a request body field by field, so that none is accepted and then ignored.
 
+use std::time::Duration;
+
 use axum::body::Bytes;
 use axum::extract::rejection::BytesRejection;
 use axum::http::StatusCode;
@@ -66,6 +68,7 @@ impl Fields {
                     .map_err(|_| Refusal::invalid("stop", "must be a string or a list of strings"))?,
             },
             ignore_eos: self.take("ignore_eos")?.unwrap_or(false),
+            timeout: self.take("timeout")?.map(timeout).transpose()?,
             ..defaults
         };
         let mut options = Self::new(self.take("stream_options")?.unwrap_or_default());
@@ -87,6 +90,11 @@ fn seed(number: Number) -> Result<u64, Refusal> {
         .as_u64()
         .or(number.as_i64().map(i64::cast_unsigned))
         .ok_or_else(|| Refusal::invalid("seed", "must be a 64-bit integer"))
+}
+
+fn timeout(seconds: f64) -> Result<Duration, Refusal> {
+    let timeout = Duration::try_from_secs_f64(seconds).ok().filter(|timeout| !timeout.is_zero());
+    timeout.ok_or_else(|| Refusal::invalid("timeout", "must be a positive number of seconds"))
 }
 
 /// Many clients send the defaults of options that they don't use.

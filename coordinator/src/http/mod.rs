@@ -9,6 +9,8 @@ mod reply;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
 use axum::extract::{DefaultBodyLimit, Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
@@ -17,12 +19,13 @@ use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use error::ApiError;
+use fields::Fields;
 use metrics_exporter_prometheus::PrometheusBuilder;
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
-use crate::{Engine, Refusal};
+use crate::{Engine, Refusal, Status};
 
 const MAX_BODY_BYTES: usize = 4 << 20;
 const LATENCY_BUCKETS: [f64; 13] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0, 600.0];
@@ -34,7 +37,7 @@ pub struct Api {
     pub name: String,
     /// The folder or hub id that it came from.
     pub root: String,
-    /// If set, routes under `/v1` need it as a bearer token.
+    /// If set, routes under `/v1` and those that change anything need it as a bearer token.
     pub key: Option<String>,
 }
 
@@ -64,7 +67,8 @@ impl Api {
 type Shared = State<Arc<Api>>;
 
 /// Starts serving on the current runtime. It installs the process's metrics recorder, so it can be called only once.
-pub fn start(listener: TcpListener, api: Arc<Api>) -> std::io::Result<()> {
+/// The result, if it is awaited, stops the server once the replies in hand have been sent.
+pub fn start(listener: TcpListener, api: Arc<Api>) -> std::io::Result<impl Future<Output = ()>> {
     let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS).and_then(PrometheusBuilder::install_recorder);
     let metrics = metrics.map_err(std::io::Error::other)?;
     let upkeep = metrics.clone();
@@ -80,6 +84,7 @@ pub fn start(listener: TcpListener, api: Arc<Api>) -> std::io::Result<()> {
         .route("/v1/chat/completions", post(chat::create))
         .route("/v1/models", get(move |api| async move { models(api, started) }))
         .route("/v1/models/{*name}", get(move |api, name| async move { model(api, name, started) }))
+        .route("/cluster/replan", post(replan))
         .route_layer(middleware::from_fn_with_state(api.clone(), authorise))
         .route("/health", get(health))
         .route("/live", get(|| async { Json(json!({"status": "alive"})) }))
@@ -95,8 +100,13 @@ pub fn start(listener: TcpListener, api: Arc<Api>) -> std::io::Result<()> {
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(api);
     // Each token is a small write that must not wait for the last one's acknowledgement.
-    tokio::spawn(axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router).into_future());
-    Ok(())
+    let server = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router);
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let serving = tokio::spawn(server.with_graceful_shutdown(async { _ = stopped.await }).into_future());
+    Ok(async {
+        drop(stop);
+        _ = serving.await;
+    })
 }
 
 async fn authorise(State(api): Shared, request: Request, next: Next) -> Result<Response, ApiError> {
@@ -130,7 +140,17 @@ async fn health(State(api): Shared) -> Result<Json<Value>, ApiError> {
 
 async fn cluster(State(api): Shared) -> Json<Value> {
     let status = api.engine.get().map(Engine::status);
-    let (generation, ready, stages) =
-        status.map_or(Default::default(), |status| (status.generation, status.not_ready.is_none(), status.stages));
-    Json(json!({"model": api.name, "generation": generation, "ready": ready, "stages": stages}))
+    let ready = status.as_ref().is_some_and(|status| status.not_ready.is_none());
+    let Status { generation, answers_changed_in, stages, spares, .. } = status.unwrap_or_default();
+    Json(json!({
+        "model": api.name, "generation": generation, "ready": ready, "stages": stages, "spares": spares,
+        "answers_changed_in": answers_changed_in,
+    }))
+}
+
+async fn replan(State(api): Shared, body: Result<Bytes, BytesRejection>) -> Result<Json<Value>, ApiError> {
+    let body = body.map(|body| if body.is_empty() { Bytes::from("{}") } else { body });
+    let mut fields = Fields::parse(body)?;
+    let any_device = fields.take("any_device")?.unwrap_or(false);
+    Ok(Json(json!({"stages": api.engine()?.replan(!any_device).await?})))
 }

@@ -14,6 +14,9 @@ use super::Api;
 use super::error::ApiError;
 use crate::{Answer, Piece, Refusal, Request, Usage};
 
+/// A stream that pauses, as in a failover, sends a comment this often.
+const KEEP_ALIVE: std::time::Duration = std::time::Duration::from_secs(1);
+
 #[derive(Clone, Copy)]
 pub struct Delivery {
     pub stream: bool,
@@ -132,7 +135,7 @@ impl Reply {
         };
         let events = stream::unfold(Some(self), step).flat_map(stream::iter);
         Sse::new(events.map(|data| Ok::<_, Infallible>(Event::default().data(data))))
-            .keep_alive(KeepAlive::default())
+            .keep_alive(KeepAlive::new().interval(KEEP_ALIVE))
             .into_response()
     }
 

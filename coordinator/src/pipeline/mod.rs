@@ -1,167 +1,207 @@
 //! The task that keeps a pipeline formed, and drives the scheduler over it.
+//!
+//! This file has its loop. What it does about the stages' `news`, and how it `changes` the pipeline, have their own.
 
-mod links;
+mod changes;
+mod contact;
+mod hosts;
+mod jobs;
+mod line;
 mod model;
+mod news;
+mod placement;
+mod status;
 
-use std::collections::{HashMap, VecDeque};
-use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-use baton_wire::Generation;
-use links::Links;
-use metrics::{counter, gauge};
+use baton_wire::ToStage;
+use contact::{Caller, News};
+use hosts::Hosts;
+use jobs::Jobs;
+pub use jobs::Reply;
+use line::{Line, Pending};
 pub use model::Model;
-use serde::Serialize;
-use tokio::sync::{mpsc, watch};
+use placement::Placement;
+pub use status::{StageStatus, State, Status};
+use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::scheduler::{Event, Job, JobId, Scheduler};
-use crate::{Cluster, Error};
+use crate::scheduler::{Job, Scheduler};
+use crate::{Cluster, Error, Refusal};
 
-const RETRY_DELAY: Duration = Duration::from_millis(500);
+/// How often deadlines are looked at.
+const TICK: Duration = Duration::from_millis(100);
+const QUEUE_NEWS: usize = 1024;
 
-/// The pipeline as the coordinator last saw it.
-#[derive(Clone, Debug)]
-pub struct Status {
-    /// Counts the attempts to form the pipeline.
-    pub generation: u64,
-    /// Why requests can't be served, if they can't.
-    pub not_ready: Option<String>,
-    pub max_model_len: usize,
-    pub stages: Vec<StageStatus>,
+pub enum Command {
+    Submit(Vec<(Job, Reply)>),
+    /// Change to the best plan over all the stages there are. The answer is that plan, or why there is none.
+    Replan {
+        keep_answers: bool,
+        answer: oneshot::Sender<Result<Vec<StageStatus>, String>>,
+    },
+    /// Take no more requests.
+    Drain,
 }
-
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct StageStatus {
-    pub address: String,
-    pub pid: Option<u32>,
-    pub device: Option<String>,
-    /// The first, and one past the last.
-    pub layers: [usize; 2],
-    /// As of the stage's last heartbeat.
-    pub sequences: u32,
-    pub checkpoints: u32,
-}
-
-/// Where a job's events go, or the reason why there will be no more. Closing it ends the job.
-pub type Reply = mpsc::Sender<Result<Event, String>>;
 
 pub struct Supervisor {
     model: Arc<Model>,
     cluster: Cluster,
     status: watch::Sender<Status>,
-    submissions: mpsc::Receiver<Vec<(Job, Reply)>>,
-    replies: HashMap<JobId, Reply>,
-    jobs_taken: u64,
+    commands: mpsc::Receiver<Command>,
+    news: mpsc::Receiver<(u64, News)>,
+    hosts: Hosts,
+    jobs: Jobs,
+    /// The generation that is loading or serving, and the one that is being prepared to replace it.
+    line: Option<Line>,
+    successor: Option<Pending>,
+    /// Of the newest line, which may have ended.
+    placement: Option<Placement>,
+    plans_made: u64,
+    answers_changed_in: Option<u64>,
+    /// Why there is no line, or why the last one ended.
+    trouble: String,
+    /// Since when tokens have not flowed.
+    outage: Option<Instant>,
     has_served: bool,
+    is_draining: bool,
+    /// Something has changed that may call for another plan.
+    needs_review: bool,
 }
 
 impl Supervisor {
-    pub(crate) fn new(model: Arc<Model>, cluster: Cluster, submissions: mpsc::Receiver<Vec<(Job, Reply)>>) -> Self {
-        let stage = |(address, layers): (&String, &std::ops::Range<usize>)| StageStatus {
-            address: address.clone(),
-            layers: [layers.start, layers.end],
-            ..StageStatus::default()
+    pub(crate) fn new(model: Arc<Model>, cluster: Cluster, commands: mpsc::Receiver<Command>) -> Self {
+        let (tell, news) = mpsc::channel(QUEUE_NEWS);
+        let (key, patience, term) = (cluster.key.clone(), cluster.stage_timeout, AtomicU64::new(0));
+        let caller = Caller { model: model.clone(), key, incarnation: rand::random(), term, patience, news: tell };
+        let supervisor = Self {
+            jobs: Jobs::new(Scheduler::new(model.settings(Default::default()))),
+            model,
+            cluster,
+            status: watch::Sender::default(),
+            commands,
+            news,
+            hosts: Hosts::new(caller),
+            line: None,
+            successor: None,
+            placement: None,
+            plans_made: 0,
+            answers_changed_in: None,
+            trouble: "connecting to the stages".into(),
+            outage: Some(Instant::now()),
+            has_served: false,
+            is_draining: false,
+            needs_review: true,
         };
-        let status = watch::Sender::new(Status {
-            generation: 0,
-            not_ready: Some("connecting to the stages".into()),
-            max_model_len: model.context(),
-            stages: cluster.stages.iter().zip(&model.split).map(stage).collect(),
-        });
-        Self { model, cluster, status, submissions, replies: HashMap::new(), jobs_taken: 0, has_served: false }
+        supervisor.publish();
+        supervisor
     }
 
     pub(crate) fn status(&self) -> watch::Receiver<Status> {
         self.status.subscribe()
     }
 
-    /// Returns only if the pipeline can't be formed in the first place. Once it has served, a failure ends the
-    /// requests in hand, and the pipeline is formed again as soon as its stages are back.
+    /// Returns only if stages that were named can't serve the model in the first place.
     pub async fn run(mut self) -> Error {
-        let (incarnation, mut last_reason) = (rand::random(), None);
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+        self.on_roster();
         loop {
-            self.status.send_modify(|status| status.generation += 1);
-            let generation = Generation { incarnation, plan: self.status.borrow().generation };
-            let Err(error) = self.serve(generation).await;
-            if !self.has_served && !matches!(error, Error::Lost { .. }) {
+            if let Err(error) = self.turn(&mut ticks).await {
                 return error;
             }
-            let reason = error.to_string();
-            let was_ready = self.status.borrow().not_ready.is_none();
-            if last_reason.replace(reason.clone()).as_ref() != Some(&reason) || was_ready {
-                tracing::error!("{reason}");
-            }
-            self.status.send_modify(|status| status.not_ready = Some(reason.clone()));
-            while let Ok(jobs) = self.submissions.try_recv() {
-                jobs.into_iter().for_each(|(_, reply)| _ = reply.try_send(Err(reason.clone())));
-            }
-            self.replies.drain().for_each(|(_, reply)| _ = reply.try_send(Err(reason.clone())));
-            record(Default::default(), 1);
-            tokio::time::sleep(RETRY_DELAY).await;
         }
     }
 
-    async fn serve(&mut self, generation: Generation) -> Result<Infallible, Error> {
-        let mut links = Links::form(&self.model, &self.cluster, generation, &self.status).await?;
-        let mut scheduler = Scheduler::new(self.model.settings(links.capacity));
-        gauge!("baton_kv_cache_tokens").set((links.capacity.kv_pages * baton_wire::PAGE_TOKENS) as f64);
-        let (mut departures, mut ready, mut preemptions) = (VecDeque::new(), false, 0);
-        loop {
-            // Steps leave before clients hear anything, since the stages are waiting for them.
-            scheduler.take_cancels().into_iter().for_each(|(sequence, epoch)| links.cancel(sequence, epoch));
-            while let Some(step) = scheduler.next_step() {
-                departures.push_back(Instant::now());
-                links.send(step);
-            }
-            self.deliver(&mut scheduler);
-            let load = scheduler.load();
-            record(load, links.capacity.kv_pages);
-            counter!("baton_num_preemptions_total")
-                .increment(load.preemptions - std::mem::replace(&mut preemptions, load.preemptions));
-            if !ready && scheduler.is_ready() {
-                (ready, self.has_served) = (true, true);
-                self.status.send_modify(|status| status.not_ready = None);
-            }
+    async fn turn(&mut self, ticks: &mut tokio::time::Interval) -> Result<(), Error> {
+        if std::mem::take(&mut self.needs_review) {
+            self.review()?;
+            self.publish();
+        }
+        self.jobs.refresh();
+        self.send_steps();
+        // Steps leave before clients hear anything, since the stages are waiting for them.
+        self.jobs.deliver(self.placement.as_ref().map_or(0, |placement| placement.capacity.kv_pages));
 
-            tokio::select! {
-                verdict = links.verdict() => {
-                    let round_trip = departures.pop_front().map_or(Duration::ZERO, |departure| departure.elapsed());
-                    scheduler.on_verdict(verdict?, round_trip)?;
-                }
-                Some(jobs) = self.submissions.recv() => self.take(jobs, &mut scheduler),
-            }
-            while let Ok(jobs) = self.submissions.try_recv() {
-                self.take(jobs, &mut scheduler);
-            }
-            self.replies.extract_if(|_, reply| reply.is_closed()).for_each(|(id, _)| scheduler.abort(id));
+        let line = self.line.as_mut();
+        tokio::select! {
+            Some((verdict, round_trip)) = async { line?.verdict().await } => self.on_verdict(verdict, round_trip)?,
+            Some((number, news)) = self.news.recv() => self.on_news(number, news)?,
+            Some(command) = self.commands.recv() => self.on_command(command),
+            Ok(()) = self.cluster.roster.changed() => self.on_roster(),
+            now = ticks.tick() => self.on_tick(now.into_std()),
+        }
+        while let Ok(command) = self.commands.try_recv() {
+            self.on_command(command);
+        }
+        Ok(())
+    }
+
+    fn send_steps(&mut self) {
+        let Some(line) = self.line.as_mut().filter(|line| line.plan.awaited.is_empty()) else { return };
+        for (sequence, epoch) in self.jobs.scheduler.take_cancels() {
+            let stages = line.plan.placement.stages.iter().filter_map(|(address, _)| self.hosts.get(address));
+            stages.for_each(|host| host.send(ToStage::Cancel(sequence, epoch)));
+        }
+        while let Some(step) = self.jobs.scheduler.next_step() {
+            line.send(step);
         }
     }
 
-    fn take(&mut self, jobs: Vec<(Job, Reply)>, scheduler: &mut Scheduler) {
-        for (job, reply) in jobs {
-            self.jobs_taken += 1;
-            self.replies.insert(JobId(self.jobs_taken), reply);
-            scheduler.submit(JobId(self.jobs_taken), job);
+    fn on_command(&mut self, command: Command) {
+        match command {
+            Command::Submit(jobs) => return self.jobs.take(jobs),
+            Command::Replan { keep_answers, answer } => _ = answer.send(self.replan(keep_answers)),
+            Command::Drain => self.is_draining = true,
         }
+        self.publish();
     }
 
-    /// A reply channel has room for a job's every event, so a slow reader holds up nobody.
-    fn deliver(&mut self, scheduler: &mut Scheduler) {
-        for (id, event) in scheduler.take_events() {
-            let is_last = matches!(event, Event::Finished(_) | Event::NotFinite);
-            if let Some(reply) = self.replies.get(&id) {
-                _ = reply.try_send(Ok(event));
-            }
-            if is_last {
-                self.replies.remove(&id);
-            }
+    fn on_tick(&mut self, now: Instant) {
+        self.needs_review |= self.hosts.tick(now) || (self.jobs.is_closing && self.jobs.is_idle());
+        self.jobs.end(|reply| reply.deadline.is_some_and(|deadline| deadline <= now), || Refusal::TimedOut);
+        if self.has_given_up() {
+            self.jobs.end(|_| true, || Refusal::Unavailable(self.trouble.clone()));
         }
+        self.publish();
     }
-}
 
-fn record(load: crate::scheduler::Load, kv_pages: usize) {
-    gauge!("baton_num_requests_running").set(load.running as f64);
-    gauge!("baton_num_requests_waiting").set(load.waiting as f64);
-    gauge!("baton_kv_cache_usage_perc").set(load.pages_used as f64 / kv_pages as f64);
+    /// Whether requests have waited long enough for a plan. One that is loading is worth any wait.
+    fn has_given_up(&self) -> bool {
+        let is_overdue = self.outage.is_some_and(|since| since.elapsed() >= self.cluster.recovery_timeout);
+        self.line.is_none() && (is_overdue || self.cluster.roster.borrow().term.is_err())
+    }
+
+    fn publish(&self) {
+        let not_ready = match &self.line {
+            _ if self.is_draining => Some("the server is shutting down".into()),
+            None => Some(self.trouble.clone()),
+            Some(_) if self.has_served => self.outage.map(|_| format!("recovering: {}", self.trouble)),
+            Some(_) => self.outage.map(|_| "the stages are loading their layers".into()),
+        };
+        let task = |address: &String| match &self.line {
+            Some(line) if line.plan.awaited.contains(address) => State::Loading,
+            Some(_) => State::Serving,
+            None => State::Idle,
+        };
+        let planned = self.placement.as_ref().map_or(&[][..], |placement| &placement.stages);
+        let spares = self.hosts.all.iter().filter(|host| planned.iter().all(|(address, _)| address != host.address()));
+        self.status.send_replace(Status {
+            generation: self.placement.as_ref().map_or(0, |placement| placement.generation.plan),
+            not_ready,
+            has_served: self.has_served,
+            is_refusing: !self.has_served || self.is_draining || self.has_given_up(),
+            answers_changed_in: self.answers_changed_in,
+            max_model_len: self
+                .placement
+                .as_ref()
+                .map_or(self.model.context(), |placement| placement.capacity.max_model_len),
+            stages: planned
+                .iter()
+                .map(|(address, layers)| StageStatus::new(address, self.hosts.get(address), layers, task(address)))
+                .collect(),
+            spares: spares.map(|host| StageStatus::new(host.address(), Some(host), &host.held, State::Idle)).collect(),
+        });
+    }
 }

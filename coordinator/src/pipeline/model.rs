@@ -1,33 +1,36 @@
 //! What the coordinator knows of the model, and the shares and limits that it works out from it. It holds no weights.
 
 use std::ops::Range;
+use std::time::Duration;
 
+use baton_topology::planner::{self, Host, Links, Order, Planner, Terms, USABLE_MEMORY};
 use baton_topology::{Checkpoint, Drafting, Footprint, ModelConfig, ModelFiles, MtpHead, TensorFile};
-use baton_wire::{Assignment, MAX_FRAME_BYTES, PAGE_TOKENS, StageInfo};
+use baton_wire::{Assignment, DeviceInfo, MAX_FRAME_BYTES, Manifest, PAGE_TOKENS, Speed};
 
+use super::placement::Placement;
 use crate::scheduler::{MAX_SNAPSHOTS, Settings, Speculate};
 use crate::text::Text;
-use crate::{Error, Options};
+use crate::{Error, Options, Source};
 
 const DEFAULT_KV_TOKENS: usize = 65_536;
 const MAX_GPU_KV_TOKENS: usize = 1 << 24;
 
-/// The share of a stage's memory that weights and KV pages may take. The rest is for activations and the process.
-const USABLE_MEMORY: f64 = 0.9;
+/// For stages that are all alike, any figure gives the same cut.
+pub(super) const UNMEASURED: Speed = Speed { bytes_per_second: 1e10, flops: [1e11; 2] };
 
 pub struct Model {
     pub(crate) options: Options,
     pub(crate) text: Text,
     pub(crate) config: ModelConfig,
-    pub(crate) split: Vec<Range<usize>>,
+    pub(super) checkpoint: Checkpoint,
+    /// The one that was asked for.
+    pub(super) split: Option<Vec<Range<usize>>>,
     config_text: String,
-    files: ModelFiles,
     drafting: Drafting,
-    footprint: Footprint,
 }
 
 /// How much a pipeline can hold.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Capacity {
     pub kv_pages: usize,
     pub state_slots: usize,
@@ -35,94 +38,102 @@ pub struct Capacity {
 }
 
 impl Model {
-    /// Reads the config and tokenizer of `name`, a folder or a hub id, and checks that `stages` can run it. Blocks.
-    pub fn open(name: &str, stages: usize, mut options: Options) -> Result<Self, Error> {
+    /// Reads the config, tokenizer and index of `name`, a folder or a hub id, and checks that `stages` can run it.
+    /// For local stages it also downloads the weights. Blocks.
+    pub fn open(name: &str, source: Source, stages: usize, mut options: Options) -> Result<Self, Error> {
         let files = ModelFiles::find(name)?;
         let config_text = files.text("config.json")?;
         let config = ModelConfig::parse(&config_text)?;
+        if !(1..=config.layers()).contains(&stages) {
+            return Err(baton_topology::Error::StageCount { layers: config.layers(), stages }.into());
+        }
+        let named = (!matches!(source, Source::Discovered { .. })).then_some(stages);
+        let split =
+            options.split.as_deref().map(|counts| planner::split(counts, config.layers(), named)).transpose()?;
         let head =
             options.mtp_head.as_deref().map(|path| MtpHead::new(TensorFile::open(path)?, files.source(), &config));
-        let drafting = match head.transpose()? {
+        let (head, text) = (head.transpose()?, Text::load(&files, &config_text)?);
+        let may_draft = head.is_some() || config.claims_mtp;
+        // Before a long download, and again once the tensors have shown whether there is a head.
+        check(&options, &config, may_draft)?;
+        let checkpoint = Checkpoint::open(files, source == Source::Local)?;
+        let drafting = match head {
             _ if !matches!(options.speculate, Speculate::Mtp | Speculate::Auto) => Drafting::None,
             Some(head) => Drafting::File { draft_vocab: head.draft_vocab.len() },
-            None if config.claims_mtp && Checkpoint::open(&files)?.has_mtp_head()? => Drafting::Native,
+            None if config.claims_mtp && checkpoint.has_mtp_head() => Drafting::Native,
             None => Drafting::None,
         };
         options.mtp_head.take_if(|_| drafting == Drafting::None);
-        check(&options, &config, drafting)?;
-        let footprint = Footprint::new(&config, options.quantization, drafting);
-        let split = footprint.split(stages)?;
-        let text = Text::load(&files, &config_text)?;
-        Ok(Self { options, text, config, split, config_text, files, drafting, footprint })
+        check(&options, &config, drafting != Drafting::None)?;
+        Ok(Self { options, text, config, checkpoint, split, config_text, drafting })
     }
 
-    /// Downloads all the weights and checks that they are whole, for stages on this machine to find. Blocks.
-    pub fn fetch_weights(&self) -> Result<(), Error> {
-        Ok(Checkpoint::open(&self.files)?.fetch_all()?)
-    }
-
-    /// The bytes that each stage's layers and a usual KV cache need.
-    pub fn memory_needs(&self) -> Vec<f64> {
-        let pages = (self.context() / PAGE_TOKENS) as f64;
-        let (footprint, states) = (&self.footprint, MAX_SNAPSHOTS as f64);
-        let need = |layers| {
-            footprint.weight_bytes(layers) as f64
-                + pages * footprint.page_bytes(layers) as f64
-                + states * footprint.state_bytes(layers) as f64
+    /// The bytes that each of so many equal stages needs, with a usual KV cache.
+    pub fn memory_needs(&self, stages: usize) -> Result<Vec<f64>, Error> {
+        let host = Host { memory_bytes: u64::MAX, speed: UNMEASURED, shards: 1, kind: String::new(), held: 0..0 };
+        let planner = self.planner(vec![host; stages], Links::uniform(stages, 0.0))?;
+        let plan = planner.plan(Terms { order: Order::Given, kv_tokens: 0, kinds: None, split: self.split.as_deref() });
+        let need = |layers: &Range<usize>| {
+            planner.footprint(0).least_bytes(layers, self.context()) as f64
+                + MAX_SNAPSHOTS as f64 * planner.footprint(0).state_bytes(layers) as f64
         };
-        self.split.iter().map(need).collect()
+        Ok(plan.map_or(vec![1.0; stages], |plan| plan.stages.iter().map(|(_, layers)| need(layers)).collect()))
     }
 
-    pub(super) fn capacity(&self, stages: &[(&str, &StageInfo)]) -> Result<Capacity, Error> {
-        let Options { kv_cache_tokens, max_model_len, .. } = self.options;
+    pub(super) fn planner(&self, hosts: Vec<Host>, links: Links) -> Result<Planner, baton_topology::Error> {
+        Planner::new(&self.config, self.options.quantization, self.drafting, hosts, links)
+    }
+
+    /// Of stages that each have room for their layers, one state and `least_tokens`.
+    pub(super) fn capacity(
+        &self,
+        stages: &[(&DeviceInfo, &Footprint, &Range<usize>)],
+        least_tokens: usize,
+    ) -> Capacity {
         let usual = self.context().max(DEFAULT_KV_TOKENS);
-        let all_gpus = stages.iter().all(|(_, info)| info.device.is_gpu);
+        let all_gpus = stages.iter().all(|(device, ..)| device.is_gpu);
         let wanted = if all_gpus {
             (self.context() * self.options.max_sequences).clamp(usual, MAX_GPU_KV_TOKENS)
         } else {
             usual
         };
-        let mut kv_pages = kv_cache_tokens.unwrap_or(wanted).div_ceil(PAGE_TOKENS);
-        let least_pages = kv_cache_tokens.or(max_model_len).unwrap_or(1).div_ceil(PAGE_TOKENS);
+        let mut kv_pages = self.options.kv_cache_tokens.unwrap_or(wanted).div_ceil(PAGE_TOKENS);
         let wanted_slots = self.options.max_sequences + if self.options.prefix_cache { MAX_SNAPSHOTS } else { 0 };
         let mut state_slots = if self.config.delta.is_some() { wanted_slots } else { 0 };
-        let mut budgets = Vec::new();
-        for ((address, info), layers) in stages.iter().zip(&self.split) {
-            let shards = info.device.shards as usize;
-            let footprint = Footprint::of_first_shard(&self.config, self.options.quantization, self.drafting, shards)?;
-            let (page, state) = (footprint.page_bytes(layers) as f64, footprint.state_bytes(layers) as f64);
-            let free = info.device.memory_bytes as f64 * USABLE_MEMORY - footprint.weight_bytes(layers) as f64;
-            let spare = free - page * least_pages as f64 - state;
-            if spare < 0.0 {
-                let has = info.device.memory_bytes as f64;
-                let [needed, has] = [has - spare / USABLE_MEMORY, has].map(|bytes| (bytes / f64::from(1 << 20)).ceil());
-                let reason = format!(
-                    "layers {layers:?} and their KV cache need {needed} MiB and it has {has}; \
-                     add stages or memory, use --quantization q8_0, or lower --kv-cache-tokens or --max-model-len"
-                );
-                return Err(Error::Stage { address: (*address).into(), reason });
-            }
+        let usable = |device: &DeviceInfo| device.memory_bytes as f64 * USABLE_MEMORY;
+        for (device, footprint, layers) in stages {
             // Further states may take half of what is spare.
-            state_slots = state_slots.min((1.0 + spare / 2.0 / state.max(1.0)) as usize);
-            budgets.push((free, page, state));
+            let spare = usable(device) - footprint.least_bytes(layers, least_tokens) as f64;
+            state_slots = state_slots.min((1.0 + spare / 2.0 / footprint.state_bytes(layers).max(1) as f64) as usize);
         }
-        for (free, page, state) in budgets.into_iter().filter(|(_, page, _)| *page > 0.0) {
-            kv_pages = kv_pages.min(((free - state * state_slots as f64) / page) as usize);
+        for (device, footprint, layers) in
+            stages.iter().filter(|(_, footprint, layers)| footprint.page_bytes(layers) > 0)
+        {
+            let taken = footprint.weight_bytes(layers) + state_slots as u64 * footprint.state_bytes(layers);
+            kv_pages = kv_pages.min(((usable(device) - taken as f64) / footprint.page_bytes(layers) as f64) as usize);
         }
-        Ok(Capacity { kv_pages, state_slots, max_model_len: self.context().min(kv_pages * PAGE_TOKENS) })
+        Capacity { kv_pages, state_slots, max_model_len: self.context().min(kv_pages * PAGE_TOKENS) }
     }
 
-    pub(super) fn assignment(&self, stage: usize, capacity: Capacity, next: Option<String>) -> Assignment {
+    pub(super) fn manifest(&self, layers: &Range<usize>) -> Manifest {
+        self.checkpoint.manifest(&self.config, layers, self.drafting)
+    }
+
+    pub(super) fn assignment(&self, placement: &Placement, stage: usize, patience: Duration) -> Assignment {
+        let (layers, next) =
+            (&placement.stages[stage].1, placement.stages.get(stage + 1).map(|(address, _)| address.clone()));
         Assignment {
-            model: self.files.source().clone(),
+            generation: placement.generation,
+            weights: self.manifest(layers),
             config: self.config_text.clone(),
-            layers: self.split[stage].start as u32..self.split[stage].end as u32,
+            layers: layers.start as u32..layers.end as u32,
             quantization: self.options.quantization,
-            kv_pages: capacity.kv_pages as u32,
-            state_slots: capacity.state_slots as u32,
+            kv_pages: placement.capacity.kv_pages as u32,
+            state_slots: placement.capacity.state_slots as u32,
             native_mtp: self.drafting == Drafting::Native && next.is_none(),
             max_step_tokens: self.options.max_step_tokens as u32,
             next,
+            patience_millis: patience.as_millis() as u32,
         }
     }
 
@@ -147,11 +158,11 @@ impl Model {
     }
 }
 
-fn check(options: &Options, config: &ModelConfig, drafting: Drafting) -> Result<(), Error> {
+fn check(options: &Options, config: &ModelConfig, has_head: bool) -> Result<(), Error> {
     // Half a frame for activations leaves plenty for the spans.
     let step_limit = MAX_FRAME_BYTES / 2 / (config.hidden * size_of::<f32>());
     let problem = match (options.max_model_len, options.kv_cache_tokens) {
-        _ if options.speculate == Speculate::Mtp && drafting == Drafting::None => {
+        _ if options.speculate == Speculate::Mtp && !has_head => {
             "--speculate mtp needs an MTP head, and the checkpoint has none; name one with --mtp-head".into()
         }
         _ if options.max_step_tokens > step_limit => {

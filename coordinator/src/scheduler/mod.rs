@@ -6,6 +6,7 @@
 mod cost;
 mod pages;
 mod plan;
+mod recovery;
 mod sequence;
 mod speculation;
 mod states;
@@ -48,7 +49,7 @@ pub struct Settings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId(pub u64);
 
-/// One answer to one prompt. The prompt is not empty, and it and the answer fit the KV pages.
+/// One answer to one prompt. The prompt is not empty.
 #[derive(Clone, Debug)]
 pub struct Job {
     /// Choices of one prompt share the allocation, which is how they are recognised.
@@ -59,7 +60,7 @@ pub struct Job {
     pub score_prompt: bool,
 }
 
-/// A job's events are `Started`, then a `Token` for each token, then `Finished`. `NotFinite` may end them at any point.
+/// A job's events are `Started`, then a `Token` for each token, then `Finished`. `Failed` may end them at any point.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// `prompt_scores`, if asked for, cover the prompt from its second token.
@@ -74,7 +75,17 @@ pub enum Event {
         rejected: usize,
     },
     Finished(Finish),
+    Failed(Failure),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Failure {
+    #[error("the model's logits were not finite")]
     NotFinite,
+    #[error("stages crashed three times in a row while running this request, the last time with no other")]
+    Crashes,
+    #[error("a stage was lost, and those that remain have no room for a context this long")]
+    NoRoom,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -132,6 +143,7 @@ pub struct Scheduler {
     steps_sent: u64,
     sequences_started: u64,
     preemptions: u64,
+    may_have_suspects: bool,
 }
 
 impl Scheduler {
@@ -151,6 +163,7 @@ impl Scheduler {
             steps_sent: 0,
             sequences_started: 0,
             preemptions: 0,
+            may_have_suspects: false,
         }
     }
 
@@ -160,7 +173,17 @@ impl Scheduler {
     }
 
     pub fn submit(&mut self, id: JobId, job: Job) {
-        self.waiting.insert(id, Sequence::new(job));
+        self.enqueue(id, Sequence::new(job));
+    }
+
+    /// A job that was accepted for a longer context than this pipeline's runs for as long as it fits.
+    fn enqueue(&mut self, id: JobId, mut sequence: Sequence) {
+        sequence.context = self.settings.max_model_len;
+        if sequence.is_cut_short() && sequence.known_tokens().len() >= sequence.context {
+            self.events.push((id, Event::Failed(Failure::NoRoom)));
+        } else {
+            self.waiting.insert(id, sequence);
+        }
     }
 
     /// Ends a job without another event. It may already have ended.
@@ -213,7 +236,7 @@ impl Scheduler {
             // A window is only ever void after a mismatch, and that raised the epoch.
             Outcome::Void => return Err(BadVerdict),
             Outcome::NotFinite => {
-                self.events.push((span.job, Event::NotFinite));
+                self.events.push((span.job, Event::Failed(Failure::NotFinite)));
                 self.release(span.job);
                 return Ok(());
             }

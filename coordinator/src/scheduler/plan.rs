@@ -86,6 +86,7 @@ impl Scheduler {
 
     /// Starts waiting jobs, oldest first, while all their known tokens fit.
     fn admit(&mut self) {
+        let suspect = self.suspect();
         // Only as much as the next steps can take: a job that waits a little longer may find its prefix cached.
         let mut backlog: usize = self.running.values().map(Sequence::unsent_prefill).sum();
         let mut passed = None;
@@ -95,7 +96,7 @@ impl Scheduler {
             let after = passed.map_or(std::ops::Bound::Unbounded, std::ops::Bound::Excluded);
             let Some((&id, sequence)) = self.waiting.range((after, std::ops::Bound::Unbounded)).next() else { return };
             passed = Some(id);
-            if self.awaits_sibling(sequence) {
+            if suspect.is_some_and(|suspect| suspect != id) || self.awaits_sibling(sequence) {
                 continue;
             }
             // A page of headroom for each running sequence, so that admitting one doesn't at once pre-empt another.

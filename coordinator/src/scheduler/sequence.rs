@@ -7,7 +7,7 @@ use baton_wire::{Command, Epoch, MAX_UNSETTLED_TOKENS, Position, Scored, Sequenc
 use super::pages::PageTable;
 use super::speculation::{Hints, Speculator};
 use super::states::{StateLease, States};
-use super::{Event, Finish, Job};
+use super::{Event, Failure, Finish, Job};
 
 pub struct Sequence {
     pub job: Job,
@@ -15,6 +15,10 @@ pub struct Sequence {
     pub tokens: Vec<Token>,
     pub hints: Hints,
     pub finished: bool,
+    /// The most tokens that the pipeline can hold of it.
+    pub context: usize,
+    /// Those that it has been in flight at since its last new token.
+    pub crashes: u32,
     /// What `Started` will carry, until it is sent.
     opening: Option<Opening>,
 
@@ -44,6 +48,8 @@ impl Sequence {
             tokens: Vec::new(),
             hints: Hints::default(),
             finished: false,
+            context: usize::MAX,
+            crashes: 0,
             opening: Some(Opening::default()),
             id: SequenceId::default(),
             epoch: Epoch::default(),
@@ -88,7 +94,11 @@ impl Sequence {
 
     /// How many more tokens the answer may have.
     pub fn room(&self) -> usize {
-        self.job.prompt.len() + self.job.max_tokens - self.tokens.len()
+        (self.job.prompt.len() + self.job.max_tokens).min(self.context) - self.tokens.len()
+    }
+
+    pub fn is_cut_short(&self) -> bool {
+        self.job.prompt.len() + self.job.max_tokens > self.context
     }
 
     /// How many more drafts may be put in flight.
@@ -130,7 +140,7 @@ impl Sequence {
 
     /// Appends samples until the answer ends. Returns whether one of them overturned a draft.
     pub fn commit(&mut self, samples: Vec<Scored>, speculator: &mut Speculator, emit: &mut impl FnMut(Event)) -> bool {
-        self.prefilled = None;
+        (self.prefilled, self.crashes) = (None, 0);
         if let Some(Opening { cached_tokens, prompt_scores }) = self.opening.take() {
             emit(Event::Started { cached_tokens: cached_tokens.unwrap_or(0), prompt_scores });
         }
@@ -149,8 +159,11 @@ impl Sequence {
             }
         }
         self.finished = stopped || self.room() == 0;
-        if self.finished {
-            emit(Event::Finished(if stopped { Finish::Stop } else { Finish::Length }));
+        match self.finished {
+            true if stopped => emit(Event::Finished(Finish::Stop)),
+            true if self.is_cut_short() => emit(Event::Failed(Failure::NoRoom)),
+            true => emit(Event::Finished(Finish::Length)),
+            false => {}
         }
         overturned
     }

@@ -2,9 +2,11 @@
 
 mod cases;
 mod data;
+mod rates;
 mod speed;
 
 use cases::{Case, Cuts};
+pub use rates::rates;
 pub use speed::{Shape, Timing, timings};
 
 use crate::Error;

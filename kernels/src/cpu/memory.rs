@@ -13,6 +13,8 @@ use crate::Error;
 
 const SLAB_BYTES: usize = 128 << 20;
 const ALIGNMENT: usize = 64;
+/// Of ordinary pages, on any system.
+const LARGEST_PAGE_BYTES: usize = 64 << 10;
 
 /// Hands out buffers back to back, so that small ones share huge pages too.
 #[derive(Default)]
@@ -48,6 +50,18 @@ pub struct Buffer<T> {
     offset: usize,
     length: usize,
     element: PhantomData<T>,
+}
+
+/// A slab lasts as long as any of its buffers, so each gives its own memory back as it goes.
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        let start = self.offset.next_multiple_of(LARGEST_PAGE_BYTES);
+        let end = (self.offset + self.length * size_of::<T>()) / LARGEST_PAGE_BYTES * LARGEST_PAGE_BYTES;
+        if start < end {
+            // SAFETY: these whole pages lie within this buffer, which nothing borrows any more.
+            _ = unsafe { self.slab.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start) };
+        }
+    }
 }
 
 impl<T: Pod> Deref for Buffer<T> {

@@ -64,7 +64,7 @@ impl KvCache {
         let module = gpu.module(Unit::Attention(dim))?;
         let kernel = |name, shared| module.kernel(name, ATTEND_THREADS, shared);
         let kernels = [kernel("enter", 0)?, kernel("attend", shared)?, kernel("merge", 0)?];
-        gpu.needs.heads.push(heads);
+        gpu.needs.heads.insert(heads);
         // Zeroed, since values are multiplied even where their weight is zero.
         let vectors = Memory::new(&gpu.queue.stream, pages.saturating_mul(heads.kv * PAGE_TOKENS * 2 * dim / 8))?;
         Ok(Self { vectors, pages, heads, kernels })

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::ptr::null_mut;
 
 use cudarc::nvrtc::sys;
@@ -36,6 +36,9 @@ macro_rules! file {
         ($name, include_str!(concat!("kernels/", $name)))
     };
 }
+
+/// The number is the version of the files' format: a SHA-256, then the cubin that it is of.
+const CACHE_FOLDER: &str = "kernels-1";
 
 const HEADERS: [(&str, &str); 3] = [file!("ptx.cuh"), file!("common.cuh"), file!("formats.cuh")];
 
@@ -122,25 +125,18 @@ impl Unit {
     }
 
     /// From the cache if it is there and whole. Without a cache that can be written, it only takes longer.
-    pub(super) fn cubin(self, capability: u32) -> Result<Vec<u8>, Error> {
+    pub(super) fn cubin(self, capability: u32, cache: &Path) -> Result<Vec<u8>, Error> {
         let inputs = (libraries::nvrtc()?, self.options(capability), self.source(), HEADERS, arguments::header());
         let key = digest(&SHA256, format!("{inputs:?}").as_bytes());
         let name: String = key.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        let path = cache_folder().map(|folder| folder.join(name));
-        if let Some(cubin) = path.as_deref().and_then(read_cached) {
+        let path = cache.join(CACHE_FOLDER).join(name);
+        if let Some(cubin) = read_cached(&path) {
             return Ok(cubin);
         }
         let cubin = self.compile(capability)?.cubin;
-        _ = path.map(|path| write_cached(&path, &cubin));
+        _ = write_cached(&path, &cubin);
         Ok(cubin)
     }
-}
-
-/// The number is the version of the files' format: a SHA-256, then the cubin that it is of.
-fn cache_folder() -> Option<PathBuf> {
-    let set = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let cache = set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache")));
-    Some(set("BATON_CACHE").or_else(|| Some(cache?.join("baton")))?.join("kernels-1"))
 }
 
 fn read_cached(path: &Path) -> Option<Vec<u8>> {

@@ -37,7 +37,7 @@ impl States {
         let module = gpu.module(Unit::Delta(shape.key_dim))?;
         let kernel = |name| module.kernel(name, DELTA_THREADS, 0);
         let kernels = [kernel("prepare")?, kernel("advance")?, kernel("write_log")?, kernel("gate")?];
-        gpu.needs.shapes.push(shape);
+        gpu.needs.shapes.insert(shape);
         let memory = |each: usize| Memory::unset(&gpu.queue.stream.context, slots.saturating_mul(each));
         let (states, log) = (memory(shape.outputs() * shape.key_dim)?, memory(shape.log_rows() * shape.logged())?);
         Ok(Self { shape, slots, states, log, kernels })

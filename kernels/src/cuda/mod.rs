@@ -19,7 +19,8 @@ mod transfer;
 mod yardstick;
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::{Path, PathBuf};
 
 use arguments::Ptr;
 pub use compile::{Compiled, Format, Unit};
@@ -41,17 +42,18 @@ use crate::{
 const LOAD_BYTES: usize = 16 << 20;
 
 /// What the tensors made so far will need when they are used.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Needs {
     operand_widths: BTreeSet<usize>,
-    heads: Vec<Heads>,
-    shapes: Vec<DeltaShape>,
+    heads: HashSet<Heads>,
+    shapes: HashSet<DeltaShape>,
     widest_rows: usize,
 }
 
 pub struct Cuda {
     /// First, so that it drops first.
     queue: Queue,
+    cache: PathBuf,
     modules: HashMap<Unit, Module>,
     row_kernels: RowKernels,
     needs: Needs,
@@ -82,19 +84,21 @@ impl Batch {
 
 impl Cuda {
     /// A back end for each card. Several form a group, and each must then be driven by a thread of its own.
-    pub fn open(cards: &[Card]) -> Result<Vec<Self>, Error> {
+    /// Compiled kernels are kept under `cache`.
+    pub fn open(cards: &[Card], cache: &Path) -> Result<Vec<Self>, Error> {
         check_compiler()?;
         let contexts = cards.iter().cloned().map(Context::new).collect::<Result<Vec<_>, _>>()?;
         let mut members = if cards.len() > 1 { nccl::Member::group(cards)? } else { Vec::new() }.into_iter();
-        contexts.iter().map(|context| Self::new(Queue::new(context, members.next())?)).collect()
+        contexts.iter().map(|context| Self::new(Queue::new(context, members.next())?, cache)).collect()
     }
 
-    fn new(queue: Queue) -> Result<Self, Error> {
-        let (rows, sample) = (load(&queue, Unit::Rows)?, load(&queue, Unit::Sample)?);
+    fn new(queue: Queue, cache: &Path) -> Result<Self, Error> {
+        let (rows, sample) = (load(&queue, Unit::Rows, cache)?, load(&queue, Unit::Sample, cache)?);
         Ok(Self {
             row_kernels: RowKernels::new(&rows)?,
             sampler: Sampler::new(&queue, &sample, 0)?,
             modules: HashMap::from([(Unit::Rows, rows), (Unit::Sample, sample)]),
+            cache: cache.into(),
             needs: Needs::default(),
             inlet: None,
             operands: HashMap::new(),
@@ -122,7 +126,7 @@ impl Cuda {
     fn module(&mut self, unit: Unit) -> Result<&Module, Error> {
         Ok(match self.modules.entry(unit) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(load(&self.queue, unit)?),
+            Entry::Vacant(entry) => entry.insert(load(&self.queue, unit, &self.cache)?),
         })
     }
 
@@ -155,8 +159,8 @@ impl Cuda {
     }
 }
 
-fn load(queue: &Queue, unit: Unit) -> Result<Module, Error> {
-    Module::load(&queue.stream.context, &unit.cubin(queue.stream.context.card.capability)?)
+fn load(queue: &Queue, unit: Unit, cache: &Path) -> Result<Module, Error> {
+    Module::load(&queue.stream.context, &unit.cubin(queue.stream.context.card.capability, cache)?)
 }
 
 impl Backend for Cuda {
@@ -196,8 +200,8 @@ impl Backend for Cuda {
     }
 
     fn reserve(&mut self, Limits { rows, pages, transfer, picks }: Limits) -> Result<(), Error> {
-        self.inlet = None;
-        let Needs { operand_widths, heads, shapes, widest_rows } = std::mem::take(&mut self.needs);
+        (self.inlet, self.scratch) = (None, Memory::unset(&self.queue.stream.context, 0)?);
+        let Needs { operand_widths, heads, shapes, widest_rows } = self.needs.clone();
         let attention_tables = heads.iter().map(|&heads| attention::table_bytes(heads, rows, pages)).max();
         // With room for a few rounds of drafts, each of which lists its tokens again.
         let others = delta::table_bytes(rows) + 256 * rows + 4 * widest_rows + (1 << 20);

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use baton_kernels::cpu::{Cpu, Isa};
+use baton_topology::{Checkpoint, Drafting, ModelFiles, Need, Store};
 use baton_wire::{Command, Epoch, PageId, Position, Quantization, Sampling, SequenceId, StateUse, Token};
 
 use super::*;
@@ -14,22 +15,27 @@ fn in_repository(path: &str) -> PathBuf {
 }
 
 fn load(model: &str, layers: Range<u32>, head: Option<&str>) -> Executor<Cpu> {
-    let files = ModelFiles::find(model).unwrap();
-    let (model, config) = (files.source().clone(), files.text("config.json").unwrap());
-    let native_mtp = ModelConfig::parse(&config).unwrap().claims_mtp;
+    let checkpoint = Checkpoint::open(ModelFiles::find(model).unwrap(), true).unwrap();
+    let text = checkpoint.files().text("config.json").unwrap();
+    let (config, range) = (ModelConfig::parse(&text).unwrap(), layers.start as usize..layers.end as usize);
     let assignment = Assignment {
+        generation: Default::default(),
         state_slots: 2,
-        native_mtp,
-        model,
-        config,
+        native_mtp: config.claims_mtp,
+        weights: checkpoint.manifest(&config, &range, Drafting::Native),
+        config: text,
         layers,
         quantization: Quantization::None,
         kv_pages: 32,
         max_step_tokens: 128,
         next: None,
+        patience_millis: 0,
     };
+    let weights = Store::new(Path::new(""), 0).gather(&assignment.weights, Need::All, &checkpoint, &|_| true).unwrap();
+    let mut shards = Shards::new(vec![Cpu::new(2, Isa::available().pop().unwrap())]);
+    shards.load(&assignment, &weights, &|| true).unwrap();
     let head = head.map(|head| TensorFile::open(&in_repository(head)).unwrap());
-    Executor::load(vec![Cpu::new(2, Isa::available().pop().unwrap())], &assignment, head, Ledger::default()).unwrap()
+    Executor::new(shards, &assignment, &weights, head, Ledger::default(), Pulse::default()).unwrap()
 }
 
 fn run(executor: &mut Executor<Cpu>, step: Step) -> Result<Output, Error> {
@@ -60,7 +66,7 @@ fn draft(executor: &mut Executor<Cpu>, spans: &[Span]) -> (Option<Token>, Vec<To
     }
     let Some(Output::Verdict(mut verdict)) = last else { panic!("no verdict") };
     let Some(Outcome::Done { samples, drafts, .. }) = verdict.outcomes.pop() else { panic!("no outcome") };
-    let logits = executor.backend.download(&executor.drafter.as_ref().unwrap().picker.logits).unwrap();
+    let logits = executor.trunk.shard.backend.download(&executor.drafter.as_ref().unwrap().picker.logits).unwrap();
     (samples.last().map(|sample| sample.token), drafts.iter().map(|draft| draft.token).collect(), logits)
 }
 

@@ -1,4 +1,4 @@
-//! The hub's plain HTTP interface: a file's description, and its bytes, resumed and verified.
+//! The hub's plain HTTP interface: a file's description, its bytes, resumed and verified, and ranges of them.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
@@ -12,6 +12,8 @@ use ureq::config::RedirectAuthHeaders;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::{Agent, RequestBuilder};
 
+use crate::Sink;
+
 const PATIENCE: Duration = Duration::from_secs(20);
 
 /// A transfer is restarted from where it got to after this long, which bounds the wait on one that has stalled.
@@ -19,6 +21,7 @@ const TRANSFER_TURN: Duration = Duration::from_secs(120);
 
 /// Attempts in a row that may bring no new byte.
 const FRUITLESS_ATTEMPTS: u32 = 3;
+const RETRY_STEP: Duration = Duration::from_millis(200);
 const MAX_RENAMES: usize = 5;
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -51,6 +54,16 @@ pub fn https() -> TlsConfig {
         .root_certs(RootCerts::PlatformVerifier)
         .unversioned_rustls_crypto_provider(provider)
         .build()
+}
+
+/// Where there is no terminal, it logs one line instead.
+pub fn progress_bar(name: &str, bytes: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}, {eta} left");
+    let bar = ProgressBar::new(bytes).with_message(name.to_owned()).with_finish(indicatif::ProgressFinish::AndClear);
+    if bar.is_hidden() {
+        tracing::info!("fetching {name}");
+    }
+    bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
 pub struct Client {
@@ -105,12 +118,7 @@ impl Client {
     pub fn download(&self, remote: &RemoteFile, name: &str, partial: &Path) -> Result<(), Failure> {
         let mut file = File::options().create(true).read(true).append(true).open(partial).map_err(Failure::Disk)?;
         let length = |file: &File| file.metadata().map(|metadata| metadata.len()).map_err(Failure::Disk);
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}, {eta} left");
-        let bar = ProgressBar::new(remote.size.unwrap_or(0)).with_message(name.to_owned());
-        bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        if bar.is_hidden() {
-            tracing::info!("downloading {name}");
-        }
+        let bar = progress_bar(name, remote.size.unwrap_or(0));
         let (mut fruitless, mut furthest) = (0, length(&file)?);
         while remote.size.is_none_or(|size| furthest < size) {
             let outcome = self.append(remote, length(&file)?, &mut file, &bar);
@@ -119,7 +127,7 @@ impl Client {
             match outcome {
                 Ok(()) => break,
                 Err(Failure::Transfer(_)) if fruitless < FRUITLESS_ATTEMPTS => {
-                    std::thread::sleep(Duration::from_millis(200) * fruitless)
+                    std::thread::sleep(RETRY_STEP * fruitless)
                 }
                 Err(failure) => return Err(failure),
             }
@@ -139,16 +147,35 @@ impl Client {
         let from = if reply.status() == 206 { from } else { 0 };
         file.set_len(from).map_err(Failure::Disk)?;
         bar.set_position(from);
-        let (mut body, mut buffer) = (reply.into_body().into_reader(), vec![0; BUFFER_BYTES]);
-        loop {
-            match body.read(&mut buffer).map_err(transfer)? {
-                0 => return Ok(()),
-                count => {
-                    file.write_all(&buffer[..count]).map_err(Failure::Disk)?;
-                    bar.inc(count as u64);
+        pour(reply, u64::MAX, &mut |piece| file.write_all(piece).map(|()| bar.inc(piece.len() as u64)))
+    }
+
+    /// Gives `sink` a part of the file that a model, a commit and a name lead to. Returns the whole file's size.
+    pub fn range(&self, [id, commit, name]: [&str; 3], start: u64, bytes: u64, sink: Sink) -> Result<u64, Failure> {
+        let (url, end) = (format!("{}/{id}/resolve/{commit}/{name}", self.endpoint), start.saturating_add(bytes));
+        let (mut reached, mut fruitless, mut size) = (start, 0, 0);
+        while reached < end {
+            let (from, wanted) = (reached, format!("{reached}-{}", end - 1));
+            let attempt = || {
+                let reply =
+                    checked(self.authorised(self.agent.get(&url)).header("range", format!("bytes={wanted}")).call())?;
+                let given = reply.headers().get("content-range").and_then(|value| value.to_str().ok());
+                let total = given.and_then(|given| given.strip_prefix(&format!("bytes {wanted}/"))?.parse().ok());
+                size = total
+                    .filter(|_| reply.status() == 206)
+                    .ok_or(transfer("the reply is not the range that was asked for"))?;
+                pour(reply, end - from, &mut |piece| sink(piece).map(|()| reached += piece.len() as u64))
+            };
+            let outcome = { attempt }();
+            fruitless = if reached > from { 0 } else { fruitless + 1 };
+            match outcome {
+                Ok(()) | Err(Failure::Transfer(_)) if fruitless < FRUITLESS_ATTEMPTS => {
+                    std::thread::sleep(RETRY_STEP * fruitless)
                 }
+                outcome => outcome.and(Err(transfer("the reply is empty")))?,
             }
         }
+        Ok(size)
     }
 
     fn authorised<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
@@ -162,6 +189,17 @@ impl Client {
 }
 
 type Reply = ureq::http::Response<ureq::Body>;
+
+/// Gives `sink` at most `limit` bytes of the body.
+fn pour(reply: Reply, limit: u64, sink: Sink) -> Result<(), Failure> {
+    let (mut body, mut buffer) = (reply.into_body().into_reader().take(limit), vec![0; BUFFER_BYTES]);
+    loop {
+        match body.read(&mut buffer).map_err(transfer)? {
+            0 => return Ok(()),
+            count => sink(&buffer[..count]).map_err(Failure::Disk)?,
+        }
+    }
+}
 
 fn checked(reply: Result<Reply, ureq::Error>) -> Result<Reply, Failure> {
     let reply = reply.map_err(transfer)?;

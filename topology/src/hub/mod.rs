@@ -5,21 +5,24 @@
 
 mod client;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-pub use client::https;
 use client::{Client, Failure};
+pub use client::{https, progress_bar};
 
-use crate::Error;
+use crate::tensors::Header;
+use crate::{Error, Sink};
 
 #[derive(Clone)]
 pub struct Settings {
     endpoint: String,
     cache: PathBuf,
+    /// Baton's own cache.
+    own: PathBuf,
     token: Option<String>,
     offline: bool,
 }
@@ -33,8 +36,8 @@ impl Settings {
         let user = PathBuf::from(variable("HOME").unwrap_or_default());
         let path =
             |name| variable(name).map(|path| path.strip_prefix("~/").map_or((&path).into(), |rest| user.join(rest)));
-        let home = path("HF_HOME");
-        let home = home.unwrap_or_else(|| path("XDG_CACHE_HOME").unwrap_or(user.join(".cache")).join("huggingface"));
+        let caches = path("XDG_CACHE_HOME").unwrap_or(user.join(".cache"));
+        let home = path("HF_HOME").unwrap_or(caches.join("huggingface"));
         let token = variable("HF_TOKEN")
             .or_else(|| fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token"))).ok());
         let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
@@ -45,10 +48,16 @@ impl Settings {
                 .trim_end_matches('/')
                 .into(),
             cache: path("HF_HUB_CACHE").unwrap_or(home.join("hub")),
+            own: path("BATON_CACHE").unwrap_or(caches.join("baton")),
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
             offline: ["1", "on", "yes", "true"].contains(&offline.as_str()),
         }
     }
+}
+
+/// Where Baton keeps what doesn't belong in the hub's own cache.
+pub fn cache_folder() -> PathBuf {
+    Settings::from_environment().own
 }
 
 pub fn is_id(text: &str) -> bool {
@@ -67,6 +76,8 @@ pub struct Repository {
     commit: String,
     folder: PathBuf,
     locks: PathBuf,
+    /// By commit and file: the file's size as eight little-endian bytes, then its JSON. The number is that format's.
+    headers: PathBuf,
     /// Absent when the hub is not to be asked.
     client: Option<Client>,
 }
@@ -79,7 +90,8 @@ impl Repository {
         let name = format!("models--{}", id.replace('/', "--"));
         let (folder, locks) = (settings.cache.join(&name), settings.cache.join(".locks").join(&name));
         let client = (!settings.offline).then(|| Client::new(settings.endpoint, settings.token));
-        Ok(Self { id: id.into(), commit: commit.into(), folder, locks, client })
+        let headers = settings.own.join("headers-1").join(&name);
+        Ok(Self { id: id.into(), commit: commit.into(), folder, locks, headers, client })
     }
 
     /// The head of the main branch, or the cached one when the hub can't or mustn't be asked.
@@ -116,9 +128,38 @@ impl Repository {
         self.client.is_none()
     }
 
+    /// Where the file would be in the cache.
+    pub fn cached(&self, name: &str) -> PathBuf {
+        self.folder.join("snapshots").join(&self.commit).join(name)
+    }
+
+    /// Gives `sink` a part of a file, and returns the whole file's size. `None` if there is no such file to be had.
+    pub fn range(&self, name: &str, start: u64, bytes: u64, sink: Sink) -> Result<Option<u64>, Error> {
+        match self.client.as_ref().map(|client| client.range([&self.id, &self.commit, name], start, bytes, sink)) {
+            None | Some(Err(Failure::NotFound)) => Ok(None),
+            Some(outcome) => outcome.map(Some).map_err(|failure| self.explain(name, failure)),
+        }
+    }
+
+    /// Of a safetensors file, without the rest. It is remembered, for when the hub is down.
+    pub(crate) fn header(&self, name: &str) -> Result<Option<Header>, Error> {
+        let path = self.headers.join(&self.commit).join(name);
+        if let Some((size, json)) = fs::read(&path).unwrap_or_default().split_first_chunk()
+            && serde_json::from_slice::<serde::de::IgnoredAny>(json).is_ok()
+        {
+            return Ok(Some(Header { json: json.to_vec(), file_bytes: u64::from_le_bytes(*size) }));
+        }
+        let (mut start, mut json) = ([0; 8], Vec::new());
+        let mut rest = &mut start[..];
+        let Some(file_bytes) = self.range(name, 0, 8, &mut |piece| rest.write_all(piece))? else { return Ok(None) };
+        self.range(name, 8, Header::length(name, start, file_bytes)?, &mut |piece| json.write_all(piece))?;
+        _ = replace(&path, |temporary| fs::write(temporary, [&file_bytes.to_le_bytes(), &json[..]].concat()));
+        Ok(Some(Header { json, file_bytes }))
+    }
+
     /// The cached file, after downloading it if need be. `None` if there is no such file to be had.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Error> {
-        let link = self.folder.join("snapshots").join(&self.commit).join(name);
+        let link = self.cached(name);
         let absent = self.folder.join(".no_exist").join(&self.commit).join(name);
         if link.exists() {
             return Ok(Some(link));

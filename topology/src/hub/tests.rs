@@ -10,7 +10,7 @@ const BODY: &str = "hello world";
 const SHA256: &str = "b94d27b9934d3e08a52e52d7da7dabfac484efe37a5380ee9088f7ace2efcde9";
 
 /// Answers each request's head, lower-cased, with `reply`. Returns its URL and the heads that it has seen.
-fn server(reply: impl Fn(&str) -> String + Send + 'static) -> (String, Arc<Mutex<Vec<String>>>) {
+pub fn server<R: AsRef<[u8]>>(reply: impl Fn(&str) -> R + Send + 'static) -> (String, Arc<Mutex<Vec<String>>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (url, seen) = (format!("http://{}", listener.local_addr().unwrap()), Arc::new(Mutex::new(Vec::new())));
     let log = seen.clone();
@@ -19,7 +19,10 @@ fn server(reply: impl Fn(&str) -> String + Send + 'static) -> (String, Arc<Mutex
             let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
             let head = lines.collect::<Vec<_>>().join("\n").to_lowercase();
             log.lock().unwrap().push(head.clone());
-            _ = write!(stream, "HTTP/1.1 {}", reply(&head).replacen("\r\n", "\r\nconnection: close\r\n", 1));
+            let reply = reply(&head);
+            let (status, rest) =
+                reply.as_ref().split_at(reply.as_ref().iter().position(|&byte| byte == b'\r').unwrap());
+            _ = stream.write_all(&[b"HTTP/1.1 ", status, b"\r\nconnection: close", rest].concat());
         }
     });
     (url, seen)
@@ -28,14 +31,16 @@ fn server(reply: impl Fn(&str) -> String + Send + 'static) -> (String, Arc<Mutex
 /// Redirects large files to storage under another host name, as the hub does. Storage drops a first transfer midway.
 fn hub(body: &'static str) -> (String, Arc<Mutex<Vec<String>>>) {
     let (storage, _) = server(move |head| match head {
-        _ if head.contains("authorization") => "400 Leaked\r\n\r\n".into(),
+        _ if head.contains("authorization") => "400 Leaked\r\n\r\n".to_owned(),
         _ if head.contains("range: bytes=5-") => format!("206 Part\r\ncontent-length: 6\r\n\r\n{}", &body[5..]),
         _ => format!("200 OK\r\ncontent-length: 11\r\n\r\n{}", &body[..5]),
     });
     let storage = storage.replace("127.0.0.1", "localhost");
     server(move |head| match head {
-        _ if !head.contains("authorization: bearer secret") => "401 No\r\ncontent-length: 0\r\n\r\n".into(),
-        _ if head.contains("/config.json") => "307 Moved\r\nlocation: /api/small\r\ncontent-length: 0\r\n\r\n".into(),
+        _ if !head.contains("authorization: bearer secret") => "401 No\r\ncontent-length: 0\r\n\r\n".to_owned(),
+        _ if head.contains("/config.json") => {
+            "307 Moved\r\nlocation: /api/small\r\ncontent-length: 0\r\n\r\n".to_owned()
+        }
         _ if head.contains("/api/small") => {
             let body = if head.starts_with("get") { "{}" } else { "" };
             format!("200 OK\r\nx-repo-commit: c0ffee\r\netag: W/\"abc\"\r\ncontent-length: 2\r\n\r\n{body}")
@@ -44,13 +49,13 @@ fn hub(body: &'static str) -> (String, Arc<Mutex<Vec<String>>>) {
             "302 Found\r\nlocation: {storage}/blob\r\nx-repo-commit: c0ffee\r\nx-linked-etag: \"{SHA256}\"\r\n\
              x-linked-size: 11\r\ncontent-length: 0\r\n\r\n"
         ),
-        _ => "404 No\r\ncontent-length: 0\r\n\r\n".into(),
+        _ => "404 No\r\ncontent-length: 0\r\n\r\n".to_owned(),
     })
 }
 
-fn settings(home: &Path, variables: &[(&str, &str)]) -> Settings {
+pub fn settings(home: &Path, variables: &[(&str, &str)]) -> Settings {
     Settings::from_variables(|name| match name {
-        "HF_HOME" => Some(home.display().to_string()),
+        "HF_HOME" | "BATON_CACHE" => Some(home.display().to_string()),
         _ => variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string()),
     })
 }
@@ -75,7 +80,7 @@ fn downloads_resume_fill_the_standard_cache_and_serve_offline() {
     assert!(Repository::latest(offline, "o/other").err().unwrap().to_string().contains("HF_HUB_OFFLINE"));
     assert_eq!(seen.lock().unwrap().len(), requests);
 
-    let (broken, _) = server(|_| "503 Down\r\ncontent-length: 0\r\n\r\n".into());
+    let (broken, _) = server(|_| "503 Down\r\ncontent-length: 0\r\n\r\n".to_owned());
     let repository = Repository::latest(settings(home.path(), &[("HF_ENDPOINT", &broken)]), "o/m").unwrap();
     assert!(repository.file("weights").unwrap().is_some());
 }

@@ -1,4 +1,4 @@
-//! What each part of a model costs, and the cut into stages that follows from it.
+//! What each part of a model costs in memory, and so in time.
 
 use std::ops::Range;
 
@@ -20,8 +20,8 @@ pub enum Drafting {
 
 /// Sizes in bytes. A decode step reads every weight once, so they stand for time as well as memory.
 pub struct Footprint {
-    /// Each layer's weights, its share of a KV page, and its share of a state slot.
-    layers: Vec<[u64; 3]>,
+    /// For each layer and the end, the totals of the layers before it: weights, a KV page, and a state slot.
+    before: Vec<[u64; 3]>,
     /// The embedding table, or the LM head.
     table: u64,
     tied: bool,
@@ -49,8 +49,12 @@ impl Footprint {
             _ => [bytes(attention), page, 0],
         };
         let drafter = |rows: usize| [bytes(attention + (2 * hidden + rows) * hidden), page + 4 * hidden as u64];
+        let add = |total: &mut [u64; 3], layer: [u64; 3]| {
+            *total = [0, 1, 2].map(|part| total[part].saturating_add(layer[part]));
+            Some(*total)
+        };
         Self {
-            layers: config.kinds.iter().map(layer).collect(),
+            before: [[0; 3]].into_iter().chain(config.kinds.iter().map(layer).scan([0; 3], add)).collect(),
             table: bytes(config.vocab * hidden),
             tied: config.tied,
             drafter: match drafting {
@@ -68,43 +72,25 @@ impl Footprint {
         drafting: Drafting,
         shards: usize,
     ) -> Result<Self, Error> {
-        let layers = Self::new(&Share::new(config, 0, shards)?.narrow(config), quantization, drafting).layers;
-        Ok(Self { layers, ..Self::new(config, quantization, drafting) })
+        let before = Self::new(&Share::new(config, 0, shards)?.narrow(config), quantization, drafting).before;
+        Ok(Self { before, ..Self::new(config, quantization, drafting) })
     }
 
-    /// Each stage's layers, so that the slowest stage is as fast as it can be. The last one also runs the heads.
-    pub fn split(&self, stages: usize) -> Result<Vec<Range<usize>>, Error> {
-        if !(1..=self.layers.len()).contains(&stages) {
-            return Err(Error::StageCount { layers: self.layers.len(), stages });
-        }
-        // From the last stage back, each takes what it can under the least limit that the layers left allow.
-        let (mut split, mut end) = (Vec::new(), self.layers.len());
-        for left in (1..=stages).rev() {
-            let (mut low, mut high) = (0, u64::MAX);
-            while low < high {
-                let limit = low.midpoint(high);
-                let start = (0..left).fold(end, |end, _| self.reach(end, limit));
-                if start == 0 { high = limit } else { low = limit + 1 }
-            }
-            let start = self.reach(end, low).max(left - 1);
-            split.insert(0, start..std::mem::replace(&mut end, start));
-        }
-        Ok(split)
+    /// What a step reads on the stage that has `layers`, with or without the LM head and the MTP head.
+    pub fn step_bytes(&self, layers: &Range<usize>, heads: bool) -> u64 {
+        let heads = if heads && self.is_terminal(layers) { self.table + self.drafter[0] } else { 0 };
+        (self.before[layers.end][0] - self.before[layers.start][0]).saturating_add(heads)
     }
 
-    /// The earliest that a stage which ends at `end` can start, if it may read `limit` bytes in a step.
-    fn reach(&self, end: usize, limit: u64) -> usize {
-        let mut total = if end == self.layers.len() { self.table + self.drafter[0] } else { 0 };
-        let fits = |layer: &&[u64; 3]| {
-            total = total.saturating_add(layer[0]);
-            total <= limit
-        };
-        end - self.layers[..end].iter().rev().take_while(fits).count()
+    /// That stage's weights, a KV cache of `kv_tokens`, and one recurrent state.
+    pub fn least_bytes(&self, layers: &Range<usize>, kv_tokens: usize) -> u64 {
+        let cache = self.page_bytes(layers).saturating_mul(kv_tokens.div_ceil(PAGE_TOKENS) as u64);
+        self.weight_bytes(layers).saturating_add(cache).saturating_add(self.state_bytes(layers))
     }
 
     /// The weights of the stage that has `layers`.
     pub fn weight_bytes(&self, layers: &Range<usize>) -> u64 {
-        let terminal = layers.end == self.layers.len();
+        let terminal = self.is_terminal(layers);
         let embeds = layers.start == 0 || (terminal && self.drafter[0] > 0);
         let tables = if self.tied { u64::from(embeds || terminal) } else { u64::from(embeds) + u64::from(terminal) };
         self.sum(layers, 0).saturating_add(tables * self.table)
@@ -120,32 +106,28 @@ impl Footprint {
         self.sum(layers, 2)
     }
 
+    fn is_terminal(&self, layers: &Range<usize>) -> bool {
+        layers.end + 1 == self.before.len()
+    }
+
     fn sum(&self, layers: &Range<usize>, part: usize) -> u64 {
-        let drafter = self.drafter.get(part).filter(|_| layers.end == self.layers.len());
-        self.layers[layers.clone()]
-            .iter()
-            .map(|layer| &layer[part])
-            .chain(drafter)
-            .fold(0, |sum, bytes| sum.saturating_add(*bytes))
+        let drafter = self.drafter.get(part).filter(|_| self.is_terminal(layers)).unwrap_or(&0);
+        (self.before[layers.end][part] - self.before[layers.start][part]).saturating_add(*drafter)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
     use serde_json::json;
 
     use super::*;
     use crate::config::tests::config;
 
     #[test]
-    fn the_lm_head_counts_as_eight_layers_of_the_small_model() {
+    fn the_small_model_has_its_known_size() {
         let footprint = Footprint::new(&config(json!({})).unwrap(), Quantization::None, Drafting::None);
-        assert_eq!(footprint.split(2).unwrap(), [0..19, 19..30]);
         // The checkpoint's 134,515,008 weights, less the 35,136 of its norms.
         assert_eq!(footprint.weight_bytes(&(0..30)), 2 * 134_479_872);
-        assert!(footprint.split(31).is_err() && footprint.split(0).is_err());
     }
 
     #[test]
@@ -157,22 +139,5 @@ mod tests {
         assert_eq!(footprint.page_bytes(&all), 16 * 65_536);
         assert_eq!(footprint.state_bytes(&all), 48 * 4 * (48 * 128 * 128 + 35 * (10_240 + 96)));
         assert!(config.claims_mtp && config.rotary_dim == 64 && !config.tied);
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn no_cut_into_three_is_better(layers in 3..20usize, vocab in 1..200_000usize) {
-            let config = config(json!({"num_hidden_layers": layers, "vocab_size": vocab})).unwrap();
-            let footprint = Footprint::new(&config, Quantization::None, Drafting::None);
-            let slowest = |a: usize, b: usize| {
-                (a.max(b - a) as u64 * footprint.layers[0][0]).max((layers - b) as u64 * footprint.layers[0][0] + footprint.table)
-            };
-            let best = (1..layers).flat_map(|a| (a + 1..layers).map(move |b| slowest(a, b))).min().unwrap();
-            let split = footprint.split(3).unwrap();
-            prop_assert!(split[0].start == 0 && split[2].end == layers && split.iter().all(|range| !range.is_empty()));
-            prop_assert_eq!(slowest(split[1].start, split[1].end), best);
-        }
     }
 }

@@ -1,0 +1,169 @@
+//! How the supervisor changes the pipeline: at once after a loss, and with preparation when it has the choice.
+
+use std::time::Instant;
+
+use baton_wire::{Generation, PAGE_TOKENS, ToStage};
+use metrics::{counter, gauge};
+
+use super::contact::Order;
+use super::line::{Line, Pending};
+use super::placement::{Obstacle, Placement, Request, place};
+use super::{StageStatus, State, Supervisor};
+use crate::Error;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum End {
+    /// A stage died, hung or faulted, for which a request could be to blame.
+    Crash,
+    /// Any other failure.
+    Unblamed,
+    Planned,
+}
+
+impl Supervisor {
+    /// Makes whatever change the stages' state calls for.
+    pub(super) fn review(&mut self) -> Result<(), Error> {
+        if self.cluster.roster.borrow().term.is_err() {
+            return Ok(());
+        }
+        let is_draining = |address: &str| self.hosts.get(address).is_some_and(|host| host.heartbeat.draining);
+        let leaver = |placement: &Placement| {
+            placement.stages.iter().map(|(address, _)| address.clone()).find(|address| is_draining(address))
+        };
+        self.successor.take_if(|successor| leaver(&successor.placement).is_some());
+        let leaver = self.line.as_ref().and_then(|line| leaver(&line.plan.placement));
+        self.jobs.is_closing = false;
+        if let Some(leaver) = leaver.filter(|_| self.successor.is_none()) {
+            match self.place(true) {
+                Ok(placement) => self.prepare(placement),
+                // With nowhere else to go, the requests in hand finish here.
+                Err(_) if !self.jobs.is_idle() => self.jobs.is_closing = true,
+                Err(_) => self.end_line(End::Planned, format!("stage {leaver} has left")),
+            }
+        }
+        if let Some(successor) = self.successor.take_if(|successor| successor.awaited.is_empty()) {
+            self.end_line(End::Planned, "the plan is being changed".into());
+            self.start_line(successor.placement);
+        }
+        if self.line.is_none() {
+            match self.place(true) {
+                Ok(placement) => self.start_line(placement),
+                Err(Obstacle::TooSmall(reason)) if self.is_fatal_now() && self.placement.is_none() => {
+                    return Err(Error::Options(reason));
+                }
+                Err(Obstacle::TooSmall(reason) | Obstacle::Waiting(reason)) => self.note_trouble(reason, End::Unblamed),
+            }
+        }
+        self.tend_spares();
+        Ok(())
+    }
+
+    pub(super) fn replan(&mut self, keep_answers: bool) -> Result<Vec<StageStatus>, String> {
+        if self.outage.is_some() {
+            return Err(self.trouble.clone());
+        }
+        let placement =
+            self.place(keep_answers).map_err(|(Obstacle::TooSmall(reason) | Obstacle::Waiting(reason))| reason)?;
+        let is_new = self.placement.as_ref().is_none_or(|current| current.stages != placement.stages);
+        let task = if is_new { State::Loading } else { State::Serving };
+        let shown = placement
+            .stages
+            .iter()
+            .map(|(address, layers)| StageStatus::new(address, self.hosts.get(address), layers, task))
+            .collect();
+        if is_new {
+            self.prepare(placement);
+        }
+        Ok(shown)
+    }
+
+    fn place(&self, keep_answers: bool) -> Result<Placement, Obstacle> {
+        let generation = Generation { incarnation: self.hosts.caller.incarnation, plan: self.plans_made + 1 };
+        let (model, source, previous) = (&*self.model, self.cluster.source, self.placement.as_ref());
+        place(&self.hosts, Request { model, source, generation, previous, keep_answers })
+    }
+
+    /// The line goes on serving while its stages fetch what they will need, and newcomers load it too.
+    fn prepare(&mut self, placement: Placement) {
+        self.plans_made = placement.generation.plan;
+        for (index, (address, layers)) in placement.stages.iter().enumerate() {
+            let Some(host) = self.hosts.get_mut(address) else { continue };
+            host.send(ToStage::Prepare(self.model.assignment(&placement, index, self.cluster.stage_timeout)));
+            if self.line.as_ref().is_none_or(|line| !line.plan.placement.has(address)) {
+                (host.held, host.has_prefetched) = (layers.clone(), false);
+            }
+        }
+        self.successor = Some(Pending::new(placement));
+    }
+
+    fn start_line(&mut self, placement: Placement) {
+        let link = |(address, _): &(String, _)| Some(self.hosts.get(address)?.contact.as_ref()?.link.clone());
+        let (Some(first), Some(last)) =
+            (placement.stages.first().and_then(link), placement.stages.last().and_then(link))
+        else {
+            return;
+        };
+        self.plans_made = placement.generation.plan;
+        for (index, (address, layers)) in placement.stages.iter().enumerate() {
+            let Some(host) = self.hosts.get_mut(address) else { continue };
+            if let Some(head) = self.model.options.mtp_head.as_ref().filter(|_| index + 1 == placement.stages.len()) {
+                host.order(Order::Head(head.clone()));
+            }
+            host.send(ToStage::Assign(self.model.assignment(&placement, index, self.cluster.stage_timeout)));
+            (host.held, host.has_prefetched) = (layers.clone(), false);
+        }
+        if self.has_served && self.placement.as_ref().is_some_and(|previous| previous.kinds != placement.kinds) {
+            tracing::warn!(
+                "layers have moved to another kind of device, so answers may differ from before by rounding"
+            );
+            self.answers_changed_in = Some(self.plans_made);
+        }
+        counter!("baton_failovers_total").increment(0);
+        gauge!("baton_kv_cache_tokens").set((placement.capacity.kv_pages * PAGE_TOKENS) as f64);
+        self.jobs.scheduler.resume(self.model.settings(placement.capacity));
+        (self.line, self.placement) = (Some(Line::open(placement.clone(), first, last)), Some(placement));
+    }
+
+    /// The stages keep their layers, and the scheduler its jobs.
+    pub(super) fn end_line(&mut self, end: End, reason: String) {
+        (self.successor, self.jobs.is_closing, self.needs_review) = (None, false, true);
+        self.note_trouble(reason, if self.line.is_some() { end } else { End::Planned });
+        let Some(line) = self.line.take() else { return };
+        line.plan
+            .placement
+            .stages
+            .iter()
+            .filter_map(|(address, _)| self.hosts.get(address))
+            .for_each(|host| host.send(ToStage::Stop));
+        self.jobs.scheduler.interrupt(end == End::Crash);
+        self.outage.get_or_insert_with(Instant::now);
+        counter!("baton_failovers_total").increment(u64::from(end != End::Planned));
+    }
+
+    fn note_trouble(&mut self, reason: String, end: End) {
+        match end {
+            End::Crash => tracing::error!("{reason}"),
+            _ if reason == self.trouble || reason.starts_with("connecting") => {}
+            End::Unblamed => tracing::warn!("{reason}"),
+            End::Planned => tracing::info!("{reason}"),
+        }
+        self.trouble = reason;
+    }
+
+    /// Those that are leaving may go, and the others fetch ahead.
+    fn tend_spares(&mut self) {
+        let plans = [self.line.as_ref().map(|line| &line.plan), self.successor.as_ref()];
+        let spares = self
+            .hosts
+            .all
+            .iter_mut()
+            .filter(|host| !plans.iter().flatten().any(|plan| plan.placement.has(host.address())));
+        for host in spares {
+            if host.heartbeat.draining {
+                host.send(ToStage::Dismiss);
+            } else if self.outage.is_none() && host.is_usable() && !std::mem::replace(&mut host.has_prefetched, true) {
+                host.send(ToStage::Prefetch(self.model.manifest(&(0..self.model.config.layers()))));
+            }
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! The task that keeps in touch with one stage, whether it is in the plan or a spare.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use baton_topology::Supplier;
+use baton_wire::{
+    Channel, Claimant, ClusterKey, FromStage, Link, Purpose, Receiver, Sender, StageInfo, ToStage, WeightReply,
+    WeightRequest,
+};
+use tokio::io::AsyncReadExt;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::Model;
+
+const HEAD_PIECE_BYTES: u64 = 1 << 20;
+const QUEUE_ORDERS: usize = 4096;
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+const WELCOME_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What every contact needs.
+pub struct Caller {
+    pub model: Arc<Model>,
+    pub key: ClusterKey,
+    pub incarnation: u64,
+    pub term: AtomicU64,
+    /// A stage that is silent for this long is lost.
+    pub patience: Duration,
+    /// Each item has the number of the contact that it is from.
+    pub news: mpsc::Sender<(u64, News)>,
+}
+
+pub enum News {
+    Joined(Contact, StageInfo),
+    /// It can't be reached, or no longer.
+    Absent(String),
+    /// It has another key or version.
+    Refused(String),
+    Said(FromStage),
+}
+
+pub enum Order {
+    Send(ToStage),
+    /// Send this file as an MTP head.
+    Head(PathBuf),
+}
+
+/// A stage that obeys this coordinator. Dropping it closes the link.
+pub struct Contact {
+    pub link: Link,
+    pub orders: mpsc::Sender<Order>,
+    pub round_trip: Duration,
+}
+
+impl Drop for Contact {
+    fn drop(&mut self) {
+        self.link.close();
+    }
+}
+
+impl Caller {
+    pub async fn keep_in_touch(self: Arc<Self>, number: u64, address: String) {
+        loop {
+            let news = match self.claim(&address).await {
+                Ok(Some((link, info, round_trip, (orders, reports)))) => {
+                    let (queue, queued) = mpsc::channel(QUEUE_ORDERS);
+                    self.tell(number, News::Joined(Contact { link: link.clone(), orders: queue, round_trip }, info))
+                        .await;
+                    let Err(reason) = tokio::select! {
+                        ended = self.listen(number, reports) => ended,
+                        ended = send_orders(orders, queued) => ended,
+                        ended = self.supply(&link) => ended,
+                    };
+                    News::Absent(reason)
+                }
+                Ok(None) => News::Absent("it is serving another coordinator, or is listed twice".into()),
+                Err(error @ (baton_wire::Error::WrongKey | baton_wire::Error::WrongVersion { .. })) => {
+                    News::Refused(error.to_string())
+                }
+                Err(error) => {
+                    News::Absent(format!("{error}; start `baton stage --listen` there and open that UDP port"))
+                }
+            };
+            self.tell(number, news).await;
+            sleep(RETRY_DELAY).await;
+        }
+    }
+
+    async fn tell(&self, number: u64, news: News) {
+        _ = self.news.send((number, news)).await;
+    }
+
+    /// `None` if the stage is busy.
+    async fn claim(&self, address: &str) -> Result<Option<(Link, StageInfo, Duration, Control)>, baton_wire::Error> {
+        let (link, claimant) = (
+            Link::dial(address, &self.key).await?,
+            Claimant { incarnation: self.incarnation, term: self.term.load(Ordering::Relaxed) },
+        );
+        let round_trip = link.round_trip().await?;
+        let (orders, mut reports) = link.open(Purpose::Control(claimant)).await?;
+        let silent = |_| baton_wire::Error::Unreachable("it doesn't answer".into());
+        Ok(match timeout(WELCOME_TIMEOUT, reports.receive()).await.map_err(silent)?? {
+            FromStage::Welcome(info) => Some((link, info, round_trip, (orders, reports))),
+            _ => None,
+        })
+    }
+
+    async fn listen(&self, number: u64, mut reports: Receiver<FromStage>) -> Result<Infallible, String> {
+        loop {
+            let report = tokio::select! {
+                biased;
+                report = reports.receive() => report.map_err(|error| error.to_string())?,
+                () = time_awake(self.patience) => return Err(format!("silent for {:?}", self.patience)),
+            };
+            self.tell(number, News::Said(report)).await;
+        }
+    }
+
+    /// Answers the stage's requests for weights. The link limits how many it has open.
+    async fn supply(&self, link: &Link) -> Result<Infallible, String> {
+        let mut requests = JoinSet::new();
+        loop {
+            let (purpose, channel) = link.accept().await.map_err(|error| error.to_string())?;
+            while requests.try_join_next().is_some() {}
+            if purpose == Purpose::Weights {
+                requests.spawn(answer(self.model.clone(), channel));
+            }
+        }
+    }
+}
+
+type Control = (Sender<ToStage>, Receiver<FromStage>);
+
+async fn send_orders(mut stage: Sender<ToStage>, mut orders: mpsc::Receiver<Order>) -> Result<Infallible, String> {
+    loop {
+        let path = match orders.recv().await.ok_or("it is no longer wanted")? {
+            Order::Head(path) => path,
+            Order::Send(message) => {
+                stage.send(&message).await.map_err(|error| error.to_string())?;
+                continue;
+            }
+        };
+        let unreadable = |error| format!("cannot send it {}: {error}", path.display());
+        let (mut file, mut piece) = (tokio::fs::File::open(&path).await.map_err(unreadable)?, Vec::new());
+        while (&mut file).take(HEAD_PIECE_BYTES).read_to_end(&mut piece).await.map_err(unreadable)? > 0 {
+            stage.send(&ToStage::HeadBytes(std::mem::take(&mut piece))).await.map_err(|error| error.to_string())?;
+        }
+    }
+}
+
+async fn answer(model: Arc<Model>, channel: Channel) -> Result<(), baton_wire::Error> {
+    let (mut replies, mut requests) = channel.split::<WeightReply, WeightRequest>();
+    let (request, (pieces, mut read)) = (requests.receive().await?, mpsc::channel(1));
+    tokio::task::spawn_blocking(move || {
+        let mut send =
+            |piece: &[u8]| pieces.blocking_send(WeightReply::Piece(piece.to_vec())).map_err(std::io::Error::other);
+        let outcome = match request {
+            WeightRequest::Bytes { tensor, from } => model.checkpoint.read(&tensor, from, &mut send),
+            WeightRequest::Digest { tensor } => model.checkpoint.digest(&tensor).map(|digest| _ = send(&digest)),
+        };
+        _ = pieces
+            .blocking_send(outcome.map_or_else(|error| WeightReply::Failed(error.to_string()), |()| WeightReply::End));
+    });
+    while let Some(reply) = read.recv().await {
+        replies.send(&reply).await?;
+    }
+    Ok(())
+}
+
+/// Sleeps in parts, so that a pause of this process counts as one part and isn't blamed on a stage.
+async fn time_awake(duration: Duration) {
+    for _ in 0..5 {
+        sleep(duration / 5).await;
+    }
+}

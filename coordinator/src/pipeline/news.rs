@@ -1,0 +1,170 @@
+//! What the supervisor does about verdicts, the stages' reports, and changes of membership.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use baton_topology::Share;
+use baton_wire::{Fault, FromStage, Generation, Heartbeat, Verdict};
+use metrics::histogram;
+
+use super::Supervisor;
+use super::changes::End;
+use super::contact::News;
+use crate::{Error, Source};
+
+impl Supervisor {
+    pub(super) fn on_verdict(
+        &mut self,
+        verdict: Result<Verdict, baton_wire::Error>,
+        round_trip: Duration,
+    ) -> Result<(), Error> {
+        let scheduler = &mut self.jobs.scheduler;
+        let taken = verdict
+            .map_err(|error| error.to_string())
+            .and_then(|verdict| scheduler.on_verdict(verdict, round_trip).map_err(|error| error.to_string()));
+        let stages = self.placement.as_ref().map_or(&[][..], |placement| &placement.stages);
+        if let (Err(reason), Some((terminal, _))) = (taken, stages.last()) {
+            return self.on_fault(&terminal.clone(), reason, true);
+        }
+        if scheduler.is_ready()
+            && let Some(since) = self.outage.take()
+        {
+            for host in
+                self.hosts.all.iter_mut().filter(|host| stages.iter().any(|(address, _)| address == host.address()))
+            {
+                (host.faults, host.problem) = (0, None);
+            }
+            if std::mem::replace(&mut self.has_served, true) {
+                histogram!("baton_recovery_seconds").record(since.elapsed());
+            }
+            self.needs_review = true;
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_roster(&mut self) {
+        let roster = self.cluster.roster.borrow_and_update().clone();
+        self.needs_review = true;
+        match roster.term {
+            Ok(term) => {
+                self.hosts.caller.term.store(term, Ordering::Relaxed);
+                for address in self.hosts.follow(&roster.members) {
+                    self.lose(&address, format!("stage {address} was lost: it has been started again"));
+                }
+            }
+            Err(reason) => {
+                self.end_line(End::Unblamed, reason);
+                self.hosts.all.clear();
+                self.hosts.links.clear();
+            }
+        }
+    }
+
+    pub(super) fn on_news(&mut self, number: u64, news: News) -> Result<(), Error> {
+        let is_fatal_now = self.is_fatal_now();
+        let Some(host) = self.hosts.all.iter_mut().find(|host| host.number == number) else { return Ok(()) };
+        let address = host.address().to_owned();
+        match news {
+            News::Said(FromStage::Heartbeat(heartbeat)) => {
+                self.on_heartbeat(&address, heartbeat);
+                return Ok(());
+            }
+            News::Said(report) => self.on_report(&address, report)?,
+            News::Joined(contact, info) => {
+                let share = Share::new(&self.model.config, 0, info.device.shards.max(1) as usize);
+                host.join(contact, info);
+                host.is_unfit = share.is_err();
+                if matches!(self.cluster.source, Source::Discovered { .. }) {
+                    self.hosts.measure_from(&address);
+                }
+                share.map(drop).or_else(|error| self.on_fault(&address, error.to_string(), false))?;
+            }
+            News::Refused(reason) if is_fatal_now => return Err(Error::Stage { address, reason }),
+            News::Absent(reason) | News::Refused(reason) => {
+                let (was_there, problem) = (host.contact.take().is_some(), Some(reason.clone()));
+                if !was_there && host.problem == problem {
+                    return Ok(());
+                }
+                (host.problem, host.heartbeat.draining) = (problem, false);
+                self.hosts.forget_links(&address);
+                self.lose(&address, format!("stage {address} was lost: {reason}"));
+            }
+        }
+        self.needs_review = true;
+        Ok(())
+    }
+
+    fn on_heartbeat(&mut self, address: &str, heartbeat: Heartbeat) {
+        let is_hung = Duration::from_millis(heartbeat.overdue_millis.into()) >= self.cluster.stage_timeout;
+        let Some(host) = self.hosts.get_mut(address) else { return };
+        self.needs_review |= (is_hung, heartbeat.draining) != (host.is_hung, host.heartbeat.draining);
+        host.beat(heartbeat);
+        if !std::mem::replace(&mut host.is_hung, is_hung) && is_hung {
+            let reason = host.problem.insert("its compute thread hangs".into()).clone();
+            self.lose(address, format!("stage {address} was lost: {reason}"));
+        }
+    }
+
+    fn on_report(&mut self, address: &str, report: FromStage) -> Result<(), Error> {
+        let (line, successor) = (self.line.as_mut().map(|line| &mut line.plan), self.successor.as_mut());
+        let about = |generation: Generation| {
+            [line, successor].into_iter().flatten().find(|plan| plan.placement.generation == generation)
+        };
+        match report {
+            FromStage::Loaded(generation) | FromStage::Prepared(generation) => {
+                about(generation).into_iter().for_each(|plan| plan.awaited.retain(|awaited| awaited != address));
+            }
+            // A prefetch belongs to no generation.
+            FromStage::Failed(generation, Fault::Own(reason)) if generation == Generation::default() => {
+                self.on_fault(address, reason, false)?
+            }
+            FromStage::Failed(generation, fault) => {
+                let Some(placement) = about(generation).map(|plan| &plan.placement) else { return Ok(()) };
+                let next =
+                    placement.stages.iter().skip_while(|(its, _)| its != address).nth(1).map(|(next, _)| next.clone());
+                let is_serving = self.placement.as_ref().is_some_and(|placement| placement.generation == generation);
+                match (fault, next) {
+                    (Fault::NextStage(reason), Some(next)) => {
+                        let reason = format!("stage {address}: {reason}");
+                        self.hosts.break_link(address.into(), next, reason.clone());
+                        self.end_line(End::Unblamed, reason);
+                    }
+                    (Fault::Own(reason) | Fault::NextStage(reason), _) => self.on_fault(address, reason, is_serving)?,
+                }
+            }
+            FromStage::Measured { address: to, micros } => self.hosts.measured(address.into(), to, micros),
+            FromStage::Welcome(_) | FromStage::Busy | FromStage::Heartbeat(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Someone who named the stages is waiting to hear whether they work. Later, it is better to carry on.
+    pub(super) fn is_fatal_now(&self) -> bool {
+        !self.has_served && !matches!(self.cluster.source, Source::Discovered { .. })
+    }
+
+    /// A fault that is not `in_line` leaves what is being served alone.
+    fn on_fault(&mut self, address: &str, reason: String, in_line: bool) -> Result<(), Error> {
+        let error = Error::Stage { address: address.into(), reason: reason.clone() };
+        if self.is_fatal_now() {
+            return Err(error);
+        }
+        self.hosts.get_mut(address).into_iter().for_each(|host| host.bench(reason.clone()));
+        if in_line {
+            self.lose(address, error.to_string());
+        } else {
+            tracing::warn!("{error}");
+            self.successor.take_if(|successor| successor.placement.has(address));
+        }
+        self.needs_review = true;
+        Ok(())
+    }
+
+    /// Ends whatever counted on this stage.
+    fn lose(&mut self, address: &str, reason: String) {
+        self.successor.take_if(|successor| successor.placement.has(address));
+        if self.line.as_ref().is_some_and(|line| line.plan.placement.has(address)) {
+            self.end_line(End::Crash, reason);
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Asking the planner for a pipeline over the stages that are there now, on the best terms that can be met.
+
+use std::ops::Range;
+
+use baton_topology::planner::{self, Links, Order, Planner, Terms};
+use baton_wire::{Generation, PAGE_TOKENS, Speed};
+
+use super::hosts::{Host, Hosts, LinkState};
+use super::model::{Capacity, Model, UNMEASURED};
+use crate::Source;
+
+/// Devices of one name whose measured speeds are within this factor are taken to be equal, since the rest is noise.
+const SAME_SPEED: f64 = 1.5;
+
+/// The KV cache that a plan tries to leave room for, unless told.
+const USUAL_KV_TOKENS: usize = 32_768;
+/// After a loss, it is better to wait for a stage than to go on with less.
+const LEAST_KV_TOKENS_AFTER_LOSS: usize = 2048;
+
+#[derive(Clone)]
+pub struct Placement {
+    pub generation: Generation,
+    /// Each stage's address and layers.
+    pub stages: Vec<(String, Range<usize>)>,
+    pub capacity: Capacity,
+    /// The kind of device that each layer is on.
+    pub kinds: Vec<String>,
+}
+
+impl Placement {
+    pub fn has(&self, address: &str) -> bool {
+        self.stages.iter().any(|(its, _)| its == address)
+    }
+}
+
+pub enum Obstacle {
+    /// Time alone may remove it.
+    Waiting(String),
+    TooSmall(String),
+}
+
+pub struct Request<'a> {
+    pub model: &'a Model,
+    pub source: Source,
+    pub generation: Generation,
+    pub previous: Option<&'a Placement>,
+    /// Whether to keep each layer on its kind of device, if that can be done.
+    pub keep_answers: bool,
+}
+
+pub fn place(hosts: &Hosts, request: Request) -> Result<Placement, Obstacle> {
+    let Request { model, source, generation, previous, keep_answers } = request;
+    let usable = candidates(hosts, source, previous).map_err(Obstacle::Waiting)?;
+    let links = Links {
+        to_coordinator: usable
+            .iter()
+            .flat_map(|host| &host.contact)
+            .map(|contact| contact.round_trip.as_secs_f64() / 2.0)
+            .collect(),
+        between: usable.iter().map(|from| usable.iter().map(|to| hosts.delay(from, to)).collect()).collect(),
+    };
+    let mut planner =
+        model.planner(described(&usable), links).map_err(|error| Obstacle::TooSmall(error.to_string()))?;
+
+    let orders = match (source, previous) {
+        (Source::Discovered { min_stages }, _) => vec![Order::Free { min_stages }],
+        (Source::Listed, Some(_)) => vec![Order::Given, Order::Free { min_stages: usable.len() }],
+        _ => vec![Order::Given],
+    };
+    let kinds = [previous.filter(|_| keep_answers).map(|previous| &previous.kinds[..]), None];
+    let splits = [model.split.as_deref(), model.split.as_deref().filter(|_| previous.is_none())];
+    let targets = kv_targets(model, previous);
+    let least =
+        Terms { order: orders[orders.len() - 1], kv_tokens: targets[targets.len() - 1], kinds: None, split: splits[1] };
+    let Some(last_resort) = planner.plan(least) else { return Err(obstacle(hosts, &mut planner, least, usable.len())) };
+    let (targets, orders) = (&targets, &orders);
+    let mut terms =
+        kinds.into_iter().flat_map(|kinds| splits.map(|split| (kinds, split))).flat_map(|(kinds, split)| {
+            targets
+                .iter()
+                .flat_map(move |&kv_tokens| orders.iter().map(move |&order| Terms { order, kv_tokens, kinds, split }))
+        });
+    let (plan, kv_tokens) =
+        terms.find_map(|terms| Some((planner.plan(terms)?, terms.kv_tokens))).unwrap_or((last_resort, least.kv_tokens));
+
+    let devices: Vec<_> = usable.iter().flat_map(|host| &host.info).map(|info| &info.device).collect();
+    let shares: Vec<_> =
+        plan.stages.iter().map(|(host, layers)| (devices[*host], planner.footprint(*host), layers)).collect();
+    Ok(Placement {
+        generation,
+        capacity: model.capacity(&shares, kv_tokens),
+        kinds: shares.iter().flat_map(|(device, _, layers)| vec![device.kind.clone(); layers.len()]).collect(),
+        stages: plan.stages.iter().map(|(host, layers)| (usable[*host].address().to_owned(), layers.clone())).collect(),
+    })
+}
+
+/// The stages to plan over, in the order to prefer, or what is still awaited.
+fn candidates<'a>(hosts: &'a Hosts, source: Source, previous: Option<&Placement>) -> Result<Vec<&'a Host>, String> {
+    let (mut usable, others): (Vec<_>, Vec<_>) = hosts.all.iter().partition(|host| host.is_usable());
+    let awaited = |host: &Host| {
+        let problem = if host.heartbeat.draining { Some("it is draining") } else { host.problem.as_deref() };
+        problem.map_or("connecting to the stages".into(), |problem| {
+            format!("waiting for stage {}: {problem}", host.address())
+        })
+    };
+    let Source::Discovered { min_stages } = source else {
+        let needs_all = source == Source::Local || previous.is_none() || usable.is_empty();
+        let missing = others.iter().find(|host| host.problem.is_some()).or(others.first());
+        return missing.filter(|_| needs_all).map_or(Ok(usable), |host| Err(awaited(host)));
+    };
+    let is_early = others.iter().any(|host| host.problem.is_none())
+        || hosts.links.values().any(|link| *link == LinkState::Measuring);
+    let wanted = if previous.is_none() { min_stages } else { 1 };
+    if usable.len() < wanted {
+        let others: String = others.iter().take(3).map(|host| format!("; {}", awaited(host))).collect();
+        return Err(format!(
+            "waiting for stages to register in etcd: {} of {wanted} can be used{others}",
+            usable.len()
+        ));
+    } else if previous.is_none() && is_early {
+        return Err("connecting to the stages".into());
+    }
+    // The others go where the first lost stage was, so that those that remain can keep their layers.
+    let stages = previous.map_or(&[][..], |previous| &previous.stages);
+    let gap = stages
+        .iter()
+        .position(|(address, _)| usable.iter().all(|host| host.address() != address))
+        .unwrap_or(stages.len());
+    usable.sort_by_key(|host| stages.iter().position(|(address, _)| address == host.address()).unwrap_or(gap));
+    Ok(usable)
+}
+
+fn described(hosts: &[&Host]) -> Vec<planner::Host> {
+    let devices: Vec<_> = hosts.iter().flat_map(|host| &host.info).map(|info| &info.device).collect();
+    let describe = |(host, device): (&&Host, &&baton_wire::DeviceInfo)| {
+        let evened = |figure: &dyn Fn(Speed) -> f64| {
+            let alike = devices
+                .iter()
+                .filter(|other| other.name == device.name)
+                .map(|other| figure(other.speed.unwrap_or(UNMEASURED)));
+            let own = figure(device.speed.unwrap_or(UNMEASURED));
+            alike.filter(|other| *other <= own * SAME_SPEED).fold(own, f64::max).max(1.0)
+        };
+        let speed = Speed {
+            bytes_per_second: evened(&|speed| speed.bytes_per_second),
+            flops: [0, 1].map(|kind| evened(&|speed| speed.flops[kind])),
+        };
+        planner::Host {
+            memory_bytes: device.memory_bytes,
+            speed,
+            shards: device.shards as usize,
+            kind: device.kind.clone(),
+            held: host.held.clone(),
+        }
+    };
+    hosts.iter().zip(&devices).map(describe).collect()
+}
+
+/// Sizes of KV cache to try for, largest first.
+fn kv_targets(model: &Model, previous: Option<&Placement>) -> Vec<usize> {
+    if let Some(tokens) = model.options.kv_cache_tokens.or(model.options.max_model_len) {
+        return vec![tokens];
+    }
+    let usual = model.context().min(USUAL_KV_TOKENS);
+    let (most, least) = previous
+        .map(|previous| previous.capacity.max_model_len)
+        .map_or((usual, PAGE_TOKENS), |context| (context.max(usual), context.min(LEAST_KV_TOKENS_AFTER_LOSS)));
+    std::iter::successors(Some(most), |&tokens| (tokens > least).then_some((tokens / 2).max(least))).collect()
+}
+
+fn obstacle(hosts: &Hosts, planner: &mut Planner, terms: Terms, stages: usize) -> Obstacle {
+    let broken = hosts
+        .links
+        .values()
+        .filter_map(|link| if let LinkState::Broken(reason, _) = link { Some(reason) } else { None })
+        .min();
+    let lost = hosts
+        .all
+        .iter()
+        .filter(|host| !host.is_usable())
+        .find_map(|host| Some(format!("; stage {}: {}", host.address(), host.problem.as_ref()?)));
+    match (planner.missing_bytes(terms), broken) {
+        (_, Some(reason)) => Obstacle::Waiting(reason.clone()),
+        (Some(bytes), None) => Obstacle::TooSmall(format!(
+            "the model needs {} MiB more on each of {stages} stages; add stages or memory, use --quantization q8_0, or \
+             lower --kv-cache-tokens or --max-model-len{}",
+            bytes >> 20,
+            lost.unwrap_or_default()
+        )),
+        (None, None) => Obstacle::Waiting(format!("--split needs more than the {stages} stages that can be used")),
+    }
+}

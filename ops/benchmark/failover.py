@@ -1,0 +1,158 @@
+"""Measures how long streams pause when a stage is lost, or soaks a cluster in clients and kills.
+
+    python3 ops/benchmark/failover.py pause
+    python3 ops/benchmark/failover.py soak [--minutes 10]
+
+Both run three stages of the small model, and fail if any token differs from an undisturbed run. Linux only.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import re
+import signal
+import socket
+import sys
+import threading
+import time
+import urllib.request
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from servers import HERE, MTP_HEAD, SMALL, Server, free_port
+
+PROMPTS: list[str] = json.loads((HERE / "chat-prompts.json").read_text())
+STAGES = 3
+STREAMS = 8
+CLIENTS = 256
+SOAK_SEEDS = 64
+KILL_EVERY_S = 30
+
+
+class Cluster:
+    def __init__(self, stack: ExitStack, baton: Path) -> None:
+        self.server, self.baton = Server(stack), baton
+        self.addresses = [f"127.0.0.1:{free_port(socket.SOCK_DGRAM)}" for _ in range(STAGES)]
+        self.stages = [self.server.spawn(*self.command(address)) for address in self.addresses]
+        flags = ["--port", self.server.port, "--quantization", "q8_0", "--mtp-head", MTP_HEAD]
+        flags += ["--kv-cache-tokens", 8192, *(word for address in self.addresses for word in ("--stage", address))]
+        self.coordinator = self.server.spawn(baton, "serve", f"HuggingFaceTB/SmolLM2-{SMALL.size}-Instruct", *flags)
+        self.server.wait_until_ready()
+
+    def command(self, address: str) -> list[object]:
+        return [self.baton, "stage", "--listen", address, "--threads", 1, "--device", "cpu"]
+
+    def restore(self, index: int) -> None:
+        """Starts a lost stage again, and brings it back into the plan."""
+        self.stages[index].kill()
+        self.stages[index].wait()
+        self.stages[index] = self.server.spawn(*self.command(self.addresses[index]))
+        while (
+            not ((now := self.server.get("/cluster"))["ready"] and now["spares"]) or now["spares"][0]["state"] != "idle"
+        ):
+            if now["ready"] and now["stages"][index:] and now["stages"][index]["pid"] == self.stages[index].pid:
+                return
+            time.sleep(0.1)
+        urllib.request.urlopen(self.server.url + "/cluster/replan", b"").close()
+        while not (now := self.server.get("/cluster"))["ready"] or len(now["stages"]) < STAGES:
+            time.sleep(0.1)
+
+    def tokens(self, seed: int, count: int) -> Iterator[object]:
+        """Each with its log-probability."""
+        body = {"messages": [{"role": "user", "content": PROMPTS[seed % len(PROMPTS)]}], "stream": True, "seed": seed}
+        body |= {"temperature": 0.7, "max_tokens": count, "ignore_eos": True, "logprobs": True}
+        with urllib.request.urlopen(self.server.url + "/v1/chat/completions", json.dumps(body).encode(), 300) as reply:
+            for line in reply:
+                if line.startswith(b"data: {"):
+                    yield from json.loads(line[6:])["choices"][0]["logprobs"]["content"]
+
+    def answers(self, seeds: int, count: int) -> list[list[object]]:
+        with ThreadPoolExecutor(seeds) as pool:
+            return list(pool.map(lambda seed: list(self.tokens(seed, count)), range(seeds)))
+
+
+def longest_pause(cluster: Cluster, expected: list[list[object]], index: int, how: signal.Signals) -> float:
+    def stream(seed: int) -> float:
+        times, tokens = [], []
+        for token in cluster.tokens(seed, len(expected[seed])):
+            times.append(time.monotonic())
+            tokens.append(token)
+            if seed == 0 and len(tokens) == len(expected[seed]) // 3:
+                cluster.stages[index].send_signal(how)
+        if tokens != expected[seed]:
+            sys.exit(f"stream {seed} changed after {how.name} of stage {index}")
+        return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+    with ThreadPoolExecutor(STREAMS) as pool:
+        return max(pool.map(stream, range(STREAMS)))
+
+
+def pause(cluster: Cluster) -> None:
+    expected = cluster.answers(STREAMS, 96)
+    print("| Signal | First stage, s | Middle | Terminal | Target |\n" + "| --- " * 5 + "|")
+    for how, target in ((signal.SIGKILL, "3"), (signal.SIGSTOP, "10"), (signal.SIGTERM, "")):
+        pauses: list[list[float]] = [[] for _ in range(STAGES)]
+        for _, index in itertools.product(range(3), range(STAGES)):
+            pauses[index].append(longest_pause(cluster, expected, index, how))
+            cluster.restore(index)
+        print(f"| {how.name} | {' | '.join(f'{median(each):.2f}' for each in pauses)} | {target} |", flush=True)
+
+
+def resident_megabytes(pid: int) -> int:
+    return int(re.findall(r"VmRSS:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[0]) * 1024 // 10**6
+
+
+def soak(cluster: Cluster, minutes: float) -> None:
+    expected, stop = cluster.answers(SOAK_SEEDS, 16), threading.Event()
+
+    def client(number: int) -> Counter[str]:
+        chance, counts = random.Random(number), Counter[str]()
+        while not stop.is_set():
+            seed = chance.randrange(SOAK_SEEDS)
+            wanted = chance.randrange(1, 16) if chance.random() < 0.2 else None
+            try:
+                tokens = list(itertools.islice(cluster.tokens(seed, 16), wanted))
+                counts["wrong" if tokens != expected[seed][:wanted] else "left early" if wanted else "finished"] += 1
+            except (OSError, KeyError):
+                counts["failed"] += 1
+        return counts
+
+    print("| Minute | Coordinator, MB | The stage that is never killed, MB |\n" + "| --- " * 3 + "|")
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        clients, start = [pool.submit(client, number) for number in range(CLIENTS)], time.monotonic()
+        try:
+            for kill in range(1, int(minutes * 60 / KILL_EVERY_S) + 1):
+                time.sleep(max(0, start + kill * KILL_EVERY_S - time.monotonic()))
+                sizes = [resident_megabytes(process.pid) for process in (cluster.coordinator, cluster.stages[1])]
+                print(f"| {kill * KILL_EVERY_S / 60:.1f} | {sizes[0]} | {sizes[1]} |", flush=True)
+                cluster.stages[kill % 2 * 2].kill()
+                time.sleep(KILL_EVERY_S / 3)
+                cluster.restore(kill % 2 * 2)
+        finally:
+            stop.set()
+        counts = sum((each.result() for each in clients), Counter[str]())
+    print(dict(counts))
+    sys.exit(1 if counts["wrong"] or counts["failed"] else 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["pause", "soak"])
+    parser.add_argument("--baton", type=Path, default=HERE.parents[1] / "target/release/baton")
+    parser.add_argument("--minutes", type=float, default=10)
+    args = parser.parse_args()
+    with ExitStack() as stack:
+        cluster = Cluster(stack, args.baton.resolve())
+        if args.what == "pause":
+            pause(cluster)
+        else:
+            soak(cluster, args.minutes)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+//! The flags that lead to etcd, for stages and coordinators alike.
+
+use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use baton_topology::membership::{Etcd, EtcdSettings};
+
+const PASSWORD_VARIABLE: &str = "BATON_ETCD_PASSWORD";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "etcd options")]
+pub struct EtcdArgs {
+    /// Stages register here and the coordinator finds them; repeat it, or use commas, for each of etcd's members
+    #[arg(long, value_name = "URL", value_delimiter = ',', value_parser = parse_url)]
+    etcd: Vec<String>,
+    /// Which of the clusters in that etcd to belong to
+    #[arg(long, value_name = "NAME", default_value = "default", requires = "etcd", value_parser = parse_name)]
+    cluster: String,
+    /// Log in as this user, with the password in BATON_ETCD_PASSWORD
+    #[arg(long, value_name = "NAME", requires = "etcd")]
+    etcd_user: Option<String>,
+    /// The authority to trust for https [default: the system's]
+    #[arg(long, value_name = "PEM", requires = "etcd")]
+    etcd_ca: Option<PathBuf>,
+    /// A client certificate
+    #[arg(long, value_name = "PEM", requires_all = ["etcd", "etcd_key"])]
+    etcd_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "PEM", requires = "etcd_cert")]
+    etcd_key: Option<PathBuf>,
+}
+
+fn authority(url: &str) -> Option<&str> {
+    url.strip_prefix("http://").or(url.strip_prefix("https://")).map(|rest| rest.trim_end_matches('/'))
+}
+
+fn parse_url(text: &str) -> Result<String, &'static str> {
+    let is_plain = |authority: &&str| !authority.contains(['@', '/']) && crate::host::parse_address(authority).is_ok();
+    authority(text).filter(is_plain).map(|_| text.into()).ok_or("expected http://HOST:PORT or https://HOST:PORT")
+}
+
+fn parse_name(text: &str) -> Result<String, &'static str> {
+    let is_plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    is_plain.then(|| text.into()).ok_or("expected letters, digits, '-', '_' or '.'")
+}
+
+impl EtcdArgs {
+    /// `None` if etcd is not to be used.
+    pub fn open(&self) -> Result<Option<Etcd>> {
+        let password =
+            || std::env::var(PASSWORD_VARIABLE).ok().with_context(|| format!("--etcd-user needs {PASSWORD_VARIABLE}"));
+        let settings = EtcdSettings {
+            endpoints: self.etcd.clone(),
+            cluster: self.cluster.clone(),
+            user: self.etcd_user.clone().map(|name| password().map(|password| (name, password))).transpose()?,
+            authority: self.etcd_ca.clone(),
+            identity: self.etcd_cert.clone().zip(self.etcd_key.clone()),
+        };
+        Ok((!self.etcd.is_empty()).then(|| Etcd::new(settings)).transpose()?)
+    }
+
+    /// For a stage that listens on every interface, the address from which it would reach etcd. Nothing is sent.
+    pub fn own_address(&self, listening: SocketAddr) -> Result<SocketAddr> {
+        let towards = |etcd: SocketAddr| {
+            let socket = UdpSocket::bind((listening.ip(), 0)).ok()?;
+            socket
+                .connect(etcd)
+                .and_then(|()| socket.local_addr())
+                .ok()
+                .map(|own| SocketAddr::new(own.ip().to_canonical(), listening.port()))
+        };
+        if !listening.ip().is_unspecified() {
+            return Ok(listening);
+        }
+        let mut members = self.etcd.iter().filter_map(|url| authority(url)?.to_socket_addrs().ok()).flatten();
+        members.find_map(towards).context("cannot tell this host's address; give --advertise HOST:PORT")
+    }
+}

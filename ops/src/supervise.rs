@@ -1,0 +1,89 @@
+//! Keeping a pipeline up around a piece of work, and taking it down when that ends or a signal says to.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use baton_coordinator::{Cluster, Engine, Model};
+use baton_topology::membership::{Etcd, Roster};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinSet;
+
+use crate::local::{LocalStage, Recipe};
+
+pub enum Ended {
+    Finished,
+    BySignal(i32),
+}
+
+pub struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Signals {
+    pub fn new() -> Result<Self> {
+        Ok(Self { interrupt: signal(SignalKind::interrupt())?, terminate: signal(SignalKind::terminate())? })
+    }
+
+    async fn next(&mut self) -> SignalKind {
+        tokio::select! {
+            _ = self.interrupt.recv() => SignalKind::interrupt(),
+            _ = self.terminate.recv() => SignalKind::terminate(),
+        }
+    }
+
+    /// Waits for a signal. After SIGTERM it also waits for `drain`, until `limit` or another signal.
+    pub async fn stop(mut self, limit: Duration, drain: impl Future<Output = ()>) -> i32 {
+        let first = self.next().await;
+        if first == SignalKind::terminate() && !limit.is_zero() {
+            tracing::info!("draining");
+            tokio::select! {
+                () = drain => {}
+                () = tokio::time::sleep(limit) => tracing::warn!("not drained after {limit:?}; ending anyway"),
+                _ = self.next() => {}
+            }
+        }
+        first.as_raw_value()
+    }
+}
+
+/// What keeps the roster up to date. With neither, it is fixed.
+pub struct Members {
+    pub roster: watch::Sender<Roster>,
+    pub local: Vec<Recipe>,
+    pub etcd: Option<Etcd>,
+}
+
+pub async fn supervise(
+    model: Model,
+    cluster: Cluster,
+    members: Members,
+    drain_limit: Duration,
+    work: impl AsyncFnOnce(Engine) -> Result<()>,
+) -> Result<Ended> {
+    let (signals, Members { roster, local, etcd }, mut tasks) = (Signals::new()?, members, JoinSet::new());
+    let (engine, supervisor) = Engine::new(model, cluster);
+    for recipe in local {
+        let stage = LocalStage::start(recipe).await?;
+        roster.send_modify(|roster| roster.members.push(stage.member()));
+        tasks.spawn(stage.keep_running(roster.clone(), engine.clone()));
+    }
+    tasks.spawn(async { Err(supervisor.run().await.into()) });
+    let (leave, left) = oneshot::channel::<()>();
+    let leading = etcd.map(|etcd| tokio::spawn(etcd.lead(roster.clone(), async { _ = left.await })));
+
+    let outcome = tokio::select! {
+        outcome = work(engine.clone()) => outcome.map(|()| Ended::Finished),
+        Some(ended) = tasks.join_next() => ended?.map(|()| Ended::Finished),
+        signal = signals.stop(drain_limit, engine.drain()) => Ok(Ended::BySignal(signal)),
+    };
+    tasks.shutdown().await;
+    // Lets the links say goodbye, so that remote stages are free for another coordinator at once.
+    tokio::time::sleep(Duration::from_millis(20)).await;
+    drop(leave);
+    if let Some(leading) = leading {
+        leading.await?;
+    }
+    outcome
+}

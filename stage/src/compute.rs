@@ -1,0 +1,111 @@
+//! The thread that owns a stage's devices. It takes one job at a time, and keeps the weights between them.
+//!
+//! The network runs on tokio meanwhile, so a stage receives the next step and sends the last one while it computes.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Instant;
+
+use baton_kernels::Backend;
+use baton_topology::{TensorFile, Weights};
+use baton_wire::{Assignment, Step};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{Device, Error, Executor, Ledger, Output, Pulse, Shards};
+
+/// Jobs that were given up wait their turn too, and then end at once.
+const QUEUE_JOBS: usize = 16;
+
+pub type Arrived = Result<(Step, Instant), Error>;
+
+/// What a job needs if it is to serve, and not only to load. It ends when either channel closes.
+pub struct Work {
+    pub mtp_head: Option<TensorFile>,
+    pub ledger: Ledger,
+    pub steps: mpsc::Receiver<Arrived>,
+    pub outputs: mpsc::Sender<Result<Output, Error>>,
+}
+
+struct Job {
+    assignment: Assignment,
+    weights: Weights,
+    /// Closing it gives the job up.
+    loaded: oneshot::Sender<Result<(), Error>>,
+    work: Option<Work>,
+}
+
+pub struct Compute(SyncSender<Job>);
+
+impl Compute {
+    pub fn start<B: Backend>(device: Device<B>, pulse: Pulse) -> Self {
+        let (jobs, queue) = sync_channel::<Job>(QUEUE_JOBS);
+        std::thread::spawn(move || {
+            let mut shards = None;
+            for job in queue.into_iter().filter(|job| !job.loaded.is_closed()) {
+                // A panic costs the weights and the job, whose channels then close, but not the stage.
+                shards = catch_unwind(AssertUnwindSafe(|| job.run(shards.take(), &device, &pulse))).ok().flatten();
+                pulse.rest();
+            }
+        });
+        Self(jobs)
+    }
+
+    /// Returns once the layers are loaded and any `work` can begin. Dropping the future gives the job up.
+    pub async fn load(&self, assignment: Assignment, weights: Weights, work: Option<Work>) -> Result<(), Error> {
+        let (loaded, outcome) = oneshot::channel();
+        self.0.try_send(Job { assignment, weights, loaded, work }).map_err(|_| Error::ComputeStopped)?;
+        outcome.await.unwrap_or(Err(Error::ComputeStopped))
+    }
+}
+
+impl Job {
+    /// Returns the shards if they are still sound.
+    fn run<B: Backend>(self, shards: Option<Shards<B>>, device: &Device<B>, pulse: &Pulse) -> Option<Shards<B>> {
+        let Self { assignment, weights, loaded, work } = self;
+        let go_on = || {
+            pulse.loading();
+            !loaded.is_closed()
+        };
+        pulse.loading();
+        let mut shards = match shards.map_or_else(|| (device.open)().map(Shards::new), Ok) {
+            Ok(shards) => shards,
+            Err(error) => return tell(loaded, Err(error.into())),
+        };
+        let (count, Work { mtp_head, ledger, mut steps, outputs }) =
+            match (shards.load(&assignment, &weights, &go_on), work) {
+                (Ok(count), Some(work)) => (count, work),
+                (Ok(_) | Err(Error::Superseded), _) => return tell(loaded, Ok(shards)),
+                (Err(error), _) => return tell(loaded, Err(error)),
+            };
+        let mut executor = tell(loaded, Executor::new(shards, &assignment, &weights, mtp_head, ledger, pulse.clone()))?;
+        pulse.rest();
+        tracing::info!("serving layers {:?}, after loading {count} of them", assignment.layers);
+        match serve(&mut executor, &mut steps, &outputs) {
+            Ok(()) => executor.unload(),
+            Err(error) => outputs.blocking_send(Err(error)).ok().and(None),
+        }
+    }
+}
+
+fn tell<T>(loaded: oneshot::Sender<Result<(), Error>>, outcome: Result<T, Error>) -> Option<T> {
+    let mut value = None;
+    _ = loaded.send(outcome.map(|made| value = Some(made)));
+    value
+}
+
+fn serve<B: Backend>(
+    executor: &mut Executor<B>,
+    steps: &mut mpsc::Receiver<Arrived>,
+    outputs: &mpsc::Sender<Result<Output, Error>>,
+) -> Result<(), Error> {
+    loop {
+        while executor.has_room() && !outputs.is_closed() {
+            let next = if executor.is_idle() { steps.blocking_recv() } else { steps.try_recv().ok() };
+            let Some((step, arrival)) = next.transpose()? else { break };
+            executor.start(step, arrival)?;
+        }
+        if executor.is_idle() || outputs.blocking_send(Ok(executor.finish()?)).is_err() {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The signs of life that heartbeats carry, by which a slow step is told from a hung one.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use baton_kernels::GraphCounts;
+use baton_wire::Heartbeat;
+
+/// For one tensor, which may be large and on a slow disk, and for a layer that has never been timed.
+const LOAD_ALLOWANCE: Duration = Duration::from_secs(300);
+const FIRST_STEP_ALLOWANCE: Duration = Duration::from_secs(60);
+
+/// A layer may take this many times as long as the slowest so far.
+const SLACK: u32 = 10;
+
+#[derive(Default)]
+struct Signs {
+    /// When the compute thread last got somewhere, if it is at work.
+    since: Option<Instant>,
+    /// None while it loads.
+    steps_done: Option<u64>,
+    /// The longest time between ticks, scaled up whenever a step has more rows than any before.
+    longest: Duration,
+    most_rows: usize,
+    graphs: GraphCounts,
+    bytes_to_fetch: u64,
+}
+
+/// Clones share their signs: the compute thread gives them, and the network's reads them.
+#[derive(Clone, Default)]
+pub struct Pulse(Arc<Mutex<Signs>>);
+
+impl Pulse {
+    pub(crate) fn loading(&self) {
+        let mut signs = self.signs();
+        (signs.since, signs.steps_done) = (Some(Instant::now()), None);
+    }
+
+    pub(crate) fn stepping(&self, rows: usize) {
+        let mut signs = self.signs();
+        if signs.steps_done.is_none() {
+            (signs.steps_done, signs.longest, signs.most_rows) = (Some(0), Duration::ZERO, 1);
+        }
+        signs.longest = signs.longest.mul_f64((rows as f64 / signs.most_rows as f64).max(1.0));
+        (signs.most_rows, signs.since) = (signs.most_rows.max(rows), Some(Instant::now()));
+    }
+
+    /// A layer or a tensor is done, or a wait for the device begins.
+    pub(crate) fn tick(&self) {
+        let (mut signs, now) = (self.signs(), Instant::now());
+        let taken = signs.since.replace(now).map_or(Duration::ZERO, |since| now - since);
+        signs.longest = signs.longest.max(taken);
+    }
+
+    pub(crate) fn step_done(&self, graphs: GraphCounts) {
+        self.tick();
+        let mut signs = self.signs();
+        (signs.since, signs.steps_done, signs.graphs) = (None, signs.steps_done.map(|steps| steps + 1), graphs);
+    }
+
+    pub(crate) fn rest(&self) {
+        self.signs().since = None;
+    }
+
+    pub(crate) fn fetching(&self, bytes_left: u64) {
+        self.signs().bytes_to_fetch = bytes_left;
+    }
+
+    pub fn heartbeat(&self) -> Heartbeat {
+        let Signs { since, steps_done, longest, graphs, bytes_to_fetch, .. } = *self.signs();
+        let allowance = match steps_done {
+            None => LOAD_ALLOWANCE,
+            Some(0) => FIRST_STEP_ALLOWANCE.max(SLACK * longest),
+            Some(_) => SLACK * longest,
+        };
+        let overdue = since.map_or(Duration::ZERO, |since| since.elapsed().saturating_sub(allowance));
+        Heartbeat {
+            graph_captures: graphs.captures,
+            graph_reuses: graphs.reuses,
+            overdue_millis: overdue.as_millis().try_into().unwrap_or(u32::MAX),
+            bytes_to_fetch,
+            ..Heartbeat::default()
+        }
+    }
+
+    fn signs(&self) -> MutexGuard<'_, Signs> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(pulse: &Pulse, seconds: u64) -> u32 {
+        let mut signs = pulse.signs();
+        signs.since = signs.since.map(|since| since - Duration::from_secs(seconds));
+        drop(signs);
+        pulse.heartbeat().overdue_millis / 1000
+    }
+
+    #[test]
+    fn a_step_may_take_any_time_while_its_layers_keep_ending() {
+        let pulse = Pulse::default();
+        pulse.stepping(64);
+        assert_eq!(after(&pulse, 2), 0);
+        pulse.step_done(GraphCounts::default());
+        assert_eq!(after(&pulse, 100), 0);
+
+        // Layers that took 2 s with 64 rows may take 40 with 128.
+        pulse.stepping(128);
+        for _ in 0..50 {
+            assert_eq!(after(&pulse, 3), 0);
+            pulse.tick();
+        }
+        assert_eq!(after(&pulse, 39), 0);
+        assert!(after(&pulse, 11) > 0);
+    }
+}

@@ -1,0 +1,185 @@
+//! Clusters that find themselves through a real etcd.
+
+use std::net::TcpListener;
+use std::process::Command;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::harness::*;
+use crate::streams::*;
+
+struct Etcd {
+    folder: TempDir,
+    url: String,
+    peer_url: String,
+    process: Option<Process>,
+}
+
+impl Etcd {
+    fn new(scheme: &str) -> Self {
+        let [port, peer_port] =
+            [0; 2].map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).map(|socket| socket.local_addr().unwrap().port());
+        let (url, peer_url) = (format!("{scheme}://127.0.0.1:{port}"), format!("http://127.0.0.1:{peer_port}"));
+        Self { folder: tempfile::tempdir().unwrap(), url, peer_url, process: None }
+    }
+
+    fn start(&mut self, flags: &str) {
+        let Self { url, peer_url, .. } = &*self;
+        let flags = format!(
+            "--data-dir data --listen-client-urls {url} --advertise-client-urls {url} --listen-peer-urls {peer_url} \
+             --initial-advertise-peer-urls {peer_url} --initial-cluster default={peer_url} {flags}"
+        );
+        let mut process =
+            Process::start(Command::new("etcd").args(flags.split_whitespace()).current_dir(self.folder.path()));
+        process.logged("ready to serve client requests");
+        self.process = Some(process);
+    }
+
+    fn control(&self, arguments: &str) -> String {
+        let mut command = Command::new("etcdctl");
+        let output = command
+            .args(["--endpoints", &self.url])
+            .args(arguments.split_whitespace())
+            .current_dir(self.folder.path())
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{}", stderr(&output));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    fn stage(&self, flags: &str) -> (Process, String) {
+        Process::stage("127.0.0.1:0", &format!("--etcd {} {flags}", self.url))
+    }
+
+    fn coordinator(&self, model: &str, flags: &str) -> Server {
+        Server::listening(&mut Server::command(model, &format!("--stage-timeout 3 --etcd {} {flags}", self.url)))
+    }
+}
+
+fn running() -> Etcd {
+    let mut etcd = Etcd::new("http");
+    etcd.start("");
+    etcd
+}
+
+fn await_reason(server: &Server, words: &str) {
+    eventually(words, || server.get("/health").1["error"]["message"].as_str()?.contains(words).then_some(()));
+}
+
+#[test]
+fn stages_are_found_a_late_one_is_a_spare_and_it_takes_a_lost_ones_place() {
+    let (etcd, model) = (running(), roomy("tiny/llama"));
+    let (expected, server) = (undisturbed(path(&model)), etcd.coordinator(path(&model), "--min-stages 2"));
+    let ((first, address), _stranger) = (etcd.stage(""), etcd.stage("--cluster another"));
+    await_reason(&server, "1 of 2");
+    let (_second, second) = etcd.stage("");
+    server.await_stages(&[&address, &second]);
+
+    let mut spare = Process::start(&mut baton(
+        &format!("stage --threads 1 --memory 1GiB --listen 127.0.0.1:0 --etcd {}", etcd.url),
+        &[],
+    ));
+    let spare_address = spare.logged("listening on ");
+    server.await_spare(&spare_address, "idle");
+    let entry: Value =
+        serde_json::from_str(&etcd.control(&format!("get --print-value-only /baton/default/stages/{spare_address}")))
+            .unwrap();
+    assert!(entry["memory_bytes"] == 1 << 30 && entry["speed"]["bytes_per_second"].as_f64() > Some(1e6), "{entry}");
+
+    let streams = Streams::start(&server);
+    drop(first);
+    streams.assert_unfinished();
+    streams.assert_finish_as(&expected);
+    server.await_stages(&[&second, &spare_address]);
+    eventually("the lease's end", || (server.get("/cluster").1["spares"] == json!([])).then_some(()));
+}
+
+#[test]
+fn serving_and_failover_go_on_without_etcd_and_registrations_return() {
+    let (mut etcd, model) = (running(), roomy("tiny/llama"));
+    let [(victim, _), (_stage, address)] = [0; 2].map(|_| etcd.stage(""));
+    let (expected, server) = (undisturbed(path(&model)), etcd.coordinator(path(&model), "--min-stages 2").ready());
+    etcd.process = None;
+    let streams = Streams::start(&server);
+    drop(victim);
+    streams.assert_finish_as(&expected);
+
+    std::fs::remove_dir_all(etcd.folder.path().join("data")).unwrap();
+    etcd.start("");
+    let generation = server.get("/cluster").1["generation"].clone();
+    eventually("both keys", || {
+        let keys = etcd.control("get --prefix --keys-only /baton/");
+        (keys.contains(&address) && keys.contains("coordinator/")).then_some(())
+    });
+    let (_late, late) = etcd.stage("");
+    server.await_spare(&late, "idle");
+    assert_eq!(server.get("/cluster").1["generation"], generation);
+}
+
+#[test]
+fn a_second_coordinator_waits_takes_over_and_keeps_the_stages_from_the_first() {
+    let (etcd, model) = (running(), fixture("tiny/llama"));
+    let ((mut stage, _), ask) = (etcd.stage(""), json!({"prompt": "Hi", "max_tokens": 9}));
+    let first = etcd.coordinator(&model, "").ready();
+    let (answer, second) = (first.text(ask.clone()), etcd.coordinator(&model, ""));
+    await_reason(&second, "standing by");
+
+    signal("STOP", &first.process.child.id().into());
+    let mut second = second.ready();
+    stage.logged("after loading 0 of them");
+    signal("CONT", &first.process.child.id().into());
+    await_reason(&first, "standing by");
+    assert_eq!((second.text(ask.clone()), second.get("/cluster").1["generation"].take()), (answer.clone(), 1.into()));
+
+    signal("TERM", &second.process.child.id().into());
+    assert!(second.process.child.wait().unwrap().success());
+    eventually("the first's return", || (first.get("/health").0 == 200).then_some(()));
+    assert_eq!(first.text(ask), answer);
+}
+
+#[test]
+fn tls_and_a_user_are_used_and_their_refusal_is_shown() {
+    let mut etcd = Etcd::new("https");
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(rcgen::DnType::CommonName, "authority");
+    let (authority, key) =
+        (CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(), KeyPair::generate().unwrap());
+    let certificate = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
+    for (name, text) in [("ca.pem", authority.pem()), ("cert.pem", certificate.pem()), ("key.pem", key.serialize_pem())]
+    {
+        std::fs::write(etcd.folder.path().join(name), text).unwrap();
+    }
+    etcd.start("--cert-file cert.pem --key-file key.pem --trusted-ca-file ca.pem --client-cert-auth");
+    for command in [
+        "user add root:r00t",
+        "user grant-role root root",
+        "role add baton",
+        "role grant-permission baton --prefix readwrite /baton/",
+        "user add baton:secret",
+        "user grant-role baton baton",
+        "auth enable",
+    ] {
+        etcd.control(&format!("--cacert ca.pem --cert cert.pem --key key.pem {command}"));
+    }
+
+    let flags = |authority: &str| {
+        format!("--etcd {} --etcd-user baton --etcd-ca {authority} --etcd-cert cert.pem --etcd-key key.pem", etcd.url)
+    };
+    let serve = |authority: &str, password: &str| {
+        let mut command = Server::command(&fixture("tiny/llama"), &flags(authority));
+        Server::listening(command.current_dir(etcd.folder.path()).env("BATON_ETCD_PASSWORD", password))
+    };
+    await_reason(&serve("ca.pem", "wrong"), "invalid user ID or password");
+    await_reason(&serve("cert.pem", "secret"), "certificate");
+    let _stage = Process::start(
+        Process::stage_command(etcd.folder.path(), "127.0.0.1:0", &flags("ca.pem"))
+            .env("BATON_ETCD_PASSWORD", "secret"),
+    );
+    assert_eq!(
+        serve("ca.pem", "secret").ready().post(TEXT, json!({"prompt": "Hi", "max_tokens": 1}))["usage"]["completion_tokens"],
+        1
+    );
+}

@@ -1,0 +1,192 @@
+//! Stages that die, freeze or leave in mid-answer.
+
+use std::io::{BufRead, BufReader};
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+use crate::streams::*;
+
+/// Stages with these flags, their addresses, and a coordinator over them.
+fn cluster(model: &str, stage_flags: &[&str], flags: &str) -> (Vec<Process>, Vec<String>, Server) {
+    let (stages, addresses): (Vec<_>, Vec<_>) =
+        stage_flags.iter().map(|flags| Process::stage("127.0.0.1:0", flags)).unzip();
+    let listed: String = addresses.iter().map(|address| format!(" --stage {address}")).collect();
+    let server = Server::listening(&mut Server::command(model, &format!("--stage-timeout 3 {flags} {listed}")));
+    (stages, addresses, server)
+}
+
+fn pid(process: &Process) -> Value {
+    process.child.id().into()
+}
+
+fn but(addresses: &[String], left_out: usize) -> Vec<&String> {
+    addresses.iter().filter(|address| **address != addresses[left_out]).collect()
+}
+
+#[test]
+fn streams_survive_the_death_of_each_stage_in_turn() {
+    let model = roomy("tiny/llama");
+    let flags = format!("--speculate mtp --mtp-head {}", fixture("tiny/llama/mtp.safetensors"));
+    let (expected, (mut stages, addresses, server)) =
+        (undisturbed(path(&model)), cluster(path(&model), &[""; 3], &flags));
+    for victim in 0..3 {
+        server.await_stages(&addresses.iter().collect::<Vec<_>>());
+        let streams = Streams::start(&server);
+        signal("KILL", &pid(&stages[victim]));
+        streams.assert_unfinished();
+        streams.assert_finish_as(&expected);
+        server.await_stages(&but(&addresses, victim));
+
+        stages[victim] = Process::stage(&addresses[victim], "").0;
+        server.await_spare(&addresses[victim], "idle");
+        server.replan();
+    }
+    assert_eq!(server.metric("baton_failovers_total"), 3.0);
+}
+
+#[test]
+fn a_hybrid_survives_a_frozen_stage_and_a_second_loss_during_the_recovery() {
+    let model = fixture("tiny/qwen3_5");
+    let (expected, (mut stages, addresses, server)) = (undisturbed(&model), cluster(&model, &[""; 3], "--split 1,1,2"));
+    let server = server.ready();
+    let streams = Streams::start(&server);
+    signal("STOP", &pid(&stages[1]));
+    streams.assert_unfinished();
+    // So that it is found lost a little after the first, when the next plan has been made with it.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    signal("KILL", &pid(&stages[0]));
+    streams.assert_finish_as(&expected);
+    server.await_stages(&[&addresses[2]]);
+    assert_ne!(stages[2].logged("serving layers 0..4, after loading "), "4");
+
+    signal("CONT", &pid(&stages[1]));
+    server.await_spare(&addresses[1], "idle");
+}
+
+#[test]
+fn a_stage_that_is_lost_while_loading_is_done_without() {
+    // Reading a pipe that nobody writes to holds the stage up as it looks for its weights.
+    let (model, elsewhere) = (altered("tiny/llama", json!({})), tempfile::tempdir().unwrap());
+    assert!(
+        std::process::Command::new("mkfifo")
+            .arg(elsewhere.path().join("model.safetensors"))
+            .status()
+            .unwrap()
+            .success()
+    );
+    let (_first, first) = Process::stage_in(model.path(), "");
+    let (second, address) = Process::stage_in(elsewhere.path(), "");
+    let flags = format!("--stage-timeout 3 --stage {first} --stage {address}");
+    let server = Server::listening(Server::command(OWN_FOLDER, &flags).current_dir(model.path()));
+    eventually("loading", || server.stages("state").contains(&"loading".into()).then_some(()));
+    drop(second);
+    server.await_stages(&[&first]);
+}
+
+#[test]
+fn a_local_pipeline_restarts_a_child_that_dies_or_freezes() {
+    let model = roomy("tiny/llama");
+    let (expected, server) = (undisturbed(path(&model)), Server::start(path(&model), "--stages 2 --stage-timeout 3"));
+    for (index, name) in ["KILL", "STOP"].into_iter().enumerate() {
+        let (streams, pid) = (Streams::start(&server), server.stages("pid").remove(index));
+        signal(name, &pid);
+        streams.assert_unfinished();
+        streams.assert_finish_as(&expected);
+        assert!(server.stages("pid").len() == 2 && !server.stages("pid").contains(&pid));
+    }
+}
+
+#[test]
+fn with_too_little_left_requests_wait_for_a_stage_and_then_give_up() {
+    let model = roomy("tiny/llama");
+    let small = "--memory 800KB";
+    let flags = "--kv-cache-tokens 2048 --recovery-timeout 12";
+    let (expected, (mut stages, addresses, server)) =
+        (undisturbed(path(&model)), cluster(path(&model), &[small; 2], flags));
+    let server = server.ready();
+    let streams = Streams::start(&server);
+    signal("KILL", &pid(&stages[1]));
+    let reason = || server.get("/health").1["error"]["message"].as_str().unwrap_or_default().to_owned();
+    eventually("the shortage", || reason().contains("MiB more").then_some(()));
+    stages[1] = Process::stage(&addresses[1], small).0;
+    streams.assert_finish_as(&expected);
+
+    let (_, body) = server.send(
+        TEXT,
+        &json!({"prompt": "Hi", "max_tokens": 2000, "n": 8, "ignore_eos": true, "stream": true}).to_string(),
+    );
+    signal("KILL", &pid(&stages[0]));
+    let lines: Vec<_> =
+        BufReader::new(body.into_reader()).lines().map(Result::unwrap).filter(|line| !line.is_empty()).collect();
+    let last = lines.last().unwrap();
+    assert!(lines.contains(&":".into()) && last.contains("error") && last.contains(&addresses[0]), "{last}");
+    assert_eq!(
+        [server.send(TEXT, r#"{"prompt": "Hi"}"#).0, server.get("/health").0, server.get("/live").0],
+        [503, 503, 200]
+    );
+}
+
+#[test]
+fn a_rolling_restart_fails_nothing() {
+    let model = roomy("tiny/llama");
+    let (expected, (mut stages, addresses, server)) = (undisturbed(path(&model)), cluster(path(&model), &[""; 2], ""));
+    let server = server.ready();
+    for index in 0..2 {
+        let streams = Streams::start(&server);
+        signal("TERM", &pid(&stages[index]));
+        streams.assert_unfinished();
+        assert!(stages[index].child.wait().unwrap().success());
+        streams.assert_finish_as(&expected);
+        stages[index] = Process::stage(&addresses[index], "").0;
+        server.await_spare(&addresses[index], "idle");
+    }
+    assert_eq!(server.metric("baton_failovers_total"), 0.0);
+}
+
+#[test]
+fn the_last_stage_and_the_coordinator_finish_their_requests_before_they_end() {
+    let model = roomy("tiny/llama");
+    let (expected, (mut stages, addresses, server)) = (undisturbed(path(&model)), cluster(path(&model), &[""], ""));
+    let mut server = server.ready();
+    let streams = Streams::start(&server);
+    signal("TERM", &pid(&stages[0]));
+    streams.assert_unfinished();
+    streams.assert_finish_as(&expected);
+    assert!(stages[0].child.wait().unwrap().success());
+
+    stages[0] = Process::stage(&addresses[0], "").0;
+    let streams = Streams::start(&server);
+    let endless = server.events(TEXT, json!({"prompt": "Hi", "max_tokens": 1000000, "ignore_eos": true}));
+    signal("TERM", &pid(&server.process));
+    eventually("refusals", || (server.send(TEXT, r#"{"prompt": "Hi", "max_tokens": 1}"#).0 == 503).then_some(()));
+    streams.assert_finish_as(&expected);
+    drop(endless);
+    assert!(server.process.child.wait().unwrap().success());
+}
+
+#[test]
+fn a_deadline_ends_a_request_and_a_client_that_never_reads_holds_up_nobody() {
+    let model = roomy("tiny/llama");
+    let server = Server::start(path(&model), "--max-num-seqs 2 --request-timeout 3000");
+    let _unread =
+        server.events(TEXT, json!({"prompt": "Hi", "max_tokens": 1000000, "ignore_eos": true, "logprobs": 20}));
+    let (status, mut reply) = server
+        .send(TEXT, &json!({"prompt": "Hi", "max_tokens": 1000000, "ignore_eos": true, "timeout": 0.2}).to_string());
+    assert_eq!((status, reply.read_json::<Value>().unwrap()["error"]["code"].take()), (504, "timeout".into()));
+    eventually("more tokens than the socket has taken", || {
+        let held = server.metric("baton_kv_cache_usage_perc") * server.metric("baton_kv_cache_tokens");
+        (held > server.metric("baton_generation_tokens_total") + 500.0).then_some(())
+    });
+    assert_eq!(
+        server.post(TEXT, json!({"prompt": "Hi", "max_tokens": 9, "ignore_eos": true}))["usage"]["completion_tokens"],
+        9
+    );
+    assert_eq!(server.send(TEXT, r#"{"prompt": "Hi", "timeout": -1}"#).0, 400);
+
+    let strict = Server::start(path(&model), "--request-timeout 0.5");
+    assert_eq!(
+        strict.send(TEXT, r#"{"prompt": "Hi", "max_tokens": 1000000, "ignore_eos": true, "timeout": 1e9}"#).0,
+        504
+    );
+}

@@ -1,0 +1,27 @@
+//! The real scheduler and the stages' real ledgers, under seeded faults in virtual time.
+//!
+//! `BATON_SEEDS=FIRST..END` runs other seeds.
+
+mod checker;
+mod model;
+mod world;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use world::{Tally, World};
+
+#[test]
+fn answers_are_right_nothing_leaks_and_it_comes_to_rest() {
+    let chosen = std::env::var("BATON_SEEDS").ok();
+    let (first, end) = chosen.as_deref().map_or(("0", "5000"), |range| range.split_once("..").expect("FIRST..END"));
+    let mut tally = Tally::new();
+    for seed in first.parse::<u64>().unwrap()..end.parse().unwrap() {
+        let passed = catch_unwind(AssertUnwindSafe(|| World::new(seed, &mut tally).run())).is_ok();
+        assert!(passed, "run it again with BATON_SEEDS={seed}..{}", seed + 1);
+    }
+    println!("{tally:#?}");
+    assert!(
+        chosen.is_some() || (tally.len() == 10 && tally.values().all(|&count| count >= 100)),
+        "too little was exercised"
+    );
+}

@@ -1,0 +1,262 @@
+//! A pipeline in virtual time. One seed decides its shape, its jobs, its delays and its faults.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_coordinator::scheduler::{Event, Failure, Job, JobId, Scheduler, Settings, Speculate};
+use baton_wire::{Epoch, Outcome, PAGE_TOKENS, Sampling, SequenceId, StageCounts, StageTime, Token, Verdict};
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+use crate::checker::Checker;
+use crate::model::{POISON, Packet, Stage, VOCAB};
+
+/// Jobs arrive and faults happen until then. Times are in microseconds.
+const CALM: u64 = 600_000;
+const MOST_HAPPENINGS: usize = 200_000;
+const LONGEST_JOB: usize = 130;
+
+enum Happening {
+    Submit(usize),
+    Abort(usize),
+    Lose,
+    Form,
+    /// These three are lost with the generation that they were sent in.
+    Arrive(usize, Packet),
+    Cancel(usize, SequenceId, Epoch),
+    Verdict(Verdict),
+}
+
+/// How often each thing happened, so that the test can show that it did.
+pub type Tally = BTreeMap<&'static str, u64>;
+
+pub struct World<'a> {
+    rng: StdRng,
+    now: u64,
+    /// By time, then by the order of planning.
+    agenda: BTreeMap<(u64, u64), Happening>,
+    planned: u64,
+    settings: Settings,
+    scheduler: Scheduler,
+    /// Empty between a loss and the next forming.
+    stages: Vec<Stage>,
+    /// When the last thing sent over each link arrives, and when each stage is next free.
+    link_free: Vec<u64>,
+    stage_free: Vec<u64>,
+    link_micros: u64,
+    draft_skill: f64,
+    departures: VecDeque<u64>,
+    checkers: Vec<Checker>,
+    tally: &'a mut Tally,
+}
+
+fn random_jobs(rng: &mut StdRng) -> Vec<Job> {
+    let mut jobs = Vec::<Job>::new();
+    for _ in 0..rng.random_range(1..12) {
+        let earlier = jobs.choose(rng).filter(|_| rng.random_bool(0.6)).map(|job| job.prompt.clone());
+        let mut prompt =
+            earlier.as_ref().map_or(Vec::new(), |prompt| prompt[..rng.random_range(0..=prompt.len().min(50))].to_vec());
+        prompt.extend((0..rng.random_range(1..40)).map(|_| Token(rng.random_range(0..VOCAB))));
+        prompt.extend(rng.random_ratio(1, 60).then_some(POISON));
+        jobs.push(Job {
+            prompt: earlier.filter(|_| rng.random_bool(0.3)).unwrap_or(prompt.into()),
+            max_tokens: rng.random_range(1..40),
+            sampling: Sampling { seed: rng.random_range(0..3), ..Sampling::GREEDY },
+            stop_tokens: Arc::from_iter(rng.random_ratio(1, 6).then_some(Token(3))),
+            score_prompt: false,
+        });
+    }
+    jobs
+}
+
+impl<'a> World<'a> {
+    pub fn new(seed: u64, tally: &'a mut Tally) -> Self {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let speculate = *[Speculate::Off, Speculate::Ngram, Speculate::Mtp, Speculate::Auto].choose(&mut rng).unwrap();
+        let settings = Settings {
+            kv_pages: 0,
+            state_slots: rng.random_range(0..2),
+            max_model_len: LONGEST_JOB,
+            max_sequences: *[1, 3, 16, 16].choose(&mut rng).unwrap(),
+            max_step_tokens: *[3, 16, 64].choose(&mut rng).unwrap(),
+            prefix_cache: rng.random_bool(0.8),
+            speculate,
+            draft_tokens: *[None, Some(1), Some(20)].choose(&mut rng).unwrap(),
+            mtp_head: matches!(speculate, Speculate::Mtp | Speculate::Auto),
+        };
+        let mut world = Self {
+            checkers: random_jobs(&mut rng).into_iter().map(Checker::new).collect(),
+            link_micros: *[20, 2000, 15_000].choose(&mut rng).unwrap(),
+            draft_skill: *[0.3, 0.9, 1.0].choose(&mut rng).unwrap(),
+            scheduler: Scheduler::new(settings.clone()),
+            rng,
+            now: 0,
+            agenda: BTreeMap::new(),
+            planned: 0,
+            settings,
+            stages: Vec::new(),
+            link_free: Vec::new(),
+            stage_free: Vec::new(),
+            departures: VecDeque::new(),
+            tally,
+        };
+        world.plan(0, Happening::Form);
+        for job in 0..world.checkers.len() {
+            let (at, patience) = (world.rng.random_range(0..CALM / 3), world.rng.random_range(1..8 * CALM));
+            world.plan(at, Happening::Submit(job));
+            if at + patience < CALM {
+                world.plan(at + patience, Happening::Abort(job));
+            }
+        }
+        for _ in 0..world.rng.random_range(0..6) {
+            let at = world.rng.random_range(1..CALM);
+            world.plan(at, Happening::Lose);
+        }
+        world
+    }
+
+    fn plan(&mut self, at: u64, happening: Happening) {
+        self.planned += 1;
+        self.agenda.insert((at, self.planned), happening);
+    }
+
+    fn count(&mut self, what: &'static str, times: u64) {
+        *self.tally.entry(what).or_default() += times;
+    }
+
+    fn delay(&mut self) -> u64 {
+        self.link_micros * if self.rng.random_ratio(1, 30) { 10 } else { 1 }
+            + self.rng.random_range(0..=self.link_micros / 4)
+    }
+
+    /// A link keeps its order, however long each thing takes.
+    fn send(&mut self, link: usize, leaves: u64, happening: Happening) {
+        self.link_free[link] = self.link_free[link].max(leaves + self.delay());
+        self.plan(self.link_free[link], happening);
+    }
+
+    pub fn run(mut self) {
+        for _ in 0..MOST_HAPPENINGS {
+            let Some(((now, _), happening)) = self.agenda.pop_first() else { return self.check_calm() };
+            self.now = now;
+            self.happen(happening);
+            if !self.stages.is_empty() {
+                self.send_steps();
+            }
+            for (id, event) in self.scheduler.take_events() {
+                self.checkers[id.0 as usize].see(&event, self.settings.max_model_len);
+                let what = match event {
+                    Event::Token { drafted: true, .. } => "accepted drafts",
+                    Event::Token { rejected: 1.., .. } => "rejections",
+                    Event::Started { cached_tokens: 1.., .. } => "cache hits",
+                    Event::Failed(Failure::Crashes) => "jobs blamed",
+                    Event::Failed(Failure::NoRoom) => "jobs without room",
+                    _ => "other events",
+                };
+                self.count(what, 1);
+            }
+        }
+        panic!("it never came to rest");
+    }
+
+    fn send_steps(&mut self) {
+        for (sequence, epoch) in self.scheduler.take_cancels() {
+            for stage in 0..self.stages.len() {
+                let at = self.now + self.delay();
+                self.plan(at, Happening::Cancel(stage, sequence, epoch));
+            }
+        }
+        while let Some(step) = self.scheduler.next_step() {
+            self.departures.push_back(self.now);
+            self.send(0, self.now, Happening::Arrive(0, Packet { step, hashes: Vec::new() }));
+        }
+    }
+
+    fn happen(&mut self, happening: Happening) {
+        match happening {
+            Happening::Submit(job) => self.scheduler.submit(JobId(job as u64), self.checkers[job].job.clone()),
+            Happening::Abort(job) => {
+                self.scheduler.abort(JobId(job as u64));
+                let had_ended = std::mem::replace(&mut self.checkers[job].has_ended, true);
+                self.count("aborts", u64::from(!had_ended));
+            }
+            Happening::Lose => {
+                let crashed = self.rng.random_bool(0.7);
+                self.checkers.iter_mut().for_each(|checker| checker.mishaps += u32::from(crashed));
+                self.lose(crashed);
+            }
+            Happening::Form => self.form(),
+            Happening::Arrive(stage, packet) => self.compute(stage, packet),
+            Happening::Cancel(stage, sequence, epoch) => self.stages[stage].ledger.cancel(sequence, epoch),
+            Happening::Verdict(verdict) => {
+                self.count(
+                    "void windows",
+                    verdict.outcomes.iter().filter(|outcome| **outcome == Outcome::Void).count() as u64,
+                );
+                let round_trip = Duration::from_micros(self.now - self.departures.pop_front().unwrap());
+                self.scheduler.on_verdict(verdict, round_trip).unwrap();
+            }
+        }
+    }
+
+    fn lose(&mut self, crashed: bool) {
+        if std::mem::take(&mut self.stages).is_empty() {
+            return;
+        }
+        self.count("sequences replayed", self.scheduler.load().running as u64);
+        self.agenda.retain(|_, happening| {
+            !matches!(happening, Happening::Arrive(..) | Happening::Cancel(..) | Happening::Verdict(_))
+        });
+        self.departures.clear();
+        self.scheduler.interrupt(crashed);
+        let at = self.now + self.rng.random_range(1..20_000);
+        self.plan(at, Happening::Form);
+    }
+
+    fn form(&mut self) {
+        let (rng, settings) = (&mut self.rng, &mut self.settings);
+        settings.kv_pages = *[4, 9, 9, 12, 20, 100].choose(rng).unwrap();
+        settings.max_model_len = LONGEST_JOB.min(settings.kv_pages * PAGE_TOKENS);
+        settings.state_slots = settings.state_slots.min(1) * [1, 2, 5, 40].choose(rng).unwrap();
+        self.stages =
+            (0..rng.random_range(1..=4)).map(|_| Stage::new(settings.kv_pages, settings.state_slots)).collect();
+        (self.link_free, self.stage_free) = (vec![0; self.stages.len() + 1], vec![0; self.stages.len()]);
+        self.scheduler.resume(settings.clone());
+    }
+
+    fn compute(&mut self, index: usize, mut packet: Packet) {
+        if packet.step.spans.iter().any(|span| span.tokens.contains(&POISON)) {
+            return self.lose(true);
+        }
+        self.stages[index].run(&mut packet);
+        let rows: usize = packet.step.spans.iter().filter(|span| !span.void).map(|span| span.tokens.len()).sum();
+        assert!(rows <= self.settings.max_step_tokens);
+        let micros = 500 + 20 * rows as u32;
+        let done = self.now.max(self.stage_free[index]) + u64::from(micros);
+        self.stage_free[index] = done;
+        packet.step.times.push(StageTime { compute_micros: micros, held_micros: (done - self.now) as u32 });
+        if index + 1 < self.stages.len() {
+            return self.send(index + 1, done, Happening::Arrive(index + 1, packet));
+        }
+        let judge = |(span, hashes): (_, &Vec<u64>)| {
+            self.stages[index].judge(span, hashes, || self.rng.random_bool(self.draft_skill))
+        };
+        let outcomes = packet.step.spans.iter().zip(&packet.hashes).map(judge).collect();
+        self.send(
+            index + 1,
+            done,
+            Happening::Verdict(Verdict { step: packet.step.id, outcomes, times: packet.step.times, draft_micros: 0 }),
+        );
+    }
+
+    /// Once nothing more happens, every job has ended and nothing is held.
+    fn check_calm(mut self) {
+        let load = self.scheduler.load();
+        assert!(self.checkers.iter().all(|checker| checker.has_ended), "a job was forgotten");
+        assert_eq!((load.running, load.waiting, load.pages_used, load.states_used), (0, 0, 0, 0));
+        assert!(self.stages.iter().all(|stage| stage.ledger.counts() == StageCounts::default()), "a stage leaked");
+        self.count("pre-emptions", load.preemptions);
+    }
+}

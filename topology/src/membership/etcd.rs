@@ -1,0 +1,217 @@
+//! Registration, discovery and the coordinator's lock. Each carries on by itself after etcd has been away.
+//!
+//! Under `/baton/CLUSTER/`, `stages/ADDRESS` holds a stage's description as JSON, and `coordinator/` is the lock.
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::Duration;
+
+use baton_wire::DeviceInfo;
+use etcd_client::{
+    Certificate, Client, ConnectOptions, GetOptions, Identity, LockOptions, PutOptions, TlsOptions, WatchOptions,
+};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::{EtcdSettings, Member, Roster};
+use crate::Error;
+
+const LEASE_SECONDS: i64 = 5;
+const RENEWAL: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// Why one connection's work ended.
+struct Trouble(String);
+
+impl From<etcd_client::Error> for Trouble {
+    fn from(error: etcd_client::Error) -> Self {
+        let etcd_client::Error::GRpcStatus(status) = &error else { return Self(error.to_string()) };
+        let innermost = std::iter::successors(std::error::Error::source(status), |cause| cause.source()).last();
+        Self(innermost.map_or(status.message().into(), ToString::to_string))
+    }
+}
+
+async fn promptly<T>(call: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, Trouble> {
+    Ok(timeout(PATIENCE, call).await.map_err(|_| Trouble("no answer".into()))??)
+}
+
+pub struct Etcd {
+    endpoints: Vec<String>,
+    options: ConnectOptions,
+    prefix: String,
+    /// Zero until one is granted. It outlasts a connection, so that a short outage loses nothing.
+    lease: AtomicI64,
+}
+
+impl Etcd {
+    pub fn new(settings: EtcdSettings) -> Result<Self, Error> {
+        let EtcdSettings { endpoints, cluster, user, authority, identity } = settings;
+        let secure = endpoints.iter().filter(|url| url.starts_with("https://")).count();
+        if (secure > 0 || authority.is_some() || identity.is_some()) && secure < endpoints.len() {
+            return Err(Error::Etcd("with TLS, every --etcd URL must begin with https://".into()));
+        }
+        let mut options = ConnectOptions::new().with_connect_timeout(PATIENCE).with_keep_alive(2 * PATIENCE, PATIENCE);
+        if let Some((name, password)) = user {
+            options = options.with_user(name, password);
+        }
+        if secure > 0 {
+            let read = |path: &Path| std::fs::read(path).map_err(Error::io(path));
+            let mut tls = match authority {
+                Some(path) => TlsOptions::new().ca_certificate(Certificate::from_pem(read(&path)?)),
+                None => TlsOptions::new().with_native_roots(),
+            };
+            if let Some((certificate, key)) = identity {
+                tls = tls.identity(Identity::from_pem(read(&certificate)?, read(&key)?));
+            }
+            options = options.with_tls(tls);
+        }
+        Ok(Self { endpoints, options, prefix: format!("/baton/{cluster}/"), lease: AtomicI64::new(0) })
+    }
+
+    /// Keeps a stage registered until `leave`.
+    pub async fn register(self, address: &str, device: &DeviceInfo, leave: impl Future<Output = ()>) {
+        let speed = device.speed.map(|speed| json!({"bytes_per_second": speed.bytes_per_second, "flops": speed.flops}));
+        let DeviceInfo { name, shards, memory_bytes, .. } = device;
+        let instance = rand::random::<u32>();
+        let value = json!({"instance": instance, "device": name, "shards": shards, "memory_bytes": memory_bytes, "speed": speed});
+        let (key, value) = (&format!("{}stages/{address}", self.prefix), &value.to_string());
+        let work = |mut client: Client, lease| async move {
+            promptly(client.put(key.as_str(), value.as_str(), Some(PutOptions::new().with_lease(lease)))).await?;
+            tracing::info!("registered in etcd as {key}");
+            std::future::pending().await
+        };
+        self.persist(work, |_| {}, leave).await;
+    }
+
+    /// Keeps the roster up to date, and waits for the lock and holds it, until `leave`.
+    pub async fn lead(self, roster: watch::Sender<Roster>, leave: impl Future<Output = ()>) {
+        let (this, roster) = (&self, &roster);
+        let work = |client: Client, lease| async move {
+            tokio::select! {
+                ended = this.follow(client.clone(), roster) => ended,
+                ended = this.hold_lock(client.clone(), lease, roster) => ended,
+            }
+        };
+        // A coordinator that is serving goes on. If another has taken over meanwhile, the stages refuse this one.
+        let report =
+            |problem: &str| roster.send_modify(|roster| roster.term = roster.term.clone().map_err(|_| problem.into()));
+        self.persist(work, report, leave).await;
+    }
+
+    async fn persist<W: Future<Output = Result<Infallible, Trouble>>>(
+        &self,
+        work: impl Fn(Client, i64) -> W,
+        report: impl Fn(&str),
+        leave: impl Future<Output = ()>,
+    ) {
+        let forever = async {
+            let mut last = String::new();
+            loop {
+                let attempt = async {
+                    let mut client = self.connect().await?;
+                    let lease = self.lease(&mut client).await?;
+                    last.clear();
+                    tokio::select! {
+                        ended = work(client.clone(), lease) => ended,
+                        ended = renew(client, lease) => ended,
+                    }
+                };
+                let Err(Trouble(reason)) = attempt.await;
+                let problem = format!("cannot use etcd at {}: {reason}", self.endpoints.join(", "));
+                if problem != std::mem::replace(&mut last, problem.clone()) {
+                    tracing::warn!("{problem}; trying again");
+                    report(&problem);
+                }
+                sleep(RENEWAL).await;
+            }
+        };
+        tokio::select! {
+            () = forever => {}
+            () = leave => {}
+        }
+        // Its keys go at once, instead of when the lease runs out.
+        let revoke = async { promptly(self.connect().await?.lease_revoke(self.lease.load(Relaxed))).await };
+        _ = timeout(RENEWAL, revoke).await;
+    }
+
+    async fn connect(&self) -> Result<Client, Trouble> {
+        promptly(Client::connect(&self.endpoints, Some(self.options.clone()))).await
+    }
+
+    async fn lease(&self, client: &mut Client) -> Result<i64, Trouble> {
+        let old = self.lease.load(Relaxed);
+        if old == 0 || promptly(client.lease_time_to_live(old, None)).await?.ttl() <= 0 {
+            self.lease.store(promptly(client.lease_grant(LEASE_SECONDS, None)).await?.id(), Relaxed);
+        }
+        Ok(self.lease.load(Relaxed))
+    }
+
+    async fn members(&self, client: &mut Client) -> Result<(Vec<Member>, i64), Trouble> {
+        let prefix = format!("{}stages/", self.prefix);
+        let listed = promptly(client.get(prefix.as_str(), Some(GetOptions::new().with_prefix()))).await?;
+        let member = |entry: &etcd_client::KeyValue| {
+            let instance = serde_json::from_slice::<Value>(entry.value()).ok()?["instance"].as_u64()?;
+            let address =
+                entry.key_str().ok()?.strip_prefix(&prefix).filter(|address| !address.contains(char::is_control))?;
+            Some(Member { address: address.into(), instance })
+        };
+        Ok((listed.kvs().iter().filter_map(member).collect(), listed.header().map_or(0, |header| header.revision())))
+    }
+
+    async fn follow(&self, mut client: Client, roster: &watch::Sender<Roster>) -> Result<Infallible, Trouble> {
+        let (mut members, revision) = self.members(&mut client).await?;
+        let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
+        let mut changes = promptly(client.watch(format!("{}stages/", self.prefix), Some(options))).await?;
+        loop {
+            roster.send_modify(|roster| roster.members = members);
+            if changes.message().await?.is_none_or(|change| change.canceled()) {
+                return Err(Trouble("the watch ended".into()));
+            }
+            members = self.members(&mut client).await?.0;
+        }
+    }
+
+    async fn hold_lock(
+        &self,
+        mut client: Client,
+        lease: i64,
+        roster: &watch::Sender<Roster>,
+    ) -> Result<Infallible, Trouble> {
+        let (mut locker, name) = (client.clone(), format!("{}coordinator", self.prefix));
+        let mut locking = std::pin::pin!(locker.lock(name.as_str(), Some(LockOptions::new().with_lease(lease))));
+        let locked = loop {
+            if let Ok(locked) = timeout(RENEWAL / 2, &mut locking).await {
+                break locked?;
+            }
+            // A slow answer alone must not make a coordinator give up its stages.
+            let queue = promptly(client.get(format!("{name}/"), Some(GetOptions::new().with_prefix()))).await?;
+            if queue
+                .kvs()
+                .iter()
+                .min_by_key(|entry| entry.create_revision())
+                .is_some_and(|holder| holder.lease() != lease)
+            {
+                let standing_by = Err("standing by: another coordinator holds this cluster's lock".into());
+                roster
+                    .send_if_modified(|roster| std::mem::replace(&mut roster.term, standing_by.clone()) != standing_by);
+            }
+        };
+        let (members, term) =
+            (self.members(&mut client).await?.0, locked.header().map_or(1, |header| header.revision() as u64));
+        roster.send_replace(Roster { members, term: Ok(term) });
+        std::future::pending().await
+    }
+}
+
+async fn renew(mut client: Client, lease: i64) -> Result<Infallible, Trouble> {
+    let (mut keeper, mut replies) = promptly(client.lease_keep_alive(lease)).await?;
+    loop {
+        sleep(RENEWAL).await;
+        promptly(keeper.keep_alive()).await?;
+        if promptly(replies.message()).await?.is_none_or(|reply| reply.ttl() <= 0) {
+            return Err(Trouble("the lease ran out".into()));
+        }
+    }
+}

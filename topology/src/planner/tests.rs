@@ -1,0 +1,128 @@
+//! The planner against brute force, and on cases whose answer is plain.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::json;
+
+use super::*;
+use crate::config::tests::config;
+
+const GIB: u64 = 1 << 30;
+const GIVEN: Terms = Terms { order: Order::Given, kv_tokens: 1024, kinds: None, split: None };
+const FREE: Terms = Terms { order: Order::Free { min_stages: 1 }, ..GIVEN };
+
+fn host(memory_bytes: u64, gigabytes_per_second: f64) -> Host {
+    let speed = Speed { bytes_per_second: gigabytes_per_second * 1e9, flops: [gigabytes_per_second * 1e10; 2] };
+    Host { memory_bytes, speed, shards: 1, kind: "cpu".into(), held: 0..0 }
+}
+
+fn planner(config: &ModelConfig, hosts: Vec<Host>, seconds: f64) -> Planner {
+    let links = Links::uniform(hosts.len(), seconds);
+    Planner::new(config, Quantization::None, Drafting::None, hosts, links).unwrap()
+}
+
+fn small(hosts: Vec<Host>) -> Planner {
+    planner(&config(json!({})).unwrap(), hosts, 0.0)
+}
+
+fn used(plan: Option<Plan>) -> Vec<usize> {
+    plan.unwrap().stages.into_iter().map(|(host, _)| host).collect()
+}
+
+#[test]
+fn the_lm_head_counts_as_eight_layers_of_the_small_model_and_speed_and_memory_move_the_cut() {
+    let cut = |hosts| small(hosts).plan(GIVEN).map(|plan| plan.stages[0].1.end);
+    assert_eq!(cut(vec![host(GIB, 20.0); 2]), Some(19));
+    assert_eq!(cut(vec![host(GIB, 10.0), host(GIB, 30.0)]), Some(9));
+    // The embedding takes 54 MiB, and a layer with its KV cache 7.5.
+    assert_eq!(cut(vec![host(105 << 20, 20.0), host(GIB, 20.0)]), Some(5));
+    assert_eq!(cut(vec![host(GIB, 20.0); 31]), None);
+}
+
+#[test]
+fn a_host_that_would_only_slow_things_down_is_left_out_unless_it_is_demanded() {
+    let mut planner = small(vec![host(GIB, 20.0), host(GIB, 0.1), host(GIB, 20.0), host(GIB, 20.0)]);
+    (0..4).for_each(|other| (planner.links.between[3][other], planner.links.between[other][3]) = (0.2, 0.2));
+    assert_eq!(used(planner.plan(FREE)), [0, 2]);
+    assert_eq!(used(planner.plan(Terms { order: Order::Free { min_stages: 4 }, ..FREE })).len(), 4);
+}
+
+#[test]
+fn a_spare_takes_the_lost_place_and_a_broken_link_is_avoided() {
+    let holding = |held| Host { held, ..host(170 << 20, 20.0) };
+    let mut planner = small(vec![holding(0..13), holding(26..30), holding(0..0)]);
+    assert_eq!(used(planner.plan(FREE)), [0, 2, 1]);
+    planner.links.between[0][2] = f64::INFINITY;
+    assert!(!used(planner.plan(FREE)).windows(2).any(|pair| pair == [0, 2]));
+}
+
+#[test]
+fn layers_stay_on_their_kind_of_host_when_asked() {
+    let planner = small(vec![Host { kind: "gpu".into(), ..host(GIB, 900.0) }, host(GIB, 20.0)]);
+    assert_eq!(used(planner.plan(FREE)), [0]);
+    assert_eq!(used(planner.plan(Terms { kinds: Some(&vec!["cpu".into(); 30]), ..FREE })), [1]);
+}
+
+#[test]
+fn what_is_missing_is_just_enough() {
+    let hosts = |extra: u64| vec![host((100 << 20) + extra, 20.0), host((60 << 20) + extra, 20.0)];
+    let missing = small(hosts(0)).missing_bytes(GIVEN).unwrap();
+    assert!(small(hosts(missing)).plan(GIVEN).is_some() && small(hosts(missing - (1 << 20))).plan(GIVEN).is_none());
+}
+
+#[test]
+fn sixty_four_hosts_in_two_sites_cross_between_them_once_at_most() {
+    let config = ModelConfig::parse(include_str!("../../../tests/fixtures/qwen3.5-27b.json")).unwrap();
+    let mut planner = planner(&config, vec![host(4 * GIB, 50.0); 64], 0.0);
+    for (from, to) in (0..64).flat_map(|from| (0..64).map(move |to| (from, to))) {
+        planner.links.between[from][to] = if from % 2 == to % 2 { 1e-4 } else { 0.03 };
+    }
+    let order = used(planner.plan(FREE));
+    assert!(order.len() >= 16 && order.windows(2).filter(|pair| pair[0] % 2 != pair[1] % 2).count() <= 1, "{order:?}");
+}
+
+/// Every way to give each of `stages` at least one of the layers from `start`.
+fn splits(start: usize, layers: usize, stages: usize) -> Vec<Vec<Range<usize>>> {
+    let ends = if stages == 1 { layers..=layers } else { start + 1..=layers - 1 };
+    let rests = |end| if stages == 1 { vec![Vec::new()] } else { splits(end, layers, stages - 1) };
+    ends.flat_map(|end| rests(end).into_iter().map(move |rest| std::iter::once(start..end).chain(rest).collect()))
+        .collect()
+}
+
+fn random(layers: usize, vocab: usize, hosts: &[(u64, f64)], delays: &[f64]) -> Planner {
+    let config = config(json!({"num_hidden_layers": layers, "vocab_size": vocab})).unwrap();
+    let mut planner =
+        planner(&config, hosts.iter().map(|&(mebibytes, speed)| host(mebibytes << 20, speed)).collect(), 0.0);
+    for (from, to) in (0..hosts.len()).flat_map(|from| (0..hosts.len()).map(move |to| (from, to))) {
+        planner.links.between[from][to] = (delays[from] - delays[to]).abs();
+    }
+    planner
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn no_other_cut_has_a_faster_slowest_stage(
+        layers in 4..12usize, vocab in 1..40_000usize, hosts in prop::collection::vec((20..120u64, 1.0..30.0), 1..5),
+    ) {
+        let planner = random(layers, vocab, &hosts, &[0.0; 4]);
+        let slowest = |split: &[Range<usize>]| {
+            split.iter().enumerate().try_fold(0f64, |most, (host, layers)| Some(most.max(planner.stage_cost(host, layers, GIVEN)?)))
+        };
+        let best = splits(0, layers, hosts.len()).iter().filter_map(|split| slowest(split)).min_by(f64::total_cmp);
+        let split: Option<Vec<_>> = planner.plan(GIVEN).map(|plan| plan.stages.into_iter().map(|(_, layers)| layers).collect());
+        prop_assert!(split.as_ref().is_none_or(|split| splits(0, layers, hosts.len()).contains(split)));
+        prop_assert_eq!(split.and_then(|split| slowest(&split)), best);
+    }
+
+    #[test]
+    fn the_search_for_many_hosts_comes_close_to_trying_every_order(
+        layers in 6..14usize, hosts in prop::collection::vec((40..120u64, 1.0..30.0), 5), delays in prop::collection::vec(0.0..0.004, 5),
+    ) {
+        let (planner, mut searched) = (random(layers, 8000, &hosts, &delays), None);
+        planner.search((0..5).collect(), FREE, &mut searched);
+        let [best, searched] = [planner.plan(FREE), searched.map(|(_, plan)| plan)].map(|plan| planner.reference_seconds(&plan.unwrap()));
+        prop_assert!(best <= searched * (1.0 + 1e-6) && searched < 1.2 * best, "{searched} against {best}");
+    }
+}

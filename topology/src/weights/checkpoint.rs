@@ -1,0 +1,128 @@
+//! The coordinator's view of a model's tensors: an index of them all, and their bytes for stages that lack them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use baton_wire::{Manifest, ModelSource, TensorEntry, WeightFile};
+use serde::Deserialize;
+
+use super::{Sink, Supplier, digest_of, each_in_parallel, read_range, version_of};
+use crate::tensors::Index;
+use crate::{Drafting, Error, ModelConfig, ModelFiles, TensorFile};
+
+const SINGLE_FILE: &str = "model.safetensors";
+const SHARD_INDEX: &str = "model.safetensors.index.json";
+
+pub struct Checkpoint {
+    files: ModelFiles,
+    /// Each is open if it is on this host.
+    shards: Vec<(WeightFile, Option<Arc<File>>)>,
+    tensors: BTreeMap<String, TensorEntry>,
+    digests: Mutex<HashMap<String, Vec<u8>>>,
+}
+
+impl Checkpoint {
+    /// Of shards that are only on the hub it fetches just the headers, unless told to `download` them.
+    pub fn open(files: ModelFiles, download: bool) -> Result<Self, Error> {
+        let names = shard_names(&files)?;
+        if download {
+            names.iter().try_for_each(|name| files.fetch(name).map(drop))?;
+        }
+        let open = |name: &String| {
+            let (index, file) = match files.on_disk(name) {
+                Some(path) => TensorFile::open(&path).map(|opened| (opened.index, Some(opened.file)))?,
+                None => (Index::parse(name, files.header(name)?)?, None),
+            };
+            let version = match (files.source(), &file) {
+                (ModelSource::Hub { commit, .. }, _) => commit.clone(),
+                (_, file) => {
+                    file.as_deref().map(version_of).transpose().map_err(Error::io(name.as_ref()))?.unwrap_or_default()
+                }
+            };
+            Ok((index, (WeightFile { name: name.clone(), version }, file)))
+        };
+        let (indices, shards): (Vec<_>, Vec<_>) = each_in_parallel(&names, open)?.into_iter().unzip();
+        let entries = (0..)
+            .zip(indices)
+            .flat_map(|(file, index)| index.tensors.into_values().map(move |entry| TensorEntry { file, ..entry }));
+        Ok(Self {
+            files,
+            shards,
+            tensors: entries.map(|entry| (entry.name.clone(), entry)).collect(),
+            digests: Mutex::default(),
+        })
+    }
+
+    pub fn files(&self) -> &ModelFiles {
+        &self.files
+    }
+
+    pub fn has_mtp_head(&self) -> bool {
+        self.tensors.contains_key("mtp.fc.weight")
+    }
+
+    /// What a stage with these layers reads. The terminal one also embeds if it drafts.
+    pub fn manifest(&self, config: &ModelConfig, layers: &Range<usize>, drafting: Drafting) -> Manifest {
+        let (is_terminal, prefix) = (layers.end == config.layers(), config.prefix);
+        let mut prefixes: Vec<_> = layers.clone().map(|index| format!("{prefix}.layers.{index}.")).collect();
+        let others = [
+            (
+                format!("{prefix}.embed_tokens."),
+                layers.start == 0 || (is_terminal && (drafting != Drafting::None || config.tied)),
+            ),
+            (format!("{prefix}.norm."), is_terminal),
+            ("lm_head.".into(), is_terminal && !config.tied),
+            ("mtp.".into(), is_terminal && drafting == Drafting::Native),
+        ];
+        prefixes.extend(others.into_iter().filter_map(|(prefix, needed)| needed.then_some(prefix)));
+        let under = |prefix: String| {
+            self.tensors.range(prefix.clone()..).take_while(move |(name, _)| name.starts_with(&prefix))
+        };
+        Manifest {
+            model: self.files.source().clone(),
+            files: self.shards.iter().map(|(about, _)| about.clone()).collect(),
+            tensors: prefixes.into_iter().flat_map(under).map(|(_, entry)| entry.clone()).collect(),
+        }
+    }
+}
+
+fn shard_names(files: &ModelFiles) -> Result<Vec<String>, Error> {
+    #[derive(Deserialize)]
+    struct ShardIndex {
+        weight_map: HashMap<String, String>,
+    }
+    let Some(text) = files.optional_text(SHARD_INDEX)? else { return Ok(vec![SINGLE_FILE.into()]) };
+    let damaged = |reason: String| Error::Damaged { file: SHARD_INDEX.into(), reason };
+    let index: ShardIndex = serde_json::from_str(&text).map_err(|error| damaged(error.to_string()))?;
+    let names: BTreeSet<_> = index.weight_map.into_values().collect();
+    match names.iter().find(|name| !crate::files::stays_inside(name)) {
+        Some(name) => Err(damaged(format!("the shard {name:?} lies outside the model"))),
+        None => Ok(names.into_iter().collect()),
+    }
+}
+
+impl Supplier for Checkpoint {
+    fn read(&self, tensor: &str, from: u64, sink: Sink) -> Result<(), Error> {
+        let entry = self.tensors.get(tensor).filter(|entry| from <= entry.bytes);
+        let entry = entry.ok_or_else(|| Error::Mismatch(format!("the checkpoint has no tensor {tensor}")))?;
+        let ((WeightFile { name, version }, file), start) = (&self.shards[entry.file as usize], entry.start + from);
+        let Some(file) = file else { return self.files.read_remote(name, start, entry.bytes - from, sink) };
+        read_range(file, start, entry.bytes - from, sink).map_err(Error::io(name.as_ref()))?;
+        if matches!(self.files.source(), ModelSource::Folder(_)) && version_of(file).ok().as_ref() != Some(version) {
+            return Err(Error::Different(format!("{name} has changed since the coordinator started; restart it")));
+        }
+        Ok(())
+    }
+
+    fn digest(&self, tensor: &str) -> Result<Vec<u8>, Error> {
+        let known = || self.digests.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(digest) = known().get(tensor) {
+            return Ok(digest.clone());
+        }
+        let digest = digest_of(|sink| self.read(tensor, 0, sink))?;
+        known().insert(tensor.into(), digest.clone());
+        Ok(digest)
+    }
+}

@@ -1,0 +1,179 @@
+//! A stage's store against a real checkpoint, with suppliers that count and fail.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use baton_wire::{Manifest, ModelSource};
+
+use super::*;
+use crate::hub::tests::{server, settings};
+use crate::{Drafting, ModelConfig, ModelFiles};
+
+fn fixture() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/tiny/mistral")
+}
+
+/// Supplies `budget` bytes, then fails in mid-tensor.
+struct Coordinator {
+    checkpoint: Checkpoint,
+    config: ModelConfig,
+    budget: AtomicU64,
+}
+
+impl Coordinator {
+    fn new() -> Self {
+        let files = ModelFiles::find(fixture().to_str().unwrap()).unwrap();
+        let config = ModelConfig::parse(&files.text("config.json").unwrap()).unwrap();
+        Self { checkpoint: Checkpoint::open(files, false).unwrap(), config, budget: AtomicU64::new(u64::MAX) }
+    }
+
+    /// One layer's, as if the model were at `folder`.
+    fn manifest(&self, layer: usize, folder: &Path) -> Manifest {
+        let model = ModelSource::Folder(folder.display().to_string());
+        Manifest { model, ..self.checkpoint.manifest(&self.config, &(layer..layer + 1), Drafting::None) }
+    }
+
+    /// The bytes that it supplied, once the store's are found equal to its own.
+    fn supplies(&self, store: &Store, manifest: &Manifest, budget: u64) -> Result<u64, Error> {
+        self.budget.store(budget, Relaxed);
+        let weights = store.gather(manifest, Need::All, self, &|_| true)?;
+        for entry in &manifest.tensors {
+            let (shape, mut bytes): (Vec<_>, _) =
+                (entry.shape.iter().map(|&size| size as usize).collect(), vec![0; entry.bytes as usize]);
+            weights.tensor(&entry.name, &shape)?.read_rows(0, &mut bytes).unwrap();
+            assert_eq!(digest_of(|sink| sink(&bytes)).unwrap(), self.checkpoint.digest(&entry.name)?);
+        }
+        Ok(budget - self.budget.load(Relaxed))
+    }
+}
+
+impl Supplier for Coordinator {
+    fn read(&self, tensor: &str, from: u64, sink: Sink) -> Result<(), Error> {
+        self.checkpoint.read(tensor, from, &mut |piece| {
+            let left = self
+                .budget
+                .fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(piece.len() as u64)))
+                .unwrap();
+            sink(&piece[..piece.len().min(left as usize)])?;
+            if left < piece.len() as u64 { Err(io::Error::other("cut off")) } else { Ok(()) }
+        })
+    }
+
+    fn digest(&self, tensor: &str) -> Result<Vec<u8>, Error> {
+        self.checkpoint.digest(tensor)
+    }
+}
+
+fn size(manifest: &Manifest) -> u64 {
+    manifest.tensors.iter().map(|entry| entry.bytes).sum()
+}
+
+fn used(root: &Path) -> u64 {
+    fs::read_dir(root.join("weights-1")).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum()
+}
+
+#[test]
+fn a_fetch_that_is_cut_off_resumes_and_damage_is_fetched_again() {
+    let (coordinator, root) = (Coordinator::new(), tempfile::tempdir().unwrap());
+    let (store, manifest) = (Store::new(root.path(), 1 << 30), coordinator.manifest(0, &root.path().join("absent")));
+    assert!(manifest.tensors.iter().all(|entry| entry.name.contains("layers.0.") || entry.name.contains("embed")));
+    assert!(coordinator.supplies(&store, &manifest, 10_001).is_err());
+    assert_eq!(coordinator.supplies(&store, &manifest, u64::MAX).unwrap(), size(&manifest) - 10_001);
+    assert_eq!((coordinator.supplies(&store, &manifest, u64::MAX).unwrap(), used(root.path())), (0, size(&manifest)));
+
+    let file = fs::read_dir(root.path().join("weights-1")).unwrap().next().unwrap().unwrap();
+    let bytes = file.metadata().unwrap().len();
+    fs::write(file.path(), "x").unwrap();
+    assert_eq!(coordinator.supplies(&store, &manifest, u64::MAX).unwrap(), bytes);
+}
+
+/// Caches that users have filled must stay readable.
+#[test]
+fn a_cached_tensor_keeps_its_name() {
+    let path = cache::Cache::new(Path::new("/c"), 0).path(&["o/m", "model.safetensors", "c0ffee", "w"]);
+    assert_eq!(path, Path::new("/c/weights-1/2d93e8044fe32b65551634cb04cfe4d6"));
+}
+
+#[test]
+fn the_cache_keeps_to_its_limit() {
+    let (coordinator, root) = (Coordinator::new(), tempfile::tempdir().unwrap());
+    let [first, last] =
+        [0, coordinator.config.layers() - 1].map(|layer| coordinator.manifest(layer, &root.path().join("absent")));
+    let limit = size(&first).max(size(&last));
+    for manifest in [&first, &last, &first] {
+        assert!(coordinator.supplies(&Store::new(root.path(), limit), manifest, u64::MAX).unwrap() > 0);
+        assert!(used(root.path()) <= limit);
+    }
+    let small = Store::new(root.path(), 9000);
+    assert!(coordinator.supplies(&small, &last, u64::MAX).unwrap_err().to_string().contains("--cache-size"));
+    small.gather(&last, Need::WhatFits, &coordinator, &|_| true).unwrap();
+    assert!((1..=9000).contains(&used(root.path())));
+}
+
+#[test]
+fn a_local_copy_is_used_only_if_every_byte_is_the_same() {
+    let (coordinator, copy) = (Coordinator::new(), tempfile::tempdir().unwrap());
+    fs::read_dir(fixture())
+        .unwrap()
+        .flatten()
+        .for_each(|file| _ = fs::copy(file.path(), copy.path().join(file.file_name())).unwrap());
+    let (store, manifest) = (Store::new(&copy.path().join("cache"), 0), coordinator.manifest(1, copy.path()));
+    assert_eq!(coordinator.supplies(&store, &manifest, 0).unwrap(), 0);
+
+    let entry = manifest.tensors.iter().max_by_key(|entry| entry.bytes).unwrap();
+    let path = copy.path().join(&manifest.files[entry.file as usize].name);
+    let mut bytes = fs::read(&path).unwrap();
+    bytes[(entry.start + entry.bytes / 3) as usize] ^= 1;
+    fs::write(copy.path().join("new"), bytes).and_then(|()| fs::rename(copy.path().join("new"), &path)).unwrap();
+    let refusal = coordinator.supplies(&store, &manifest, 0).unwrap_err().to_string();
+    assert!(refusal.contains(&entry.name) && refusal.contains("not the same"), "{refusal}");
+}
+
+#[test]
+fn the_hub_gives_only_the_ranges_that_are_needed_and_the_coordinator_takes_over_when_it_fails() {
+    let (coordinator, home) = (Coordinator::new(), tempfile::tempdir().unwrap());
+    let sent = std::sync::Arc::new(AtomicU64::new(0));
+    let count = sent.clone();
+    // It breaks off every transfer after 1,000 bytes.
+    let (url, _) = server(move |head| {
+        let name = head.split(' ').nth(1).unwrap().strip_prefix("/o/m/resolve/c0ffee/").unwrap();
+        let (first, last) = head.lines().find_map(|line| line.strip_prefix("range: bytes=")?.split_once('-')).unwrap();
+        let ([first, last], file) =
+            ([first, last].map(|number| number.parse::<usize>().unwrap()), fs::read(fixture().join(name)).unwrap());
+        let body = &file[first..=last.min(first + 999)];
+        count.fetch_add(body.len() as u64, Relaxed);
+        let head = format!(
+            "206 Part\r\ncontent-range: bytes {first}-{last}/{}\r\ncontent-length: {}\r\n\r\n",
+            file.len(),
+            last + 1 - first
+        );
+        [head.as_bytes(), body].concat()
+    });
+    let model = ModelSource::Hub { id: "o/m".into(), commit: "c0ffee".into() };
+    let manifest = Manifest { model: model.clone(), ..coordinator.manifest(1, home.path()) };
+    let hub = |url: &str| settings(home.path(), &[("HF_ENDPOINT", url)]);
+    assert_eq!(
+        coordinator.supplies(&Store::with_hub(&home.path().join("a"), 1 << 30, hub(&url)), &manifest, 0).unwrap(),
+        0
+    );
+    assert_eq!(sent.load(Relaxed), size(&manifest));
+
+    for (index, reply) in
+        ["403 No\r\n\r\n", "200 Ranges ignored\r\ncontent-length: 5\r\n\r\nwrong"].into_iter().enumerate()
+    {
+        let store =
+            Store::with_hub(&home.path().join(index.to_string()), 1 << 30, hub(&server(move |_| reply.to_owned()).0));
+        assert_eq!(coordinator.supplies(&store, &manifest, u64::MAX).unwrap(), size(&manifest));
+    }
+
+    // A coordinator needs only the headers, and remembers them for when the hub is down.
+    let snapshot = home.path().join("hub/models--o--m/snapshots/c0ffee");
+    let index = "model.safetensors.index.json";
+    fs::create_dir_all(&snapshot).and_then(|()| fs::copy(fixture().join(index), snapshot.join(index))).unwrap();
+    for settings in [hub(&url), settings(home.path(), &[("HF_HUB_OFFLINE", "1")])] {
+        let remote = Checkpoint::open(ModelFiles::at(model.clone(), settings).unwrap(), false).unwrap();
+        assert_eq!(remote.manifest(&coordinator.config, &(1..2), Drafting::None).tensors, manifest.tensors);
+    }
+    assert!(sent.load(Relaxed) < size(&manifest) + 5000);
+}
