@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use baton_topology::planner::{self, Host, Links, Order, Planner, Terms, USABLE_MEMORY};
-use baton_topology::{Drafting, ModelConfig, ModelFiles};
+use baton_topology::{Drafting, ModelConfig, ModelFiles, Room};
 use baton_wire::{Quantization, Speed};
 
 use crate::host::{gibibytes, parse_bytes, parse_count};
@@ -13,7 +13,6 @@ use crate::pipeline::quantizations;
 const MOST_HOSTS: usize = 256;
 const USUAL_BYTES_PER_SECOND: f64 = 900e9;
 const USUAL_FLOP_PER_BYTE: f64 = 80.0;
-const USUAL_KV_TOKENS: usize = 32_768;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,7 +36,7 @@ pub struct Args {
     /// How many layers each stage has, instead of the best cut
     #[arg(long, value_name = "N,N,...", value_delimiter = ',', value_parser = parse_count::<4096>)]
     split: Option<Vec<usize>>,
-    /// Predict the throughput of this many requests at once
+    /// Predict the throughput of this many requests at once, and leave room for their recurrent states
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = parse_count::<65_536>)]
     streams: usize,
 }
@@ -89,10 +88,10 @@ pub fn main(args: Args) -> Result<()> {
         Planner::new(&config, args.quantization, drafting, hosts, links)
     };
     let split = args.split.as_deref().map(|counts| planner::split(counts, layers, named)).transpose()?;
-    let kv_tokens = args.kv_cache_tokens.unwrap_or(config.max_positions.min(USUAL_KV_TOKENS));
+    let kv_tokens = args.kv_cache_tokens.unwrap_or(config.max_positions.min(Room::USUAL.kv_tokens));
+    let room = Room { kv_tokens, states: args.streams };
     let order = args.min_stages.map_or(Order::Given, |min_stages| Order::Free { min_stages });
-    let (terms, mut whole) =
-        (Terms { order, kv_tokens, kinds: None, split: split.as_deref() }, planner(hosts.clone())?);
+    let (terms, mut whole) = (Terms { order, room, kinds: None, split: split.as_deref() }, planner(hosts.clone())?);
     let Some(plan) = whole.plan(terms) else {
         let missing = whole.missing_bytes(terms).context("--split needs more hosts")?;
         let (each, all) = (gibibytes(missing), gibibytes(missing * hosts.len() as u64));
@@ -103,12 +102,15 @@ pub fn main(args: Args) -> Result<()> {
 
     println!(
         "{:>4}{:>12}{:>10}{:>12}{:>12}{:>12}{:>12}",
-        "Host", "Memory", "Layers", "Weights", "KV cache", "One state", "To spare"
+        "Host", "Memory", "Layers", "Weights", "KV cache", "States", "To spare"
     );
     for (host, layers) in &plan.stages {
         let (footprint, memory) = (whole.footprint(*host), hosts[*host].memory_bytes);
-        let (weights, state, least) =
-            (footprint.weight_bytes(layers), footprint.state_bytes(layers), footprint.least_bytes(layers, kv_tokens));
+        let (weights, state, least) = (
+            footprint.weight_bytes(layers),
+            args.streams as u64 * footprint.state_bytes(layers),
+            footprint.least_bytes(layers, room),
+        );
         let spare = ((memory as f64 * USABLE_MEMORY) as u64).saturating_sub(least);
         let [memory, weights, cache, state, spare] =
             [memory, weights, least - weights - state, state, spare].map(gibibytes);

@@ -15,7 +15,7 @@ fn it_shows_the_split_and_whether_a_host_can_be_lost() {
         ("--host 2x80GiB --split 10,54", true, "10-63"),
         ("--host 80GiB@2TB/s --host 80GiB@20GB/s@1TFLOPS --min-stages 1", true, "80.00 GiB     spare"),
         // 50.9 GiB of weights and a second embedding of 2.4 for the MTP head, in nine tenths of the memory.
-        ("--host 2x24GiB --kv-cache-tokens 16", false, "each host needs 5."),
+        ("--host 2x24GiB --kv-cache-tokens 16 --streams 1", false, "each host needs 5."),
         ("--host 2x24GiB --quantization q8_0", true, "tokens/s"),
         ("--host 65x24GiB", false, "give --min-stages"),
         ("--host 2x80GiB --split 10,10", false, "add up to 64"),

@@ -18,6 +18,19 @@ pub enum Drafting {
     },
 }
 
+/// What every stage must hold besides its weights.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Room {
+    pub kv_tokens: usize,
+    /// Each running sequence of a model with recurrent layers needs one.
+    pub states: usize,
+}
+
+impl Room {
+    /// What a plan tries for, unless told.
+    pub const USUAL: Self = Self { kv_tokens: 32_768, states: 32 };
+}
+
 /// Sizes in bytes. A decode step reads every weight once, so they stand for time as well as memory.
 pub struct Footprint {
     /// For each layer and the end, the totals of the layers before it: weights, a KV page, and a state slot.
@@ -82,10 +95,12 @@ impl Footprint {
         (self.before[layers.end][0] - self.before[layers.start][0]).saturating_add(heads)
     }
 
-    /// That stage's weights, a KV cache of `kv_tokens`, and one recurrent state.
-    pub fn least_bytes(&self, layers: &Range<usize>, kv_tokens: usize) -> u64 {
+    /// That stage's weights, a KV cache of `kv_tokens`, and so many recurrent states.
+    pub fn least_bytes(&self, layers: &Range<usize>, Room { kv_tokens, states }: Room) -> u64 {
         let cache = self.page_bytes(layers).saturating_mul(kv_tokens.div_ceil(PAGE_TOKENS) as u64);
-        self.weight_bytes(layers).saturating_add(cache).saturating_add(self.state_bytes(layers))
+        self.weight_bytes(layers)
+            .saturating_add(cache)
+            .saturating_add(self.state_bytes(layers).saturating_mul(states as u64))
     }
 
     /// The weights of the stage that has `layers`.

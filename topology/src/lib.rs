@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 
 pub use config::{DeltaConfig, LayerKind, ModelConfig, RopeScaling};
 pub use files::ModelFiles;
-pub use footprint::{Drafting, Footprint};
+pub use footprint::{Drafting, Footprint, Room};
 pub use hub::{cache_folder, https};
 pub use mtp::MtpHead;
 pub use share::Share;

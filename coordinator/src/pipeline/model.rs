@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use baton_topology::planner::{self, Host, Links, Order, Planner, Terms, USABLE_MEMORY};
-use baton_topology::{Checkpoint, Drafting, Footprint, ModelConfig, ModelFiles, MtpHead, TensorFile};
+use baton_topology::{Checkpoint, Drafting, Footprint, ModelConfig, ModelFiles, MtpHead, Room, TensorFile};
 use baton_wire::{Assignment, DeviceInfo, MAX_FRAME_BYTES, Manifest, PAGE_TOKENS, Speed};
 
 use super::placement::Placement;
@@ -71,12 +71,10 @@ impl Model {
     /// The bytes that each of so many equal stages needs, with a usual KV cache.
     pub fn memory_needs(&self, stages: usize) -> Result<Vec<f64>, Error> {
         let host = Host { memory_bytes: u64::MAX, speed: UNMEASURED, shards: 1, kind: String::new(), held: 0..0 };
+        let room = Room { kv_tokens: self.context(), states: MAX_SNAPSHOTS };
         let planner = self.planner(vec![host; stages], Links::uniform(stages, 0.0))?;
-        let plan = planner.plan(Terms { order: Order::Given, kv_tokens: 0, kinds: None, split: self.split.as_deref() });
-        let need = |layers: &Range<usize>| {
-            planner.footprint(0).least_bytes(layers, self.context()) as f64
-                + MAX_SNAPSHOTS as f64 * planner.footprint(0).state_bytes(layers) as f64
-        };
+        let plan = planner.plan(Terms { order: Order::Given, room, kinds: None, split: self.split.as_deref() });
+        let need = |layers: &Range<usize>| planner.footprint(0).least_bytes(layers, room) as f64;
         Ok(plan.map_or(vec![1.0; stages], |plan| plan.stages.iter().map(|(_, layers)| need(layers)).collect()))
     }
 
@@ -84,12 +82,8 @@ impl Model {
         Planner::new(&self.config, self.options.quantization, self.drafting, hosts, links)
     }
 
-    /// Of stages that each have room for their layers, one state and `least_tokens`.
-    pub(super) fn capacity(
-        &self,
-        stages: &[(&DeviceInfo, &Footprint, &Range<usize>)],
-        least_tokens: usize,
-    ) -> Capacity {
+    /// Of stages that each have room for their layers and `least`.
+    pub(super) fn capacity(&self, stages: &[(&DeviceInfo, &Footprint, &Range<usize>)], least: Room) -> Capacity {
         let usual = self.context().max(DEFAULT_KV_TOKENS);
         let all_gpus = stages.iter().all(|(device, ..)| device.is_gpu);
         let wanted = if all_gpus {
@@ -103,8 +97,9 @@ impl Model {
         let usable = |device: &DeviceInfo| device.memory_bytes as f64 * USABLE_MEMORY;
         for (device, footprint, layers) in stages {
             // Further states may take half of what is spare.
-            let spare = usable(device) - footprint.least_bytes(layers, least_tokens) as f64;
-            state_slots = state_slots.min((1.0 + spare / 2.0 / footprint.state_bytes(layers).max(1) as f64) as usize);
+            let spare = usable(device) - footprint.least_bytes(layers, least) as f64;
+            state_slots = state_slots
+                .min((least.states as f64 + spare / 2.0 / footprint.state_bytes(layers).max(1) as f64) as usize);
         }
         for (device, footprint, layers) in
             stages.iter().filter(|(_, footprint, layers)| footprint.page_bytes(layers) > 0)

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use baton_topology::Room;
 use baton_topology::planner::{self, Links, Order, Planner, Terms};
 use baton_wire::{Generation, PAGE_TOKENS, Speed};
 
@@ -12,8 +13,6 @@ use crate::Source;
 /// Devices of one name whose measured speeds are within this factor are taken to be equal, since the rest is noise.
 const SAME_SPEED: f64 = 1.5;
 
-/// The KV cache that a plan tries to leave room for, unless told.
-const USUAL_KV_TOKENS: usize = 32_768;
 /// After a loss, it is better to wait for a stage than to go on with less.
 const LEAST_KV_TOKENS_AFTER_LOSS: usize = 2048;
 
@@ -69,26 +68,24 @@ pub fn place(hosts: &Hosts, request: Request) -> Result<Placement, Obstacle> {
     };
     let kinds = [previous.filter(|_| keep_answers).map(|previous| &previous.kinds[..]), None];
     let splits = [model.split.as_deref(), model.split.as_deref().filter(|_| previous.is_none())];
-    let targets = kv_targets(model, previous);
+    let targets = rooms(model, previous);
     let least =
-        Terms { order: orders[orders.len() - 1], kv_tokens: targets[targets.len() - 1], kinds: None, split: splits[1] };
+        Terms { order: orders[orders.len() - 1], room: targets[targets.len() - 1], kinds: None, split: splits[1] };
     let Some(last_resort) = planner.plan(least) else { return Err(obstacle(hosts, &mut planner, least, usable.len())) };
     let (targets, orders) = (&targets, &orders);
     let mut terms =
         kinds.into_iter().flat_map(|kinds| splits.map(|split| (kinds, split))).flat_map(|(kinds, split)| {
-            targets
-                .iter()
-                .flat_map(move |&kv_tokens| orders.iter().map(move |&order| Terms { order, kv_tokens, kinds, split }))
+            targets.iter().flat_map(move |&room| orders.iter().map(move |&order| Terms { order, room, kinds, split }))
         });
-    let (plan, kv_tokens) =
-        terms.find_map(|terms| Some((planner.plan(terms)?, terms.kv_tokens))).unwrap_or((last_resort, least.kv_tokens));
+    let (plan, room) =
+        terms.find_map(|terms| Some((planner.plan(terms)?, terms.room))).unwrap_or((last_resort, least.room));
 
     let devices: Vec<_> = usable.iter().flat_map(|host| &host.info).map(|info| &info.device).collect();
     let shares: Vec<_> =
         plan.stages.iter().map(|(host, layers)| (devices[*host], planner.footprint(*host), layers)).collect();
     Ok(Placement {
         generation,
-        capacity: model.capacity(&shares, kv_tokens),
+        capacity: model.capacity(&shares, room),
         kinds: shares.iter().flat_map(|(device, _, layers)| vec![device.kind.clone(); layers.len()]).collect(),
         stages: plan.stages.iter().map(|(host, layers)| (usable[*host].address().to_owned(), layers.clone())).collect(),
     })
@@ -156,16 +153,22 @@ fn described(hosts: &[&Host]) -> Vec<planner::Host> {
     hosts.iter().zip(&devices).map(describe).collect()
 }
 
-/// Sizes of KV cache to try for, largest first.
-fn kv_targets(model: &Model, previous: Option<&Placement>) -> Vec<usize> {
-    if let Some(tokens) = model.options.kv_cache_tokens.or(model.options.max_model_len) {
-        return vec![tokens];
-    }
-    let usual = model.context().min(USUAL_KV_TOKENS);
-    let (most, least) = previous
-        .map(|previous| previous.capacity.max_model_len)
-        .map_or((usual, PAGE_TOKENS), |context| (context.max(usual), context.min(LEAST_KV_TOKENS_AFTER_LOSS)));
-    std::iter::successors(Some(most), |&tokens| (tokens > least).then_some((tokens / 2).max(least))).collect()
+/// What to try to leave room for, most first. Each is half the one before.
+fn rooms(model: &Model, previous: Option<&Placement>) -> Vec<Room> {
+    let usual = model.context().min(Room::USUAL.kv_tokens);
+    let (most, least) = match (model.options.kv_cache_tokens.or(model.options.max_model_len), previous) {
+        (Some(tokens), _) => (tokens, tokens),
+        (None, Some(Placement { capacity: Capacity { max_model_len: context, .. }, .. })) => {
+            (usual.max(*context), LEAST_KV_TOKENS_AFTER_LOSS.min(*context))
+        }
+        (None, None) => (usual, PAGE_TOKENS.min(usual)),
+    };
+    let states = if model.config.delta.is_some() { Room::USUAL.states.min(model.options.max_sequences) } else { 1 };
+    let halved = |room: &Room| {
+        Some(Room { kv_tokens: (room.kv_tokens / 2).max(least), states: room.states.div_ceil(2) })
+            .filter(|less| less != room)
+    };
+    std::iter::successors(Some(Room { kv_tokens: most, states }), halved).collect()
 }
 
 fn obstacle(hosts: &Hosts, planner: &mut Planner, terms: Terms, stages: usize) -> Obstacle {

@@ -10,7 +10,7 @@ pub const ROWS: usize = 8;
 impl Planner {
     /// The seconds of a step on this host with these layers, unless it can't have them.
     pub(super) fn stage_cost(&self, host: usize, layers: &Range<usize>, terms: Terms) -> Option<f64> {
-        let fits = self.footprints[host].least_bytes(layers, terms.kv_tokens) as f64
+        let fits = self.footprints[host].least_bytes(layers, terms.room) as f64
             <= self.hosts[host].memory_bytes as f64 * USABLE_MEMORY;
         let suits =
             terms.kinds.is_none_or(|kinds| kinds[layers.clone()].iter().all(|kind| *kind == self.hosts[host].kind));

@@ -13,7 +13,7 @@ use std::ops::Range;
 use baton_wire::{Quantization, Speed};
 pub use predict::Prediction;
 
-use crate::{Drafting, Error, Footprint, ModelConfig};
+use crate::{Drafting, Error, Footprint, ModelConfig, Room};
 
 /// The share of a host's memory that weights, KV pages and states may take. The rest is for activations and the process.
 pub const USABLE_MEMORY: f64 = 0.9;
@@ -71,8 +71,7 @@ pub enum Order {
 #[derive(Clone, Copy, Debug)]
 pub struct Terms<'a> {
     pub order: Order,
-    /// Every stage has room for this much KV cache, and one recurrent state.
-    pub kv_tokens: usize,
+    pub room: Room,
     /// The kind of host that each layer must be on.
     pub kinds: Option<&'a [String]>,
     /// Each stage's layers.

@@ -8,7 +8,7 @@ use super::*;
 use crate::config::tests::config;
 
 const GIB: u64 = 1 << 30;
-const GIVEN: Terms = Terms { order: Order::Given, kv_tokens: 1024, kinds: None, split: None };
+const GIVEN: Terms = Terms { order: Order::Given, room: Room { kv_tokens: 1024, states: 1 }, kinds: None, split: None };
 const FREE: Terms = Terms { order: Order::Free { min_stages: 1 }, ..GIVEN };
 
 fn host(memory_bytes: u64, gigabytes_per_second: f64) -> Host {
