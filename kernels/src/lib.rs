@@ -81,6 +81,10 @@ pub trait Backend: Send + 'static {
     /// Two downloads may be under way at once. They finish in the order they started.
     fn start_download(&mut self, rows: &Self::Rows);
     fn finish_download(&mut self) -> Result<Vec<f32>, Error>;
+    /// Whether the oldest download would finish without waiting.
+    fn download_is_done(&self) -> bool {
+        true
+    }
     fn download(&mut self, rows: &Self::Rows) -> Result<Vec<f32>, Error> {
         self.start_download(rows);
         self.finish_download()
@@ -128,6 +132,8 @@ pub struct Limits {
     pub pages: usize,
     /// Values in one upload or download.
     pub transfer: usize,
+    /// Values in one member's part of a sum.
+    pub part: usize,
     /// Picks not yet collected. One that lists top tokens counts [`Limits::TOP_PICK`] times.
     pub picks: usize,
 }

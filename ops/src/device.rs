@@ -110,6 +110,11 @@ pub fn cpu(threads: usize, memory: Memory, measure: bool) -> Result<Device<Cpu>>
     Ok(Device { info, open: Box::new(move || Ok(vec![Cpu::new(threads, isa)])) })
 }
 
+/// The `--memory` that gives a stage this device again.
+pub fn claimed_bytes(info: &DeviceInfo) -> u64 {
+    info.memory_bytes + if info.is_gpu { GPU_WORKING_BYTES } else { 0 }
+}
+
 /// The fastest instruction set, unless the environment names another.
 pub fn isa() -> Result<Isa> {
     let (wanted, available) = (std::env::var(ISA_VARIABLE).ok(), Isa::available());

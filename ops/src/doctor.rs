@@ -105,9 +105,13 @@ fn time(gpu: &mut Cuda, shape: Shape) -> Result<()> {
 fn exchange(cards: &[Card]) -> Result<bool> {
     const WIDTH: usize = 4096;
     let total = (cards.len() * (cards.len() + 1)) as f32;
-    let member = |rank: usize, mut gpu: Cuda| {
-        let (mut sum, mut part) = (gpu.rows(1, WIDTH)?, gpu.rows(1, WIDTH)?);
-        gpu.reserve(Limits { rows: 1, pages: 0, transfer: WIDTH, picks: 0 })?;
+    // Freeing or pinning memory can wait for another card's kernels, so all that comes before any exchange.
+    let prepare = |mut gpu: Cuda| {
+        let rows = [gpu.rows(1, WIDTH)?, gpu.rows(1, WIDTH)?];
+        gpu.reserve(Limits { rows: 1, pages: 0, transfer: WIDTH, part: WIDTH, picks: 0 }).map(|()| (gpu, rows))
+    };
+    let gpus = Cuda::open(cards, &cache_folder())?.into_iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
+    let member = |rank: usize, (mut gpu, [mut sum, mut part]): (Cuda, [<Cuda as Backend>::Rows; 2])| {
         gpu.upload(&[rank as f32 + 1.0; WIDTH], &mut part);
         let mut round = |round: usize| {
             gpu.upload(&[(round + 100 * rank) as f32; WIDTH], &mut sum);
@@ -117,7 +121,7 @@ fn exchange(cards: &[Card]) -> Result<bool> {
         };
         match (0..5).try_fold(true, |right, index| Ok(round(index)? && right)) {
             // A member that went now would end the others' last round.
-            Ok(right) => Ok((right, gpu)),
+            Ok(right) => Ok((right, gpu, sum, part)),
             Err(error) => {
                 drop(gpu);
                 Err::<_, Error>(error)
@@ -125,13 +129,10 @@ fn exchange(cards: &[Card]) -> Result<bool> {
         }
     };
     std::thread::scope(|scope| {
-        let threads: Vec<_> = Cuda::open(cards, &cache_folder())?
-            .into_iter()
-            .enumerate()
-            .map(|(rank, gpu)| scope.spawn(move || member(rank, gpu)))
-            .collect();
+        let threads: Vec<_> =
+            gpus.into_iter().enumerate().map(|(rank, gpu)| scope.spawn(move || member(rank, gpu))).collect();
         let members =
             threads.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        Ok(members.collect::<Result<Vec<_>, _>>()?.iter().all(|(right, _)| *right))
+        Ok(members.collect::<Result<Vec<_>, _>>()?.iter().all(|(right, ..)| *right))
     })
 }

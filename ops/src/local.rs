@@ -20,8 +20,8 @@ pub struct Recipe {
     pub secret: String,
     pub threads: usize,
     pub device: Choice,
-    /// Its share of the memory that is free on that device.
-    pub memory_percent: f64,
+    /// As `--memory` takes it: at first a share of what is free, and after a restart what that came to.
+    pub memory: String,
     /// Whether other stages have other kinds of device, so that speeds matter.
     pub measure: bool,
 }
@@ -40,12 +40,12 @@ impl LocalStage {
         Self::start_at("127.0.0.1:0", recipe).await
     }
 
-    async fn start_at(address: &str, recipe: Recipe) -> Result<Self> {
+    async fn start_at(address: &str, mut recipe: Recipe) -> Result<Self> {
         // After an upgrade the path is gone or leads to another release, but Linux still has this process's own file.
         let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
         let mut child = Command::new(program)
             .args(["stage", "--supervised", "--listen", address])
-            .args(["--threads", &recipe.threads.to_string(), "--memory", &format!("{}%", recipe.memory_percent)])
+            .args(["--threads", &recipe.threads.to_string(), "--memory", &recipe.memory])
             .args(["--device", &recipe.device.to_string()])
             .args((!recipe.measure).then_some("--unmeasured"))
             .env(KEY_VARIABLE, &recipe.secret)
@@ -58,6 +58,7 @@ impl LocalStage {
             .context("cannot start a stage process")?;
         let mut lines = BufReader::new(child.stdout.take().context("a stage process has no output")?).lines();
         let address = lines.next_line().await?.context("a stage process ended as it started")?;
+        recipe.memory = lines.next_line().await?.context("a stage process ended as it started")?;
         Ok(Self { address, pid: child.id(), recipe, _lifeline: child.stdin.take(), child })
     }
 

@@ -162,7 +162,7 @@ impl EngineArgs {
                 secret: secret.into(),
                 threads,
                 device: device.clone(),
-                memory_percent: 100.0 * (need / total),
+                memory: format!("{}%", 100.0 * (need / total)),
                 measure,
             }
         };

@@ -80,6 +80,7 @@ pub fn main(args: Args) -> Result<()> {
     let config = ModelConfig::parse(&text)?;
     let hosts: Vec<_> = args.host.iter().flat_map(|(count, host)| vec![host.clone(); *count]).collect();
     ensure!(hosts.len() <= MOST_HOSTS, "it can plan for at most {MOST_HOSTS} hosts");
+    ensure!(args.min_stages <= Some(hosts.len()), "--min-stages is more than the {} hosts", hosts.len());
     let (layers, named) = (config.layers(), args.min_stages.is_none().then_some(hosts.len()));
     ensure!(named <= Some(layers), "cannot split {layers} layers over {} stages; give --min-stages", hosts.len());
     let drafting = if config.claims_mtp { Drafting::Native } else { Drafting::None };

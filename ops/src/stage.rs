@@ -42,7 +42,7 @@ pub struct Args {
     /// The address to register in etcd [default: --listen, or this host's on the way to etcd]
     #[arg(long, value_name = "HOST:PORT", requires = "etcd", value_parser = host::parse_address)]
     advertise: Option<String>,
-    /// Print the address on standard output, and exit when standard input ends
+    /// Print the address and the memory on standard output, and exit when standard input ends
     #[arg(long, hide = true)]
     pub supervised: bool,
     /// Don't time the device, since all the stages are alike
@@ -97,7 +97,7 @@ fn serve<B: Backend>(
             speed.unwrap_or_default()
         );
         if args.supervised {
-            println!("{}", listener.address());
+            println!("{}\n{}", listener.address(), device::claimed_bytes(&info).max(1));
             // The pipe closes however the coordinator ends, even by SIGKILL.
             std::thread::spawn(|| {
                 _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
@@ -105,9 +105,11 @@ fn serve<B: Backend>(
             });
         }
         let stage = Stage::new(key, device, store);
+        let mut broken = None;
         let run = async {
             tokio::select! {
                 () = stage.serve(&listener) => {}
+                reason = stage.broken() => broken = Some(reason),
                 // A local stage is simply started again.
                 _ = signals.stop(if args.supervised { Duration::ZERO } else { args.drain_timeout }, stage.drain()) => {}
             }
@@ -120,7 +122,7 @@ fn serve<B: Backend>(
             }
         }
         listener.close().await;
-        Ok(())
+        broken.map_or(Ok(()), |reason| Err(anyhow::anyhow!("{reason}; the stage must be started again")))
     });
     runtime.shutdown_background();
     outcome

@@ -93,6 +93,14 @@ fn tell<T>(loaded: oneshot::Sender<Result<(), Error>>, outcome: Result<T, Error>
     value
 }
 
+/// A step that arrives while the device is still at work on the last.
+fn before_done<B: Backend>(executor: &Executor<B>, steps: &mut mpsc::Receiver<Arrived>) -> Option<Arrived> {
+    while steps.is_empty() && !executor.can_finish() {
+        std::thread::yield_now();
+    }
+    steps.try_recv().ok()
+}
+
 fn serve<B: Backend>(
     executor: &mut Executor<B>,
     steps: &mut mpsc::Receiver<Arrived>,
@@ -100,7 +108,7 @@ fn serve<B: Backend>(
 ) -> Result<(), Error> {
     loop {
         while executor.has_room() && !outputs.is_closed() {
-            let next = if executor.is_idle() { steps.blocking_recv() } else { steps.try_recv().ok() };
+            let next = if executor.is_idle() { steps.blocking_recv() } else { before_done(executor, steps) };
             let Some((step, arrival)) = next.transpose()? else { break };
             executor.start(step, arrival)?;
         }

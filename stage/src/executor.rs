@@ -119,6 +119,11 @@ impl<B: Backend> Executor<B> {
         self.started.is_empty()
     }
 
+    /// Whether [`finish`](Self::finish) would return at once.
+    pub fn can_finish(&self) -> bool {
+        self.trunk.shard.backend.download_is_done()
+    }
+
     /// Starts a step that reached this stage at `arrival`, if it [`has_room`](Self::has_room).
     pub fn start(&mut self, mut step: Step, arrival: Instant) -> Result<(), Error> {
         let start = Instant::now();
@@ -238,6 +243,7 @@ fn limits(config: &ModelConfig, assignment: &Assignment, drafts: bool) -> Limits
         rows: tokens * if drafts { 2 } else { 1 },
         pages: (tokens * span_pages).min(MAX_FRAME_BYTES / size_of::<u32>()),
         transfer: tokens * config.hidden,
+        part: tokens * config.hidden,
         picks: tokens * Limits::TOP_PICK.max(u8::MAX.into()),
     }
 }

@@ -16,11 +16,12 @@ pub async fn fetch(stage: Arc<Shared>, coordinator: Link, manifest: Manifest, ne
         (Arc::downgrade(&wanted), Coordinator { link: coordinator, runtime: Handle::current() });
     let gather = move || {
         let progress = |bytes_left| {
-            stage.pulse.fetching(bytes_left);
+            stage.pulse.fetching(Some(bytes_left));
             still_wanted.strong_count() > 0
         };
+        progress(0);
         let weights = stage.store.gather(&manifest, need, &coordinator, &progress);
-        stage.pulse.fetching(0);
+        stage.pulse.fetching(None);
         weights
     };
     Ok(tokio::task::spawn_blocking(gather).await.map_err(|_| Error::ComputeStopped)??)

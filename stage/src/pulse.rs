@@ -10,6 +10,9 @@ use baton_wire::Heartbeat;
 const LOAD_ALLOWANCE: Duration = Duration::from_secs(300);
 const FIRST_STEP_ALLOWANCE: Duration = Duration::from_secs(60);
 
+/// Longer than the hub's own timeouts and retries.
+const FETCH_ALLOWANCE: Duration = Duration::from_secs(450);
+
 /// A layer may take this many times as long as the slowest so far.
 const SLACK: u32 = 10;
 
@@ -23,7 +26,8 @@ struct Signs {
     longest: Duration,
     most_rows: usize,
     graphs: GraphCounts,
-    bytes_to_fetch: u64,
+    /// The bytes left of a fetch that is under way, and when it last got somewhere.
+    fetch: Option<(u64, Instant)>,
 }
 
 /// Clones share their signs: the compute thread gives them, and the network's reads them.
@@ -62,23 +66,24 @@ impl Pulse {
         self.signs().since = None;
     }
 
-    pub(crate) fn fetching(&self, bytes_left: u64) {
-        self.signs().bytes_to_fetch = bytes_left;
+    pub(crate) fn fetching(&self, bytes_left: Option<u64>) {
+        self.signs().fetch = bytes_left.map(|bytes| (bytes, Instant::now()));
     }
 
     pub fn heartbeat(&self) -> Heartbeat {
-        let Signs { since, steps_done, longest, graphs, bytes_to_fetch, .. } = *self.signs();
+        let Signs { since, steps_done, longest, graphs, fetch, .. } = *self.signs();
         let allowance = match steps_done {
             None => LOAD_ALLOWANCE,
             Some(0) => FIRST_STEP_ALLOWANCE.max(SLACK * longest),
             Some(_) => SLACK * longest,
         };
         let overdue = since.map_or(Duration::ZERO, |since| since.elapsed().saturating_sub(allowance));
+        let overdue = fetch.map_or(overdue, |(_, since)| overdue.max(since.elapsed().saturating_sub(FETCH_ALLOWANCE)));
         Heartbeat {
             graph_captures: graphs.captures,
             graph_reuses: graphs.reuses,
             overdue_millis: overdue.as_millis().try_into().unwrap_or(u32::MAX),
-            bytes_to_fetch,
+            bytes_to_fetch: fetch.map_or(0, |(bytes, _)| bytes),
             ..Heartbeat::default()
         }
     }

@@ -14,10 +14,13 @@ use crate::compute::Compute;
 use crate::relay::{self, Inbox};
 use crate::{Pulse, session};
 
+/// Long enough for the coordinator to have heard why.
+const LAST_REPORT: std::time::Duration = std::time::Duration::from_millis(200);
+
 /// What a stage computes on.
 pub struct Device<B> {
     pub info: DeviceInfo,
-    /// Gives a back end for each shard. Called on the thread that will compute: at first, and again after a fault.
+    /// Gives a back end for each shard. Called on the thread that will compute: at first, and again after a failed load.
     pub open: Box<dyn Fn() -> Result<Vec<B>, baton_kernels::Error> + Send + Sync>,
 }
 
@@ -31,6 +34,7 @@ pub(crate) struct Shared {
     pub inbox: watch::Sender<Option<Inbox>>,
     pub draining: watch::Sender<bool>,
     pub dismissed: watch::Sender<bool>,
+    pub broken: watch::Sender<Option<String>>,
     /// The coordinator that it obeys, and a mark of this claim.
     claim: watch::Sender<Option<(Claimant, Link, Arc<()>)>>,
 }
@@ -40,9 +44,9 @@ pub struct Stage(Arc<Shared>);
 impl Stage {
     pub fn new<B: Backend>(key: ClusterKey, device: Device<B>, store: Store) -> Self {
         let (info, pulse) = (StageInfo { pid: std::process::id(), device: device.info.clone() }, Pulse::default());
-        let (compute, (inbox, draining, dismissed, claim)) =
+        let (compute, (inbox, draining, dismissed, broken, claim)) =
             (Compute::start(device, pulse.clone()), Default::default());
-        Self(Arc::new(Shared { key, info, store, compute, pulse, inbox, draining, dismissed, claim }))
+        Self(Arc::new(Shared { key, info, store, compute, pulse, inbox, draining, dismissed, broken, claim }))
     }
 
     /// Serves one coordinator after another.
@@ -50,6 +54,13 @@ impl Stage {
         while let Some(arrival) = listener.accept().await {
             tokio::spawn(self.0.clone().greet(arrival));
         }
+    }
+
+    /// Returns once a device has failed, with the reason. CUDA can't be used again until the process has ended.
+    pub async fn broken(&self) -> String {
+        let reason = self.0.broken.subscribe().wait_for(Option::is_some).await.ok().and_then(|reason| reason.clone());
+        tokio::time::sleep(LAST_REPORT).await;
+        reason.unwrap_or_default()
     }
 
     /// Asks the coordinator to do without this stage, and returns once it does.

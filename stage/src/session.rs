@@ -23,7 +23,8 @@ struct Session {
     stage: Arc<Shared>,
     coordinator: Link,
     reports: mpsc::Sender<FromStage>,
-    head: Option<File>,
+    /// A failure to keep it is reported with the assignment that it is for.
+    head: Option<std::io::Result<File>>,
     /// The generation being served, and the one task that does so.
     serving: Option<(Generation, JoinSet<()>)>,
     /// Getting ready for a later one.
@@ -44,7 +45,7 @@ pub async fn obey(
         Session { stage: stage.clone(), coordinator, reports, head: None, serving: None, preparing, measuring };
     let listen = async {
         loop {
-            session.carry_out(orders.receive().await?)?;
+            session.carry_out(orders.receive().await?);
         }
     };
     let Err(error): Result<Infallible, Error> = tokio::select! {
@@ -75,17 +76,17 @@ async fn report(
 }
 
 impl Session {
-    fn carry_out(&mut self, order: ToStage) -> Result<(), Error> {
+    fn carry_out(&mut self, order: ToStage) {
         let (stage, coordinator, reports) = (self.stage.clone(), self.coordinator.clone(), self.reports.clone());
         match order {
             ToStage::HeadBytes(bytes) => {
-                let file = self.head.take().map_or_else(tempfile::tempfile, Ok).map_err(Error::HeadFile)?;
-                self.head.insert(file).write_all(&bytes).map_err(Error::HeadFile)?;
+                let file = self.head.take().unwrap_or_else(tempfile::tempfile);
+                self.head = Some(file.and_then(|mut file| file.write_all(&bytes).map(|()| file)));
             }
             ToStage::Assign(assignment) => self.assign(assignment),
             ToStage::Prepare(assignment) => {
                 let (generation, is_free) = (assignment.generation, self.serving.is_none());
-                self.preparing = task(reports, generation, async move {
+                self.preparing = task(&self.stage, reports, generation, async move {
                     let weights = fetch(stage.clone(), coordinator, assignment.weights.clone(), Need::All).await?;
                     if is_free {
                         stage.compute.load(assignment, weights, None).await?;
@@ -94,7 +95,7 @@ impl Session {
                 });
             }
             ToStage::Prefetch(manifest) => {
-                self.preparing = task(reports, Generation::default(), async move {
+                self.preparing = task(&self.stage, reports, Generation::default(), async move {
                     fetch(stage, coordinator, manifest, Need::WhatFits).await?;
                     Ok(FromStage::Prepared(Generation::default()))
                 });
@@ -114,7 +115,6 @@ impl Session {
             }
             ToStage::Dismiss => _ = stage.dismissed.send_replace(true),
         }
-        Ok(())
     }
 
     fn assign(&mut self, assignment: Assignment) {
@@ -123,11 +123,12 @@ impl Session {
         let (generation, head, mail) =
             (assignment.generation, self.head.take(), relay::open_inbox(&stage, assignment.generation));
         let serve = async move {
+            let head = head.transpose().map_err(Error::HeadFile)?;
             let head = head.map(|file| TensorFile::new(file, "the MTP head".into())).transpose()?;
             let Err(error) = relay::serve(stage, coordinator, assignment, head, mail, reports).await;
             Err(error)
         };
-        self.serving = Some((generation, task(self.reports.clone(), generation, serve)));
+        self.serving = Some((generation, task(&self.stage, self.reports.clone(), generation, serve)));
     }
 
     /// Another coordinator may have taken over the inbox already.
@@ -146,14 +147,18 @@ impl Drop for Session {
 
 /// Runs `work` for as long as the result is kept, and reports how it ends.
 fn task(
+    stage: &Shared,
     reports: mpsc::Sender<FromStage>,
     generation: Generation,
     work: impl Future<Output = Result<FromStage, Error>> + Send + 'static,
 ) -> JoinSet<()> {
-    let mut tasks = JoinSet::new();
+    let (mut tasks, broken) = (JoinSet::new(), stage.broken.clone());
     tasks.spawn(async move {
         let report = work.await.unwrap_or_else(|error| {
             tracing::info!("{error}");
+            if let Error::Device(baton_kernels::Error::Failed(reason)) = &error {
+                broken.send_replace(Some(reason.clone()));
+            }
             let fault = if matches!(error, Error::NextStage { .. }) { Fault::NextStage } else { Fault::Own };
             FromStage::Failed(generation, fault(error.to_string()))
         });

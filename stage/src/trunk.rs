@@ -81,7 +81,7 @@ impl<B: Backend> Followers<B> {
         for (rank, shard) in (1..).zip(shards) {
             let mut trunk = Trunk::new(shard, config, &Share::new(config, rank, count)?, assignment)?;
             let (nothing, (order, orders)) = (trunk.shard.backend.rows(0, 1)?, channel());
-            trunk.shard.backend.reserve(limits)?;
+            trunk.shard.backend.reserve(Limits { transfer: 0, picks: 0, ..limits })?;
             followers.orders.push(order);
             followers.threads.push(std::thread::spawn(move || {
                 follow(trunk, &nothing, orders)

@@ -14,15 +14,23 @@ struct Etcd {
     folder: TempDir,
     url: String,
     peer_url: String,
+    /// A member that is down, which coordinators are told of first.
+    dead_url: String,
     process: Option<Process>,
 }
 
 impl Etcd {
     fn new(scheme: &str) -> Self {
-        let [port, peer_port] =
-            [0; 2].map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).map(|socket| socket.local_addr().unwrap().port());
+        let [port, peer_port, dead_port] =
+            [0; 3].map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).map(|socket| socket.local_addr().unwrap().port());
         let (url, peer_url) = (format!("{scheme}://127.0.0.1:{port}"), format!("http://127.0.0.1:{peer_port}"));
-        Self { folder: tempfile::tempdir().unwrap(), url, peer_url, process: None }
+        Self {
+            folder: tempfile::tempdir().unwrap(),
+            url,
+            peer_url,
+            dead_url: format!("http://127.0.0.1:{dead_port}"),
+            process: None,
+        }
     }
 
     fn start(&mut self, flags: &str) {
@@ -54,7 +62,10 @@ impl Etcd {
     }
 
     fn coordinator(&self, model: &str, flags: &str) -> Server {
-        Server::listening(&mut Server::command(model, &format!("--stage-timeout 3 --etcd {} {flags}", self.url)))
+        Server::listening(&mut Server::command(
+            model,
+            &format!("--stage-timeout 3 --etcd {},{} {flags}", self.dead_url, self.url),
+        ))
     }
 }
 

@@ -53,15 +53,49 @@ fn a_hybrid_survives_a_frozen_stage_and_a_second_loss_during_the_recovery() {
     let streams = Streams::start(&server);
     signal("STOP", &pid(&stages[1]));
     streams.assert_unfinished();
-    // So that it is found lost a little after the first, when the next plan has been made with it.
-    std::thread::sleep(std::time::Duration::from_secs(1));
+    eventually("the next plan", || (server.get("/cluster").1["generation"] == 2).then_some(()));
     signal("KILL", &pid(&stages[0]));
+    streams.assert_unfinished();
     streams.assert_finish_as(&expected);
     server.await_stages(&[&addresses[2]]);
     assert_ne!(stages[2].logged("serving layers 0..4, after loading "), "4");
 
     signal("CONT", &pid(&stages[1]));
     server.await_spare(&addresses[1], "idle");
+}
+
+#[test]
+fn stages_that_go_and_come_back_together_keep_their_plan() {
+    let model = roomy("tiny/llama");
+    let (expected, (stages, addresses, server)) = (undisturbed(path(&model)), cluster(path(&model), &[""; 3], ""));
+    let (server, pids) =
+        (server.ready(), stages.iter().map(|stage| stage.child.id().to_string()).collect::<Vec<_>>().join(" "));
+    let all = |name: &str| {
+        assert!(
+            std::process::Command::new("sh").args(["-c", &format!("kill -{name} {pids}")]).status().unwrap().success()
+        )
+    };
+    let streams = Streams::start(&server);
+    all("STOP");
+    eventually("their loss", || (server.stages("state") == ["absent"; 3]).then_some(()));
+    all("CONT");
+    streams.assert_finish_as(&expected);
+    server.await_stages(&addresses.iter().collect::<Vec<_>>());
+}
+
+#[test]
+fn a_stage_does_not_leave_a_request_with_too_short_a_context() {
+    let model = roomy("tiny/llama");
+    let (mut stages, addresses, server) = cluster(path(&model), &["--memory 1500KB"; 2], "");
+    let server = server.ready();
+    let context = || server.get("/v1/models").1["data"][0]["max_model_len"].as_u64().unwrap();
+    let before = context();
+    let events = server.events(TEXT, json!({"prompt": [5], "max_tokens": before - 1, "ignore_eos": true}));
+    signal("TERM", &pid(&stages[1]));
+    assert_eq!(events.last().unwrap(), "[DONE]");
+    assert!(stages[1].child.wait().unwrap().success());
+    server.await_stages(&[&addresses[0]]);
+    assert!(context() < before);
 }
 
 #[test]

@@ -148,7 +148,13 @@ fn whatever_is_missing_is_named_in_one_line() {
         return;
     }
     let refusal = |flags: &str, libraries: &[&str], variables: &[(&str, &str)]| {
-        let (folder, mut command) = (tempfile::tempdir().unwrap(), server("tiny/llama", flags));
+        let (folder, mut command) = (
+            tempfile::tempdir().unwrap(),
+            with_gpus(baton(
+                &format!("run --max-tokens 1 --kv-cache-tokens 2048 --stage-timeout 60 {flags}"),
+                &[&fixture("tiny/llama"), "Hi"],
+            )),
+        );
         libraries.iter().for_each(|name| {
             std::os::unix::fs::symlink(standin::folder().join(name), folder.path().join(name)).unwrap()
         });
@@ -170,7 +176,7 @@ fn whatever_is_missing_is_named_in_one_line() {
         (refusal("--device cuda:0,1,2", all, &[]), "any of [1, 2, 4]"),
         (refusal("--device cuda:0", all, &[("STANDIN_MEMORY_MIB", "512")]), "add stages or memory"),
         (
-            refusal("--device cuda:0 --max-num-batched-tokens 65536", all, &[("STANDIN_MEMORY_MIB", "600")]),
+            refusal("--device cuda:0 --max-num-batched-tokens 8192", all, &[("STANDIN_LARGEST_MIB", "20")]),
             "cuda:0 is out of memory",
         ),
     ] {

@@ -142,7 +142,7 @@ Status cuDevicePrimaryCtxRelease_v2(int device) {
   Card* card = card_at(device);
   if (--card->references > 0) return SUCCESS;
   if (card->used) refuse(INVALID_VALUE, "device memory was leaked"), abort();
-  return card->fault = SUCCESS;
+  return SUCCESS;
 }
 
 Status cuCtxSetCurrent(Card* context) { return current = context, SUCCESS; }
@@ -152,7 +152,7 @@ Status cuMemGetInfo_v2(size_t* free, size_t* total) { HEALTHY return *total = ca
 Status cuMemAlloc_v2(uintptr_t* address, size_t bytes) {
   HEALTHY NOT_CAPTURING
   if (bytes == 0) return refuse(INVALID_VALUE, "an empty allocation");
-  if (bytes > capacity() - current->used) return OUT_OF_MEMORY;
+  if (bytes > capacity() - current->used || (long)(bytes >> 20) > setting("STANDIN_LARGEST_MIB", 4096)) return OUT_OF_MEMORY;
   char* block = (char*)aligned_alloc(256, (bytes + 2 * MARGIN) / 256 * 256) + MARGIN;
   memset(block, 0xff, bytes);
   current->used += current->memory[*address = (uintptr_t)block] = bytes;

@@ -3,6 +3,7 @@
 // It is stricter than the real ones wherever a mistake could otherwise go unseen. It reads these variables:
 //   STANDIN_CARDS       each card's compute capability; "80,90,120,80" by default
 //   STANDIN_MEMORY_MIB  of each card; 4096 by default
+//   STANDIN_LARGEST_MIB a larger allocation fails, as if another process had taken the memory
 //   STANDIN_DRIVER      the CUDA version that the driver reports, such as 12080
 //   STANDIN_ORDER       seeds the order of blocks, warps and lanes; 0 keeps them in order
 //   STANDIN_FAULT_FILE  while this file has a word in it, kernels on card 1 never end if it says "hang", and fault otherwise
@@ -49,7 +50,7 @@ struct Card {
   int index, capability, references = 0;
   size_t used = 0;
   Ranges memory;
-  // Once set, every call fails until the context is released.
+  // Once set, every call fails until the process ends.
   Status fault = SUCCESS;
 };
 

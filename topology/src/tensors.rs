@@ -74,7 +74,7 @@ impl Index {
 
 pub struct TensorFile {
     name: String,
-    pub(crate) file: Arc<File>,
+    pub file: Arc<File>,
     pub(crate) index: Index,
 }
 

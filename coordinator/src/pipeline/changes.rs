@@ -35,17 +35,18 @@ impl Supervisor {
         self.jobs.is_closing = false;
         if let Some(leaver) = leaver.filter(|_| self.successor.is_none()) {
             match self.place(true) {
-                Ok(placement) => self.prepare(placement),
-                // With nowhere else to go, the requests in hand finish here.
-                Err(_) if !self.jobs.is_idle() => self.jobs.is_closing = true,
-                Err(_) => self.end_line(End::Planned, format!("stage {leaver} has left")),
+                Ok(placement) if self.jobs.is_idle() || self.suits_jobs(&placement) => self.prepare(placement),
+                // With nowhere as good to go, the requests in hand finish here.
+                _ if !self.jobs.is_idle() => self.jobs.is_closing = true,
+                _ => self.end_line(End::Planned, format!("stage {leaver} has left")),
             }
         }
         if let Some(successor) = self.successor.take_if(|successor| successor.awaited.is_empty()) {
             self.end_line(End::Planned, "the plan is being changed".into());
             self.start_line(successor.placement);
         }
-        if self.line.is_none() {
+        self.is_settling = self.line.is_none() && self.placement.is_some() && self.hosts.is_unsettled();
+        if self.line.is_none() && !self.is_settling {
             match self.place(true) {
                 Ok(placement) => self.start_line(placement),
                 Err(Obstacle::TooSmall(reason)) if self.is_fatal_now() && self.placement.is_none() => {
@@ -56,6 +57,12 @@ impl Supervisor {
         }
         self.tend_spares();
         Ok(())
+    }
+
+    /// Whether the requests in hand would get the same answers there, to the end.
+    fn suits_jobs(&self, placement: &Placement) -> bool {
+        let is_alike = self.placement.as_ref().is_none_or(|current| current.kinds == placement.kinds);
+        is_alike && self.jobs.scheduler.longest_job() <= placement.capacity.max_model_len
     }
 
     pub(super) fn replan(&mut self, keep_answers: bool) -> Result<Vec<StageStatus>, String> {
@@ -106,7 +113,7 @@ impl Supervisor {
         self.plans_made = placement.generation.plan;
         for (index, (address, layers)) in placement.stages.iter().enumerate() {
             let Some(host) = self.hosts.get_mut(address) else { continue };
-            if let Some(head) = self.model.options.mtp_head.as_ref().filter(|_| index + 1 == placement.stages.len()) {
+            if let Some(head) = self.model.head_file.as_ref().filter(|_| index + 1 == placement.stages.len()) {
                 host.order(Order::Head(head.clone()));
             }
             host.send(ToStage::Assign(self.model.assignment(&placement, index, self.cluster.stage_timeout)));

@@ -1,7 +1,8 @@
 //! The task that keeps in touch with one stage, whether it is in the plan or a spare.
 
 use std::convert::Infallible;
-use std::path::PathBuf;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -11,14 +12,13 @@ use baton_wire::{
     Channel, Claimant, ClusterKey, FromStage, Link, Purpose, Receiver, Sender, StageInfo, ToStage, WeightReply,
     WeightRequest,
 };
-use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::Model;
 
-const HEAD_PIECE_BYTES: u64 = 1 << 20;
+const HEAD_PIECE_BYTES: usize = 1 << 20;
 const QUEUE_ORDERS: usize = 4096;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(5);
@@ -47,7 +47,7 @@ pub enum News {
 pub enum Order {
     Send(ToStage),
     /// Send this file as an MTP head.
-    Head(PathBuf),
+    Head(Arc<File>),
 }
 
 /// A stage that obeys this coordinator. Dropping it closes the link.
@@ -138,17 +138,18 @@ type Control = (Sender<ToStage>, Receiver<FromStage>);
 
 async fn send_orders(mut stage: Sender<ToStage>, mut orders: mpsc::Receiver<Order>) -> Result<Infallible, String> {
     loop {
-        let path = match orders.recv().await.ok_or("it is no longer wanted")? {
-            Order::Head(path) => path,
+        let file = match orders.recv().await.ok_or("it is no longer wanted")? {
+            Order::Head(file) => file,
             Order::Send(message) => {
                 stage.send(&message).await.map_err(|error| error.to_string())?;
                 continue;
             }
         };
-        let unreadable = |error| format!("cannot send it {}: {error}", path.display());
-        let (mut file, mut piece) = (tokio::fs::File::open(&path).await.map_err(unreadable)?, Vec::new());
-        while (&mut file).take(HEAD_PIECE_BYTES).read_to_end(&mut piece).await.map_err(unreadable)? > 0 {
-            stage.send(&ToStage::HeadBytes(std::mem::take(&mut piece))).await.map_err(|error| error.to_string())?;
+        // If it can't be read to its end, the stage finds it damaged and says so.
+        let (mut piece, mut sent) = (vec![0; HEAD_PIECE_BYTES], 0);
+        while let Ok(count @ 1..) = file.read_at(&mut piece, sent) {
+            stage.send(&ToStage::HeadBytes(piece[..count].to_vec())).await.map_err(|error| error.to_string())?;
+            sent += count as u64;
         }
     }
 }

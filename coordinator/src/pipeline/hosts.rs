@@ -16,6 +16,9 @@ use super::contact::{Caller, Contact, Order};
 const FIRST_BENCH: Duration = Duration::from_millis(250);
 const LONGEST_BENCH: Duration = Duration::from_secs(30);
 
+/// Three heartbeats, or three attempts to reach a stage.
+const SETTLING: Duration = Duration::from_millis(750);
+
 /// How often a broken link is tried again.
 const REMEASURE: Duration = Duration::from_secs(1);
 
@@ -28,6 +31,9 @@ pub struct Host {
     /// As it last described itself.
     pub info: Option<StageInfo>,
     pub heartbeat: Heartbeat,
+    /// When it last joined, and was last heard from.
+    joined: Instant,
+    heard: Instant,
     /// What was last wrong with it. A host without a contact or a problem is being dialled for the first time.
     pub problem: Option<String>,
     pub is_hung: bool,
@@ -76,6 +82,7 @@ impl Host {
         if self.info.as_ref() != Some(&info) {
             (self.held, self.faults, self.benched_until, self.heartbeat) = (0..0, 0, None, Heartbeat::default());
         }
+        (self.joined, self.heard) = (Instant::now(), Instant::now());
         (self.contact, self.info, self.problem, self.has_prefetched) = (Some(contact), Some(info), None, false);
     }
 
@@ -85,6 +92,7 @@ impl Host {
     }
 
     pub fn beat(&mut self, heartbeat: Heartbeat) {
+        self.heard = Instant::now();
         let last = std::mem::replace(&mut self.heartbeat, heartbeat);
         let count =
             |name: &'static str, more: u64| counter!(name, "stage" => self.address().to_owned()).increment(more);
@@ -157,6 +165,8 @@ impl Hosts {
             contact: None,
             info: None,
             heartbeat: Heartbeat::default(),
+            joined: Instant::now(),
+            heard: Instant::now(),
             problem: None,
             is_hung: false,
             is_unfit: false,
@@ -166,6 +176,15 @@ impl Hosts {
             has_prefetched: false,
             _task: task,
         }
+    }
+
+    /// Stages tend to go and come back together, and a plan made halfway through would be a poor one. So this is
+    /// whether one has fallen quiet but is not yet lost, or has just joined while another is still away.
+    pub fn is_unsettled(&self) -> bool {
+        let (there, away): (Vec<_>, Vec<_>) = self.all.iter().partition(|host| host.contact.is_some());
+        there
+            .iter()
+            .any(|host| host.heard.elapsed() > SETTLING || (host.joined.elapsed() < SETTLING && !away.is_empty()))
     }
 
     pub fn forget_links(&mut self, address: &str) {
@@ -185,8 +204,10 @@ impl Hosts {
         self.links.insert((from, to), LinkState::Broken(reason, Some(Instant::now() + REMEASURE)));
     }
 
-    pub fn measured(&mut self, from: String, to: String, micros: Option<u32>) {
+    /// Returns whether it was the last that was awaited, or shows that a broken link works again.
+    pub fn measured(&mut self, from: String, to: String, micros: Option<u32>) -> bool {
         let key = (from, to);
+        let is_news = micros.is_some() || self.links.get(&key) == Some(&LinkState::Measuring);
         match (self.links.get(&key), micros) {
             (None, _) => {}
             (_, Some(micros)) => _ = self.links.insert(key, LinkState::RoundTrip(Duration::from_micros(micros.into()))),
@@ -197,6 +218,11 @@ impl Hosts {
                 format!("stage {} cannot reach {} over UDP", key.0, key.1),
             ),
         }
+        is_news && !self.is_measuring()
+    }
+
+    pub fn is_measuring(&self) -> bool {
+        self.links.values().any(|link| *link == LinkState::Measuring)
     }
 
     /// One way, in seconds. A link that was never timed is guessed from the coordinator's own.

@@ -68,6 +68,7 @@ pub struct Supervisor {
     is_draining: bool,
     /// Something has changed that may call for another plan.
     needs_review: bool,
+    is_settling: bool,
 }
 
 impl Supervisor {
@@ -93,6 +94,7 @@ impl Supervisor {
             has_served: false,
             is_draining: false,
             needs_review: true,
+            is_settling: false,
         };
         supervisor.publish();
         supervisor
@@ -159,7 +161,7 @@ impl Supervisor {
     }
 
     fn on_tick(&mut self, now: Instant) {
-        self.needs_review |= self.hosts.tick(now) || (self.jobs.is_closing && self.jobs.is_idle());
+        self.needs_review |= self.hosts.tick(now) || self.is_settling || (self.jobs.is_closing && self.jobs.is_idle());
         self.jobs.end(|reply| reply.deadline.is_some_and(|deadline| deadline <= now), || Refusal::TimedOut);
         if self.has_given_up() {
             self.jobs.end(|_| true, || Refusal::Unavailable(self.trouble.clone()));
@@ -177,8 +179,15 @@ impl Supervisor {
         let not_ready = match &self.line {
             _ if self.is_draining => Some("the server is shutting down".into()),
             None => Some(self.trouble.clone()),
-            Some(_) if self.has_served => self.outage.map(|_| format!("recovering: {}", self.trouble)),
-            Some(_) => self.outage.map(|_| "the stages are loading their layers".into()),
+            Some(_) if self.jobs.is_closing => Some("a stage is leaving, and the requests in hand finish first".into()),
+            Some(line) => self.outage.map(|_| {
+                let loading = if line.plan.awaited.is_empty() {
+                    "probing".into()
+                } else {
+                    format!("loading on {}", line.plan.awaited.join(", "))
+                };
+                if self.has_served { format!("{loading}, since {}", self.trouble) } else { loading }
+            }),
         };
         let task = |address: &String| match &self.line {
             Some(line) if line.plan.awaited.contains(address) => State::Loading,

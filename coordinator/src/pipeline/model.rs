@@ -1,6 +1,8 @@
 //! What the coordinator knows of the model, and the shares and limits that it works out from it. It holds no weights.
 
+use std::fs::File;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use baton_topology::planner::{self, Host, Links, Order, Planner, Terms, USABLE_MEMORY};
@@ -25,6 +27,8 @@ pub struct Model {
     pub(super) checkpoint: Checkpoint,
     /// The one that was asked for.
     pub(super) split: Option<Vec<Range<usize>>>,
+    /// Kept open, so that every terminal stage gets the one that was checked.
+    pub(super) head_file: Option<Arc<File>>,
     config_text: String,
     drafting: Drafting,
 }
@@ -40,7 +44,7 @@ pub struct Capacity {
 impl Model {
     /// Reads the config, tokenizer and index of `name`, a folder or a hub id, and checks that `stages` can run it.
     /// For local stages it also downloads the weights. Blocks.
-    pub fn open(name: &str, source: Source, stages: usize, mut options: Options) -> Result<Self, Error> {
+    pub fn open(name: &str, source: Source, stages: usize, options: Options) -> Result<Self, Error> {
         let files = ModelFiles::find(name)?;
         let config_text = files.text("config.json")?;
         let config = ModelConfig::parse(&config_text)?;
@@ -57,15 +61,16 @@ impl Model {
         // Before a long download, and again once the tensors have shown whether there is a head.
         check(&options, &config, may_draft)?;
         let checkpoint = Checkpoint::open(files, source == Source::Local)?;
+        let head_file = head.as_ref().map(|head| head.tensors.file.clone());
         let drafting = match head {
             _ if !matches!(options.speculate, Speculate::Mtp | Speculate::Auto) => Drafting::None,
             Some(head) => Drafting::File { draft_vocab: head.draft_vocab.len() },
             None if config.claims_mtp && checkpoint.has_mtp_head() => Drafting::Native,
             None => Drafting::None,
         };
-        options.mtp_head.take_if(|_| drafting == Drafting::None);
+        let head_file = head_file.filter(|_| drafting != Drafting::None);
         check(&options, &config, drafting != Drafting::None)?;
-        Ok(Self { options, text, config, checkpoint, split, config_text, drafting })
+        Ok(Self { options, text, config, checkpoint, split, head_file, config_text, drafting })
     }
 
     /// The bytes that each of so many equal stages needs, with a usual KV cache.
@@ -108,6 +113,16 @@ impl Model {
             kv_pages = kv_pages.min(((usable(device) - taken as f64) / footprint.page_bytes(layers) as f64) as usize);
         }
         Capacity { kv_pages, state_slots, max_model_len: self.context().min(kv_pages * PAGE_TOKENS) }
+    }
+
+    /// What a GPU allocates for the rows of the largest step. A CPU touches only what it uses.
+    pub(super) fn working_bytes(&self) -> u64 {
+        let ModelConfig { hidden, intermediate, heads, kv_heads, head_dim, delta, .. } = self.config;
+        let recurrent =
+            delta.map_or(0, |delta| 4 * (delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim));
+        let row = 6 * hidden + 3 * intermediate / 2 + (4 * heads + 2 * kv_heads) * head_dim + recurrent;
+        // The MTP head has rows of its own, and twice as many.
+        (4 * row * self.options.max_step_tokens * if self.drafting == Drafting::None { 1 } else { 3 }) as u64
     }
 
     pub(super) fn manifest(&self, layers: &Range<usize>) -> Manifest {

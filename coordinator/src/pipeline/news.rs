@@ -69,8 +69,14 @@ impl Supervisor {
                 self.on_heartbeat(&address, heartbeat);
                 return Ok(());
             }
+            News::Said(FromStage::Measured { address: to, micros }) => {
+                self.needs_review |= self.hosts.measured(address, to, micros);
+                return Ok(());
+            }
             News::Said(report) => self.on_report(&address, report)?,
-            News::Joined(contact, info) => {
+            News::Joined(contact, mut info) => {
+                let working_bytes = if info.device.is_gpu { self.model.working_bytes() } else { 0 };
+                info.device.memory_bytes = info.device.memory_bytes.saturating_sub(working_bytes);
                 let share = Share::new(&self.model.config, 0, info.device.shards.max(1) as usize);
                 host.join(contact, info);
                 host.is_unfit = share.is_err();
@@ -100,7 +106,7 @@ impl Supervisor {
         self.needs_review |= (is_hung, heartbeat.draining) != (host.is_hung, host.heartbeat.draining);
         host.beat(heartbeat);
         if !std::mem::replace(&mut host.is_hung, is_hung) && is_hung {
-            let reason = host.problem.insert("its compute thread hangs".into()).clone();
+            let reason = host.problem.insert("its compute thread or its disk hangs".into()).clone();
             self.lose(address, format!("stage {address} was lost: {reason}"));
         }
     }
@@ -132,8 +138,7 @@ impl Supervisor {
                     (Fault::Own(reason) | Fault::NextStage(reason), _) => self.on_fault(address, reason, is_serving)?,
                 }
             }
-            FromStage::Measured { address: to, micros } => self.hosts.measured(address.into(), to, micros),
-            FromStage::Welcome(_) | FromStage::Busy | FromStage::Heartbeat(_) => {}
+            FromStage::Welcome(_) | FromStage::Busy | FromStage::Heartbeat(_) | FromStage::Measured { .. } => {}
         }
         Ok(())
     }

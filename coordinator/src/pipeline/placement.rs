@@ -105,17 +105,16 @@ fn candidates<'a>(hosts: &'a Hosts, source: Source, previous: Option<&Placement>
         let missing = others.iter().find(|host| host.problem.is_some()).or(others.first());
         return missing.filter(|_| needs_all).map_or(Ok(usable), |host| Err(awaited(host)));
     };
-    let is_early = others.iter().any(|host| host.problem.is_none())
-        || hosts.links.values().any(|link| *link == LinkState::Measuring);
+    let is_early = others.iter().any(|host| host.contact.is_none() && host.problem.is_none()) || hosts.is_measuring();
     let wanted = if previous.is_none() { min_stages } else { 1 };
-    if usable.len() < wanted {
+    if previous.is_none() && is_early {
+        return Err("connecting to the stages".into());
+    } else if usable.len() < wanted {
         let others: String = others.iter().take(3).map(|host| format!("; {}", awaited(host))).collect();
         return Err(format!(
             "waiting for stages to register in etcd: {} of {wanted} can be used{others}",
             usable.len()
         ));
-    } else if previous.is_none() && is_early {
-        return Err("connecting to the stages".into());
     }
     // The others go where the first lost stage was, so that those that remain can keep their layers.
     let stages = previous.map_or(&[][..], |previous| &previous.stages);

@@ -38,6 +38,12 @@ impl Scheduler {
         }
     }
 
+    /// The most tokens that any job may come to.
+    pub fn longest_job(&self) -> usize {
+        let jobs = self.running.values().chain(self.waiting.values()).map(|sequence| &sequence.job);
+        jobs.map(|job| job.prompt.len() + job.max_tokens).max().unwrap_or(0)
+    }
+
     /// The only job that may run for now, if there is one. Others give way to it.
     pub(super) fn suspect(&mut self) -> Option<JobId> {
         let mut all = self.running.iter().chain(&self.waiting).take_while(|_| self.may_have_suspects);

@@ -59,7 +59,7 @@ pub enum Case {
 const ROWS: usize = 150;
 
 fn limits(rows: usize, width: usize) -> Limits {
-    Limits { rows, pages: 256, transfer: rows * width, picks: rows * Limits::TOP_PICK }
+    Limits { rows, pages: 256, part: 0, transfer: rows * width, picks: rows * Limits::TOP_PICK }
 }
 
 impl Case {

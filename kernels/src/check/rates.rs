@@ -33,7 +33,7 @@ fn weights_per_second<B: Backend>(
     loop {
         let (matrix, nothing) = (random.matrix(backend, INPUTS, outputs, recipe)?, backend.rows(0, 1)?);
         let (mut input, mut out) = (backend.rows(rows, INPUTS)?, backend.rows(rows, outputs)?);
-        backend.reserve(Limits { rows, pages: 0, transfer: rows * INPUTS, picks: 0 })?;
+        backend.reserve(Limits { rows, pages: 0, part: 0, transfer: rows * INPUTS, picks: 0 })?;
         backend.upload(&random.values(rows * INPUTS, 1.0), &mut input);
         let mut best = f64::INFINITY;
         for trial in 0..TRIALS {

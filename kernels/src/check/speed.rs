@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::data::{Random, Recipe};
-use crate::cuda::{self, Cuda};
+use crate::cuda::Cuda;
 use crate::{
     Attention, Backend, DeltaShape, Error, Heads, Limits, Norm, PAGE_TOKENS, Pick, SpanLayout, StateLayout, Write,
 };
@@ -186,8 +186,7 @@ impl Clock<'_> {
             let start = Instant::now();
             for _ in 0..repeats {
                 work(self.gpu);
-                // It waits only for work that samples, as a terminal stage does.
-                self.gpu.samples()?;
+                if self.gpu.has_picks() { self.gpu.samples().map(drop) } else { self.gpu.submit() }?;
             }
             self.gpu.download(&self.nothing)?;
             seconds = start.elapsed().as_secs_f64() / (repeats * calls) as f64;
@@ -205,10 +204,9 @@ impl Clock<'_> {
 pub fn timings(gpu: &mut Cuda, shape: Shape) -> Result<(f64, Vec<Timing>), Error> {
     let (Shape { rows, repeats, delta, .. }, hidden, random) = (shape, shape.hidden(), &mut Random::new(0));
     let bandwidth = gpu.copy_bandwidth(shape.copy_bytes, repeats)?;
-    let theirs = |(_, inputs, outputs)| {
-        cuda::cublas().is_ok().then(|| gpu.cublas_seconds([rows, inputs, outputs], 5 * repeats)).transpose()
-    };
-    let theirs = shape.matrices().into_iter().map(theirs).collect::<Result<Vec<_>, _>>()?;
+    // A cuBLASLt that is missing or doesn't suit the driver only costs the comparison.
+    let theirs =
+        shape.matrices().map(|(_, inputs, outputs)| gpu.cublas_seconds([rows, inputs, outputs], 5 * repeats).ok());
 
     let layers = (gpu.free_bytes()? as usize / 10 * 7 / shape.layer_bytes()).clamp(1, shape.layers);
     let model = &mut Model::load(gpu, Shape { layers, ..shape }, random)?;
@@ -217,7 +215,16 @@ pub fn timings(gpu: &mut Cuda, shape: Shape) -> Result<(f64, Vec<Timing>), Error
     let (quantised, mut recurrence) = (quantised.collect::<Result<Vec<_>, _>>()?, random.recurrence(gpu, 1, delta)?);
     let (mut entering, mut leaving, nothing) =
         (gpu.rows(rows, delta.inputs())?, gpu.rows(rows, delta.outputs())?, gpu.rows(0, 1)?);
-    gpu.reserve(Limits { rows, pages: rows, transfer: rows * delta.inputs(), picks: layers })?;
+    // The largest vocabularies are about eight times this model's.
+    let logits_width = 8 * shape.vocab;
+    let mut logits = gpu.rows(1, logits_width)?;
+    gpu.reserve(Limits {
+        rows,
+        pages: rows,
+        part: 0,
+        transfer: logits_width.max(rows * delta.inputs()),
+        picks: layers,
+    })?;
     let mut clock = Clock { gpu, nothing, repeats, bandwidth, timings: Vec::new() };
 
     let (context, longest) = (rows / 2, 8 * rows);
@@ -238,12 +245,14 @@ pub fn timings(gpu: &mut Cuda, shape: Shape) -> Result<(f64, Vec<Timing>), Error
     };
     clock.time(format!("decode after {context} tokens, {layers} layers"), 1, Bound::Bytes(bytes), decode)?.target =
         Some(0.8);
-    for (name, pick) in [("greedy", GREEDY), ("top_p 0.9", Pick { temperature: 1.0, top_p: 0.9, ..GREEDY })] {
-        let work = |gpu: &mut Cuda| (0..layers).for_each(|_| gpu.sample(&model.rows[5], None, &[pick]));
-        clock.time(format!("sampling, {name}"), layers, Bound::Latency, work)?;
+    let warm = Pick { temperature: 1.0, ..GREEDY };
+    clock.gpu.upload(&random.values(logits_width, 8.0), &mut logits);
+    for (name, pick) in [("greedy", GREEDY), ("temperature 1", warm), ("top_p 0.9", Pick { top_p: 0.9, ..warm })] {
+        let work = |gpu: &mut Cuda| (0..layers).for_each(|_| gpu.sample(&logits, None, &[pick]));
+        clock.time(format!("sampling, {logits_width} tokens, {name}"), layers, Bound::Latency, work)?;
     }
 
-    for count in [1, rows / 16, rows / 4, rows] {
+    for count in [1, rows / 16, rows / 8, rows / 4, rows] {
         let end = if count == rows { rows } else { longest };
         model.forward(clock.gpu, count, end);
         for (index, (name, inputs, outputs)) in shape.matrices().into_iter().enumerate() {

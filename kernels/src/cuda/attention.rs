@@ -12,12 +12,15 @@ use crate::{Attention, Error, Heads, MAX_HEAD_DIM, PAGE_TOKENS};
 const WARPS: usize = ATTEND_THREADS / 32;
 const TASK_QUERIES: usize = 16 * WARPS;
 
-/// A span with more rows has enough tasks to occupy the card without sharing out its segments.
-const MOST_SPLIT_ROWS: usize = 32;
+/// Spans of up to the first size share out their segments. So do those up to the second, if they would leave the card idle.
+const SPLIT_ROWS: [usize; 2] = [32, 128];
+/// The same for every card, since the shards of a stage must all launch alike.
+const BUSY_BLOCKS: usize = 256;
 const MOST_SPLITS: usize = 64;
-/// Spans are split while their partial results fit in this, beyond the one that every row has.
-const SPLIT_BYTES: usize = 64 << 20;
-const MOST_SPLIT_SLOTS: usize = 8192;
+/// Spans are split while their partial results fit: those of this many rows over a full cache, within these bytes.
+const ROWS_OVER_CACHE: usize = 16;
+const MOST_SPLIT_BYTES: usize = 512 << 20;
+const LEAST_SPLIT_SLOTS: usize = 1024;
 
 pub struct KvCache {
     vectors: Memory<Vector>,
@@ -36,12 +39,14 @@ fn slot_length(heads: Heads) -> usize {
     heads.query * (padded(heads) + 2)
 }
 
-fn split_slots(heads: Heads) -> usize {
-    (SPLIT_BYTES / 4 / slot_length(heads)).min(MOST_SPLIT_SLOTS)
+/// Beyond the one that every row has.
+fn split_slots(heads: Heads, pages: usize) -> usize {
+    let wanted = ROWS_OVER_CACHE * pages * PAGE_TOKENS / SEGMENT_KEYS;
+    wanted.max(LEAST_SPLIT_SLOTS).min(MOST_SPLIT_BYTES / 4 / slot_length(heads))
 }
 
-pub fn scratch_length(heads: Heads, rows: usize) -> usize {
-    (rows + split_slots(heads)) * slot_length(heads)
+pub fn scratch_length(heads: Heads, pages: usize, rows: usize) -> usize {
+    (rows + split_slots(heads, pages)) * slot_length(heads)
 }
 
 pub fn table_bytes(heads: Heads, rows: usize, pages: usize) -> usize {
@@ -64,7 +69,7 @@ impl KvCache {
         let module = gpu.module(Unit::Attention(dim))?;
         let kernel = |name, shared| module.kernel(name, ATTEND_THREADS, shared);
         let kernels = [kernel("enter", 0)?, kernel("attend", shared)?, kernel("merge", 0)?];
-        gpu.needs.heads.insert(heads);
+        gpu.needs.heads.insert(heads, pages);
         // Zeroed, since values are multiplied even where their weight is zero.
         let vectors = Memory::new(&gpu.queue.stream, pages.saturating_mul(heads.kv * PAGE_TOKENS * 2 * dim / 8))?;
         Ok(Self { vectors, pages, heads, kernels })
@@ -89,11 +94,16 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
     {
         return plan;
     }
+    assert!(
+        scratch_length(heads, cache.pages, batch.rows()) <= gpu.scratch.length,
+        "a batch exceeds the reserved limits"
+    );
     let (mut rows, mut tasks, mut pages) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut next_slot, mut spare_slots, mut splits) = (0, split_slots(heads), 1);
+    let (mut next_slot, mut spare_slots, mut splits) = (0, split_slots(heads, cache.pages), 1);
     for span in batch.spans.iter().filter(|span| !span.positions.is_empty()) {
         let (count, segments) = (span.positions.len(), span.positions.end.div_ceil(SEGMENT_KEYS));
-        let split = count <= MOST_SPLIT_ROWS && count * (segments - 1) <= spare_slots;
+        let is_sparse = count * heads.query / TASK_QUERIES < BUSY_BLOCKS;
+        let split = count <= SPLIT_ROWS[usize::from(is_sparse)] && count * (segments - 1) <= spare_slots;
         let slots = if split { segments } else { 1 };
         (spare_slots, splits) = (spare_slots - count * (slots - 1), splits.max(slots));
 
@@ -111,7 +121,6 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
         pages.extend(&span.pages[..span.positions.end.div_ceil(PAGE_TOKENS)]);
     }
     assert!(pages.iter().all(|&page| (page as usize) < cache.pages));
-    assert!(next_slot * slot_length(heads) <= gpu.scratch.length, "a batch exceeds the reserved limits");
     // The last tasks of a prompt see the most keys, so they start first.
     tasks.reverse();
     tasks.resize(tasks.len().next_power_of_two(), Task::default());

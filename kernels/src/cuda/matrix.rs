@@ -154,11 +154,11 @@ pub fn project(gpu: &mut Cuda, input: &Rows, matrix: &Matrix, write: Write, out:
         rows::narrow(gpu, input, operand);
     }
 
-    // The largest blocks are the most efficient, once there are enough of them to occupy the card.
-    let [.., large] = &TILINGS;
-    let fills_card = 4 * large.grid(rows, matrix.tiles).iter().product::<usize>() >= 3 * gpu.card().processors;
-    let fitting = TILINGS.iter().position(|tiling| rows <= tiling.rows).unwrap_or(usize::MAX);
-    let choice = fitting.min(TILINGS.len() - if fills_card { 1 } else { 2 });
+    // Larger blocks are more efficient, once there are enough of them to occupy the card.
+    let fills_card =
+        |tiling: &Tiling| 4 * tiling.grid(rows, matrix.tiles).iter().product::<usize>() >= 3 * gpu.card().processors;
+    let largest = TILINGS.iter().rposition(|tiling| tiling.stages == 0 || fills_card(tiling)).unwrap_or(0);
+    let choice = TILINGS.iter().position(|tiling| rows <= tiling.rows).unwrap_or(largest).min(largest);
     let arguments = Project {
         operand: Operand::default(),
         matrix: packed,

@@ -45,7 +45,8 @@ const LOAD_BYTES: usize = 16 << 20;
 #[derive(Clone, Default)]
 struct Needs {
     operand_widths: BTreeSet<usize>,
-    heads: HashSet<Heads>,
+    /// Each with the pages of its newest cache.
+    heads: HashMap<Heads, usize>,
     shapes: HashSet<DeltaShape>,
     widest_rows: usize,
 }
@@ -89,7 +90,39 @@ impl Cuda {
         check_compiler()?;
         let contexts = cards.iter().cloned().map(Context::new).collect::<Result<Vec<_>, _>>()?;
         let mut members = if cards.len() > 1 { nccl::Member::group(cards)? } else { Vec::new() }.into_iter();
-        contexts.iter().map(|context| Self::new(Queue::new(context, members.next())?, cache)).collect()
+        let open = |context| Self::new(Queue::new(context, members.next())?, cache);
+        let mut gpus = contexts.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+        if gpus.len() > 1 {
+            Self::connect(&mut gpus)?;
+        }
+        Ok(gpus)
+    }
+
+    /// NCCL links the cards and takes its memory at the first exchange of each size, which had better be now.
+    fn connect(gpus: &mut [Self]) -> Result<(), Error> {
+        const WIDTH: usize = 1 << 10;
+        let prepare = |gpu: &mut Self| {
+            let rows = [gpu.rows(WIDTH, WIDTH)?, gpu.rows(0, 1)?];
+            gpu.reserve(Limits { rows: 0, pages: 0, transfer: 0, part: WIDTH * WIDTH, picks: 0 }).map(|()| rows)
+        };
+        let mut rows = gpus.iter_mut().map(prepare).collect::<Result<Vec<_>, _>>()?;
+        let exchange = |gpu: &mut Self, [part, nothing]: &mut [Rows; 2]| {
+            for length in [1, WIDTH] {
+                gpu.broadcast(part, length);
+                gpu.queue.push(Op::Gather { from: part.ptr().0, to: gpu.scratch.ptr().0, count: part.values() });
+            }
+            let outcome = gpu.download(nothing).map(drop);
+            gpu.queue.note(outcome);
+            // Ending the group lets its memory be freed, where kernels that wait for a peer would not.
+            gpu.queue.check().inspect_err(|_| gpu.queue.member = None)
+        };
+        std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                gpus.iter_mut().zip(&mut rows).map(|(gpu, rows)| scope.spawn(move || exchange(gpu, rows))).collect();
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })
     }
 
     fn new(queue: Queue, cache: &Path) -> Result<Self, Error> {
@@ -117,6 +150,10 @@ impl Cuda {
 
     pub fn free_bytes(&self) -> Result<u64, Error> {
         self.queue.stream.context.free_bytes()
+    }
+
+    pub(crate) fn has_picks(&self) -> bool {
+        self.sampler.has_picks()
     }
 
     fn shards(&self) -> usize {
@@ -199,10 +236,10 @@ impl Backend for Cuda {
         Ok(Batch { frequencies: self.floats(&frequencies)?, spans: Vec::new(), arrangement: 0 })
     }
 
-    fn reserve(&mut self, Limits { rows, pages, transfer, picks }: Limits) -> Result<(), Error> {
+    fn reserve(&mut self, Limits { rows, pages, transfer, part, picks }: Limits) -> Result<(), Error> {
         (self.inlet, self.scratch) = (None, Memory::unset(&self.queue.stream.context, 0)?);
         let Needs { operand_widths, heads, shapes, widest_rows } = self.needs.clone();
-        let attention_tables = heads.iter().map(|&heads| attention::table_bytes(heads, rows, pages)).max();
+        let attention_tables = heads.keys().map(|&heads| attention::table_bytes(heads, rows, pages)).max();
         // With room for a few rounds of drafts, each of which lists its tokens again.
         let others = delta::table_bytes(rows) + 256 * rows + 4 * widest_rows + (1 << 20);
         self.queue.reserve(attention_tables.unwrap_or(0) + others)?;
@@ -210,9 +247,9 @@ impl Backend for Cuda {
         let stream = &self.queue.stream;
         let operand = |width| Ok((width, Memory::new(stream, matrix::operand_length(rows, width))?));
         self.operands = operand_widths.into_iter().map(operand).collect::<Result<_, Error>>()?;
-        let for_attention = heads.into_iter().map(|heads| attention::scratch_length(heads, rows));
+        let for_attention = heads.into_iter().map(|(heads, pages)| attention::scratch_length(heads, pages, rows));
         let for_states = shapes.into_iter().map(|shape| delta::scratch_length(shape, rows));
-        let for_parts = if self.shards() > 1 { self.shards() * transfer } else { 0 };
+        let for_parts = if self.shards() > 1 { self.shards() * part } else { 0 };
         self.scratch = Memory::unset(&stream.context, for_attention.chain(for_states).fold(for_parts, usize::max))?;
         self.transfers = Transfers::new(&self.queue, transfer)?;
         self.sampler = Sampler::new(&self.queue, &self.modules[&Unit::Sample], picks)?;
@@ -239,6 +276,10 @@ impl Backend for Cuda {
 
     fn finish_download(&mut self) -> Result<Vec<f32>, Error> {
         self.transfers.finish_download(&self.queue)
+    }
+
+    fn download_is_done(&self) -> bool {
+        self.queue.check().is_err() || self.transfers.download_is_done()
     }
 
     fn copy_rows(&mut self, from: &Rows, pairs: &[(usize, usize)], length: usize, out: &mut Rows) {

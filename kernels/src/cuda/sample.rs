@@ -62,6 +62,10 @@ impl Sampler {
         queue.launch(self.kernel, [picks.len(), 1, 1], arguments);
     }
 
+    pub fn has_picks(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
     /// The results, and where in them the token of each of `samples` will be.
     pub fn tokens(&self, samples: &[usize]) -> (Ptr<u32>, Vec<u32>) {
         (self.results.ptr(), samples.iter().map(|&index| self.pending[index].0 as u32).collect())
@@ -72,9 +76,10 @@ impl Sampler {
         queue.check()?;
         if words > 0 {
             queue.stream.to_host(self.results.ptr().0, &mut self.lane.host, 4 * words)?;
-            queue.stream.record(&self.lane.copied)?;
-            queue.wait(&self.lane.copied)?;
         }
+        // Also with nothing to collect, or a step's time would be charged to the next.
+        queue.stream.record(&self.lane.copied)?;
+        queue.wait(&self.lane.copied)?;
         let results = &*self.lane.host.values::<u32>();
         let read = |(start, top): (usize, Option<usize>)| {
             let (head, tail) = results[start..].split_at(RESULT_WORDS);

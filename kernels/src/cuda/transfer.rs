@@ -68,6 +68,11 @@ impl Transfers {
         queue.stream.record(&lane.copied)
     }
 
+    /// Also if it has failed.
+    pub fn download_is_done(&self) -> bool {
+        self.outward.slots[self.downloads.len().saturating_sub(1)].0.copied.has_passed().unwrap_or(true)
+    }
+
     pub fn finish_download(&mut self, queue: &Queue) -> Result<Vec<f32>, Error> {
         let length = self.downloads.pop_front().expect("no download was started");
         let (lane, _) = &mut self.outward.slots[self.downloads.len()];

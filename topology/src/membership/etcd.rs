@@ -4,14 +4,14 @@
 
 use std::convert::Infallible;
 use std::path::Path;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use baton_wire::DeviceInfo;
 use etcd_client::{
     Certificate, Client, ConnectOptions, GetOptions, Identity, LockOptions, PutOptions, TlsOptions, WatchOptions,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -43,6 +43,9 @@ pub struct Etcd {
     prefix: String,
     /// Zero until one is granted. It outlasts a connection, so that a short outage loses nothing.
     lease: AtomicI64,
+    /// Counts failures. Each moves on to the next of etcd's members.
+    turn: AtomicUsize,
+    is_standing_by: AtomicBool,
 }
 
 impl Etcd {
@@ -67,15 +70,15 @@ impl Etcd {
             }
             options = options.with_tls(tls);
         }
-        Ok(Self { endpoints, options, prefix: format!("/baton/{cluster}/"), lease: AtomicI64::new(0) })
+        let (lease, turn, is_standing_by) = Default::default();
+        Ok(Self { endpoints, options, prefix: format!("/baton/{cluster}/"), lease, turn, is_standing_by })
     }
 
     /// Keeps a stage registered until `leave`.
     pub async fn register(self, address: &str, device: &DeviceInfo, leave: impl Future<Output = ()>) {
         let speed = device.speed.map(|speed| json!({"bytes_per_second": speed.bytes_per_second, "flops": speed.flops}));
         let DeviceInfo { name, shards, memory_bytes, .. } = device;
-        let instance = rand::random::<u32>();
-        let value = json!({"instance": instance, "device": name, "shards": shards, "memory_bytes": memory_bytes, "speed": speed});
+        let value = json!({"device": name, "shards": shards, "memory_bytes": memory_bytes, "speed": speed});
         let (key, value) = (&format!("{}stages/{address}", self.prefix), &value.to_string());
         let work = |mut client: Client, lease| async move {
             promptly(client.put(key.as_str(), value.as_str(), Some(PutOptions::new().with_lease(lease)))).await?;
@@ -107,24 +110,27 @@ impl Etcd {
         leave: impl Future<Output = ()>,
     ) {
         let forever = async {
-            let mut last = String::new();
+            let mut reported = Vec::new();
             loop {
                 let attempt = async {
                     let mut client = self.connect().await?;
                     let lease = self.lease(&mut client).await?;
-                    last.clear();
+                    reported.clear();
                     tokio::select! {
                         ended = work(client.clone(), lease) => ended,
                         ended = renew(client, lease) => ended,
                     }
                 };
                 let Err(Trouble(reason)) = attempt.await;
-                let problem = format!("cannot use etcd at {}: {reason}", self.endpoints.join(", "));
-                if problem != std::mem::replace(&mut last, problem.clone()) {
+                let problem = format!("cannot use etcd at {}: {reason}", self.endpoint());
+                if !reported.contains(&problem) {
                     tracing::warn!("{problem}; trying again");
                     report(&problem);
+                    reported.push(problem);
                 }
-                sleep(RENEWAL).await;
+                if (self.turn.fetch_add(1, Relaxed) + 1).is_multiple_of(self.endpoints.len()) {
+                    sleep(RENEWAL).await;
+                }
             }
         };
         tokio::select! {
@@ -136,13 +142,21 @@ impl Etcd {
         _ = timeout(RENEWAL, revoke).await;
     }
 
+    fn endpoint(&self) -> &str {
+        &self.endpoints[self.turn.load(Relaxed) % self.endpoints.len()]
+    }
+
     async fn connect(&self) -> Result<Client, Trouble> {
-        promptly(Client::connect(&self.endpoints, Some(self.options.clone()))).await
+        promptly(Client::connect([self.endpoint()], Some(self.options.clone()))).await
     }
 
     async fn lease(&self, client: &mut Client) -> Result<i64, Trouble> {
         let old = self.lease.load(Relaxed);
         if old == 0 || promptly(client.lease_time_to_live(old, None)).await?.ttl() <= 0 {
+            // If etcd was at fault, the holder of the lock has lost its lease too, and should be the first to lock again.
+            if self.is_standing_by.load(Relaxed) {
+                sleep(Duration::from_secs(LEASE_SECONDS as u64)).await;
+            }
             self.lease.store(promptly(client.lease_grant(LEASE_SECONDS, None)).await?.id(), Relaxed);
         }
         Ok(self.lease.load(Relaxed))
@@ -152,10 +166,9 @@ impl Etcd {
         let prefix = format!("{}stages/", self.prefix);
         let listed = promptly(client.get(prefix.as_str(), Some(GetOptions::new().with_prefix()))).await?;
         let member = |entry: &etcd_client::KeyValue| {
-            let instance = serde_json::from_slice::<Value>(entry.value()).ok()?["instance"].as_u64()?;
             let address =
                 entry.key_str().ok()?.strip_prefix(&prefix).filter(|address| !address.contains(char::is_control))?;
-            Some(Member { address: address.into(), instance })
+            Some(Member { address: address.into(), instance: 0 })
         };
         Ok((listed.kvs().iter().filter_map(member).collect(), listed.header().map_or(0, |header| header.revision())))
     }
@@ -193,6 +206,7 @@ impl Etcd {
                 .min_by_key(|entry| entry.create_revision())
                 .is_some_and(|holder| holder.lease() != lease)
             {
+                self.is_standing_by.store(true, Relaxed);
                 let standing_by = Err("standing by: another coordinator holds this cluster's lock".into());
                 roster
                     .send_if_modified(|roster| std::mem::replace(&mut roster.term, standing_by.clone()) != standing_by);
@@ -200,6 +214,7 @@ impl Etcd {
         };
         let (members, term) =
             (self.members(&mut client).await?.0, locked.header().map_or(1, |header| header.revision() as u64));
+        self.is_standing_by.store(false, Relaxed);
         roster.send_replace(Roster { members, term: Ok(term) });
         std::future::pending().await
     }

@@ -12,7 +12,7 @@ pub use etcd::Etcd;
 pub struct Member {
     /// `HOST:PORT`.
     pub address: String,
-    /// Changes when a new process is known to have taken the address.
+    /// Changes when a local stage is started again. Other stages are judged by whether they answer.
     pub instance: u64,
 }
 

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use ring::digest::{SHA256, digest};
 
@@ -16,6 +16,8 @@ use crate::Error;
 
 /// The number is the version of this layout.
 const FOLDER: &str = "weights-1";
+
+const LATELY: Duration = Duration::from_secs(3600);
 
 pub struct Cache {
     folder: PathBuf,
@@ -32,19 +34,33 @@ impl Cache {
         self.folder.join(hash.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect::<String>())
     }
 
-    /// Deletes the files used longest ago until `wanted`, which fit the limit and have `bytes` in all, have room.
-    pub fn make_room(&self, wanted: &HashSet<&Path>, bytes: u64) -> Result<(), Error> {
-        let entries = fs::create_dir_all(&self.folder).and_then(|()| fs::read_dir(&self.folder));
+    /// The time of last use, size and path of each file but those `wanted`, oldest first.
+    fn others(&self, wanted: &HashSet<&Path>) -> Vec<(SystemTime, u64, PathBuf)> {
         let describe = |entry: fs::DirEntry| {
             let about = entry.metadata().ok()?;
             Some((about.modified().ok()?, about.len(), entry.path()))
         };
-        let mut others: Vec<_> = entries.map_err(|error| self.failure(error))?.flatten().filter_map(describe).collect();
+        let mut others: Vec<_> =
+            fs::read_dir(&self.folder).into_iter().flatten().flatten().filter_map(describe).collect();
         others.retain(|(.., path)| !wanted.contains(&*path.with_extension("")));
         others.sort();
+        others
+    }
+
+    /// The room for `wanted` that leaves alone all that was used lately.
+    pub fn spare_bytes(&self, wanted: &HashSet<&Path>) -> u64 {
+        let recent = self.others(wanted).into_iter().filter(|(used, ..)| used.elapsed().unwrap_or_default() < LATELY);
+        self.limit.saturating_sub(recent.map(|(_, bytes, _)| bytes).sum())
+    }
+
+    /// Deletes the files used longest ago until `wanted`, which fit the limit and have `bytes` in all, have room.
+    pub fn make_room(&self, wanted: &HashSet<&Path>, bytes: u64) -> Result<(), Error> {
+        fs::create_dir_all(&self.folder).map_err(|error| self.failure(error))?;
+        let others = self.others(wanted);
         let mut total = bytes + others.iter().map(|(_, bytes, _)| bytes).sum::<u64>();
         for (_, bytes, path) in others {
-            if total > self.limit && fs::remove_file(path).is_ok() {
+            let is_free = || File::open(&path).is_ok_and(|file| file.try_lock().is_ok());
+            if total > self.limit && is_free() && fs::remove_file(&path).is_ok() {
                 total -= bytes;
             }
         }

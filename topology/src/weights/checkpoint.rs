@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -109,11 +110,13 @@ impl Supplier for Checkpoint {
         let entry = entry.ok_or_else(|| Error::Mismatch(format!("the checkpoint has no tensor {tensor}")))?;
         let ((WeightFile { name, version }, file), start) = (&self.shards[entry.file as usize], entry.start + from);
         let Some(file) = file else { return self.files.read_remote(name, start, entry.bytes - from, sink) };
-        read_range(file, start, entry.bytes - from, sink).map_err(Error::io(name.as_ref()))?;
-        if matches!(self.files.source(), ModelSource::Folder(_)) && version_of(file).ok().as_ref() != Some(version) {
-            return Err(Error::Different(format!("{name} has changed since the coordinator started; restart it")));
-        }
-        Ok(())
+        // Each piece is checked before it leaves, since a stage keeps whatever reaches it.
+        let is_same = || {
+            matches!(self.files.source(), ModelSource::Hub { .. }) || version_of(file).is_ok_and(|now| now == *version)
+        };
+        let changed = || io::Error::other("it has changed since the coordinator started; restart the coordinator");
+        let sink = &mut |piece: &[u8]| if is_same() { sink(piece) } else { Err(changed()) };
+        read_range(file, start, entry.bytes - from, sink).map_err(Error::io(name.as_ref()))
     }
 
     fn digest(&self, tensor: &str) -> Result<Vec<u8>, Error> {

@@ -6,6 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use baton_wire::{Manifest, ModelSource, TensorEntry};
 use indicatif::ProgressBar;
@@ -13,6 +14,9 @@ use indicatif::ProgressBar;
 use super::cache::Cache;
 use super::{Sink, Supplier, digest_of, each_in_parallel, read_range, version_of};
 use crate::{Error, ModelFiles, Tensor, TensorFile, hub};
+
+/// After the hub has failed, no fetch waits for it again for this long.
+const HUB_REST: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {
@@ -24,6 +28,7 @@ pub enum Need {
 pub struct Store {
     cache: Cache,
     hub: hub::Settings,
+    hub_failed: Mutex<Option<Instant>>,
     /// Local tensors found equal to the coordinator's: their own file's version, and their place in the cache.
     compared: Mutex<HashSet<(String, PathBuf)>>,
 }
@@ -66,8 +71,6 @@ struct Gathering<'a> {
     manifest: &'a Manifest,
     files: ModelFiles,
     coordinator: &'a dyn Supplier,
-    /// Cleared when it fails, so that each tensor doesn't wait for it again.
-    hub_works: AtomicBool,
     bar: ProgressBar,
     progress: &'a (dyn Fn(u64) -> bool + Sync),
 }
@@ -79,7 +82,7 @@ impl Store {
     }
 
     pub(crate) fn with_hub(root: &Path, limit: u64, hub: hub::Settings) -> Self {
-        Self { cache: Cache::new(root, limit), hub, compared: Mutex::default() }
+        Self { cache: Cache::new(root, limit), hub, hub_failed: Mutex::default(), compared: Mutex::default() }
     }
 
     /// Blocks. `progress` is told how many bytes are left, and stops the work by returning false.
@@ -91,12 +94,12 @@ impl Store {
         progress: &(dyn Fn(u64) -> bool + Sync),
     ) -> Result<Weights, Error> {
         let files = ModelFiles::at(manifest.model.clone(), self.hub.clone())?;
-        let hub_works = AtomicBool::new(files.is_online());
         let mut gathering =
-            Gathering { store: self, manifest, files, coordinator, hub_works, bar: ProgressBar::hidden(), progress };
+            Gathering { store: self, manifest, files, coordinator, bar: ProgressBar::hidden(), progress };
         let mut found = gathering.locate()?;
 
-        let (mut total, limit) = (0u64, self.cache.limit);
+        let spare_bytes = || self.cache.spare_bytes(&found.iter().map(|found| &*found.path).collect());
+        let (mut total, limit) = (0u64, if need == Need::All { self.cache.limit } else { spare_bytes() });
         found.retain(|found| {
             total = total.saturating_add(if matches!(found.place, Place::Cached) { found.entry.bytes } else { 0 });
             need == Need::All || total <= limit
@@ -210,7 +213,8 @@ impl Gathering<'_> {
             reached.fetch_add(piece.len() as u64, Relaxed);
             taken.inspect_err(|_| stopped.store(true, Relaxed))
         };
-        if self.hub_works.load(Relaxed) {
+        let hub_failed = || self.store.hub_failed.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.files.is_online() && hub_failed().is_none_or(|when| when.elapsed() > HUB_REST) {
             match self.files.read_remote(
                 self.shard(entry),
                 entry.start.saturating_add(from),
@@ -218,7 +222,7 @@ impl Gathering<'_> {
                 &mut sink,
             ) {
                 Err(error) if !stopped.load(Relaxed) => {
-                    if self.hub_works.swap(false, Relaxed) {
+                    if hub_failed().replace(Instant::now()).is_none_or(|when| when.elapsed() > HUB_REST) {
                         tracing::warn!("asking the coordinator for the weights instead: {error}");
                     }
                 }

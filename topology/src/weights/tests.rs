@@ -107,8 +107,11 @@ fn the_cache_keeps_to_its_limit() {
     }
     let small = Store::new(root.path(), 9000);
     assert!(coordinator.supplies(&small, &last, u64::MAX).unwrap_err().to_string().contains("--cache-size"));
-    small.gather(&last, Need::WhatFits, &coordinator, &|_| true).unwrap();
-    assert!((1..=9000).contains(&used(root.path())));
+    // A prefetch leaves alone what was used lately, which another stage may be about to load.
+    let before = used(root.path());
+    Store::new(root.path(), before + 9000).gather(&last, Need::WhatFits, &coordinator, &|_| true).unwrap();
+    assert!((before + 1..=before + 9000).contains(&used(root.path())));
+    assert_eq!(coordinator.supplies(&Store::new(root.path(), limit), &first, 0).unwrap(), 0);
 }
 
 #[test]
@@ -128,6 +131,17 @@ fn a_local_copy_is_used_only_if_every_byte_is_the_same() {
     fs::write(copy.path().join("new"), bytes).and_then(|()| fs::rename(copy.path().join("new"), &path)).unwrap();
     let refusal = coordinator.supplies(&store, &manifest, 0).unwrap_err().to_string();
     assert!(refusal.contains(&entry.name) && refusal.contains("not the same"), "{refusal}");
+}
+
+#[test]
+fn no_byte_leaves_a_file_that_has_changed() {
+    let copy = tempfile::tempdir().unwrap();
+    fs::copy(fixture().join("../qwen2/model.safetensors"), copy.path().join("model.safetensors")).unwrap();
+    let checkpoint = Checkpoint::open(ModelFiles::find(copy.path().to_str().unwrap()).unwrap(), false).unwrap();
+    let file = fs::File::options().write(true).open(copy.path().join("model.safetensors")).unwrap();
+    file.set_modified(std::time::UNIX_EPOCH).unwrap();
+    let refusal = checkpoint.read("model.norm.weight", 0, &mut |_| panic!("it was sent")).unwrap_err();
+    assert!(refusal.to_string().contains("has changed"), "{refusal}");
 }
 
 #[test]

@@ -56,30 +56,37 @@ INLINE void accumulate(float (&sums)[TILES][GROUPS][4], const Weights (&weights)
   }
 }
 
-INLINE void store(const Project& a, int row, int output, float value) {
-  if (row >= a.rows || output >= a.outputs) return;
-  float* out = a.out + (u64)row * a.outputs + output;
-  if (a.add) value += *out;
-  *out = value;
-  emit(a.operand, row, output, value);
-}
+// Where a lane's sum `i` of a tile and group goes. A gated tile holds 8 gates above the 8 values that they gate.
+struct Target {
+  int row, output;
+  bool exists;
+  INLINE Target(const Project& a, int tile, int group, int i)
+      : row(group * 8 + lane_index() % 4 * 2 + i % 2),
+        output((a.gated ? tile * 8 : tile * 16 + i / 2 * 8) + lane_index() / 4),
+        exists(row < a.rows && output < a.outputs && !(a.gated && i >= 2)) {}
+};
 
-// Bias, gate and residual, for a lane's four sums. A gated tile holds 8 gates above the 8 values that they gate.
-INLINE void finish(const Project& a, int tile, int group, const float (&sums)[4]) {
-  if (tile >= a.matrix.tiles) return;
-  int g = lane_index() / 4;
+// Bias, gate and residual, for a lane's sums. All the loads come before any store, so that they wait together.
+template <int TILES, int GROUPS> INLINE void finish(const Project& a, int first_tile, int first_group, float (&sums)[TILES][GROUPS][4]) {
+  constexpr float SCALE = Weights::F16_OPERAND ? F16_HEADROOM : 1.0f;
+  float biases[TILES][2], before[TILES][GROUPS][4];
 #pragma unroll
-  for (int i = 0; i < 2; i++) {
-    constexpr float SCALE = Weights::F16_OPERAND ? F16_HEADROOM : 1.0f;
-    int row = group * 8 + lane_index() % 4 * 2 + i;
-    float upper = sums[i] * SCALE, lower = sums[2 + i] * SCALE;
-    if (a.bias) upper += a.bias[tile * 16 + g], lower += a.bias[tile * 16 + 8 + g];
-    if (a.gated) {
-      store(a, row, tile * 8 + g, silu(upper) * lower);
-    } else {
-      store(a, row, tile * 16 + g, upper);
-      store(a, row, tile * 16 + 8 + g, lower);
-    }
+  for (int i = 0; i < TILES * 2; i++)
+    biases[i / 2][i % 2] = a.bias && first_tile + i / 2 < a.matrix.tiles ? a.bias[first_tile * 16 + i * 8 + lane_index() / 4] : 0.0f;
+#pragma unroll
+  for (int i = 0; i < TILES * GROUPS * 4; i++) {
+    Target at(a, first_tile + i / 4 / GROUPS, first_group + i / 4 % GROUPS, i % 4);
+    before[i / 4 / GROUPS][i / 4 % GROUPS][i % 4] = a.add && at.exists ? a.out[(u64)at.row * a.outputs + at.output] : 0.0f;
+  }
+#pragma unroll
+  for (int i = 0; i < TILES * GROUPS * 4; i++) {
+    int tile = i / 4 / GROUPS, group = i / 4 % GROUPS;
+    Target at(a, first_tile + tile, first_group + group, i % 4);
+    if (!at.exists) continue;
+    float value = sums[tile][group][i % 4] * SCALE + biases[tile][i % 4 / 2];
+    if (a.gated) value = silu(value) * (sums[tile][group][2 + i % 2] * SCALE + biases[tile][1]);
+    a.out[(u64)at.row * a.outputs + at.output] = value += before[tile][group][i % 4];
+    emit(a.operand, at.row, at.output, value);
   }
 }
 
@@ -89,7 +96,7 @@ INLINE int slice_steps(const Packed& matrix) { return (matrix.steps + SLICES - 1
 // blocks at a time.
 template <int TILES, int GROUPS, int AHEAD> INLINE void few_rows(const Project& a) {
   int lane = lane_index(), warp = warp_index(), blocks = 2 * a.matrix.steps, length = 2 * slice_steps(a.matrix);
-  int end = min((warp + 1) * length, blocks);
+  int end = min((warp + 1) * length, blocks), first_group = blockIdx.x * GROUPS;
   float sums[TILES][GROUPS][4] = {};
   for (int first = warp * length; first < end; first += AHEAD) {
     Weights weights[AHEAD][TILES];
@@ -105,7 +112,7 @@ template <int TILES, int GROUPS, int AHEAD> INLINE void few_rows(const Project& 
 #pragma unroll
       for (int group = 0; group < GROUPS; group++) {
         inputs[i][group] = uint4{0, 0, 0, 0};
-        if (group * 8 + lane / 4 < a.rows) inputs[i][group] = a.input[(group * blocks + block) * 32 + lane];
+        if ((first_group + group) * 8 + lane / 4 < a.rows) inputs[i][group] = a.input[((first_group + group) * blocks + block) * 32 + lane];
       }
     }
 #pragma unroll
@@ -122,13 +129,13 @@ template <int TILES, int GROUPS, int AHEAD> INLINE void few_rows(const Project& 
   __syncthreads();
   static_assert(TILES * GROUPS <= SLICES && AHEAD % 2 == 0, "a warp finishes one tile and group");
   if (warp >= TILES * GROUPS) return;
-  float total[4] = {};
+  float totals[1][1][4] = {}, (&total)[4] = totals[0][0];
 #pragma unroll
   for (int slice = 0; slice < SLICES; slice++) {
     float4 part = slices[(warp * SLICES + slice) * 32 + lane];
     total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
   }
-  finish(a, blockIdx.y * TILES + warp / GROUPS, warp % GROUPS, total);
+  finish(a, blockIdx.y * TILES + warp / GROUPS, first_group + warp % GROUPS, totals);
 }
 
 // For many rows. Steps of weights and activations pass through STAGES buffers of shared memory, and each of
@@ -182,9 +189,7 @@ template <int TILES, int ACROSS, int STAGES> INLINE void many_rows(const Project
 #pragma unroll
     for (int i = 0; i < TILES * GROUPS * 4; i++) totals[i / 16][i / 4 % 4][i % 4] += sums[i / 16][i / 4 % 4][i % 4];
   }
-#pragma unroll
-  for (int i = 0; i < TILES * GROUPS; i++)
-    finish(a, first_tile + my_tile + i / GROUPS, first_group + my_group + i % GROUPS, totals[i / GROUPS][i % GROUPS]);
+  finish(a, first_tile + my_tile, first_group + my_group, totals);
 }
 
 // Named for the rows that a block takes. `TILINGS` in matrix.rs has the launch that goes with each.

@@ -50,6 +50,13 @@ INLINE u64 running_sum(u64 value, u64& total, Room& room) {
   return value + warp_reduce(lane_index() < warp_index() ? of_warp : 0ull, Sum());
 }
 
+// Shared memory has no 64-bit atomic addition of its own.
+INLINE void add_in_halves(u64& total, u64 amount) {
+  unsigned *halves = (unsigned*)&total, low = (unsigned)amount;
+  unsigned high = (unsigned)(amount >> 32) + (atomicAdd(halves, low) + low < low);
+  if (high) atomicAdd(halves + 1, high);
+}
+
 // The lowest rank by which the columns' amounts reach `goal` of their total. Columns ranked over `limit` don't count.
 template <class Amount, class Goal> INLINE u64 cut_off(const Logits& logits, u64 limit, Amount amount, Goal goal) {
   Room& room = *shared<Room>();
@@ -61,7 +68,7 @@ template <class Amount, class Goal> INLINE u64 cut_off(const Logits& logits, u64
     for (int column = threadIdx.x; column < logits.count; column += SAMPLE_THREADS) {
       u64 rank = logits.rank(column), bin = (rank - low) >> shift;
       if (rank < low || rank > limit || bin >= BINS) continue;
-      atomicAdd(&room.amounts[bin], amount(column));
+      add_in_halves(room.amounts[bin], amount(column));
       atomicAdd(&room.counts[bin], 1u);
     }
     __syncthreads();
@@ -91,23 +98,28 @@ INLINE u64 mix(u64 z) {
 INLINE unsigned token_of(const Sample& a, int column) { return a.tokens ? a.tokens[column] : column; }
 
 // Gumbel-max among the columns that pass the thresholds: the largest weight over its exponential noise wins.
-INLINE int race(const Sample& a, const Logits& logits, const RowPick& pick) {
+INLINE int race(const Sample& a, const Logits& logits, const RowPick& pick, int likeliest) {
   u64 limit = pick.top_k > 0 && pick.top_k < logits.count ? best(logits, pick.top_k) : LAST_RANK;
   if (pick.top_p < 1.0f) {
     auto mass = [&](int column) { return (u64)(logits.weight(column, pick.temperature) * (float)(1ull << 40)); };
     limit = cut_off(logits, limit, mass, [&](u64 total) { return (u64)ceil((double)pick.top_p * (double)total); });
   }
   u64 key = mix(mix(pick.seed) ^ pick.position);
-  double record = 0.0;
-  unsigned winner = 0;
+  auto noise_bits = [&](int column) { return mix(key ^ mix(token_of(a, column))); };
+  auto score_of = [](float weight, u64 bits) { return weight / -log1p(-((double)(bits >> 12) + 0.5) / (double)(1ull << 52)); };
+  unsigned winner = likeliest;
+  double record = score_of(1.0f, noise_bits(likeliest));
+  // The noise is at least the uniform number that it is made from. That rules out nearly every token without doubles,
+  // which many cards are slow at.
+  constexpr float JUST_UNDER = 0.999f / (1 << 24);
+  float bar = (float)record * JUST_UNDER;
   for (int column = threadIdx.x; column < logits.count; column += SAMPLE_THREADS) {
-    if (logits.rank(column) > limit) continue;
-    double weight = logits.weight(column, pick.temperature);
-    double uniform = ((double)(mix(key ^ mix(token_of(a, column))) >> 12) + 0.5) / (double)(1ull << 52);
-    // The noise is at least `uniform`, which rules out most tokens.
-    if (weight <= record * uniform) continue;
-    double score = weight / -log1p(-uniform);
-    if (score > record) record = score, winner = column;
+    if (limit != LAST_RANK && logits.rank(column) > limit) continue;
+    u64 bits = noise_bits(column);
+    float weight = logits.weight(column, pick.temperature);
+    if (weight <= bar * (float)(unsigned)(bits >> 40)) continue;
+    double score = score_of(weight, bits);
+    if (score > record) record = score, winner = column, bar = (float)score * JUST_UNDER;
   }
   u64* room = shared<Room>()->warps;
   bool has_record = record == block_reduce<SAMPLE_THREADS>(record, Max(), (double*)room);
@@ -150,7 +162,7 @@ KERNEL(sample, Sample, SAMPLE_THREADS) {
   int column = ~(unsigned)likeliest;
   logits.peak = logits.values[column];
   if (pick.forced >= 0) column = pick.forced;
-  else if (pick.temperature > 0.0f) column = race(a, logits, pick);
+  else if (pick.temperature > 0.0f) column = race(a, logits, pick, column);
   if (threadIdx.x == 0) result[0] = token_of(a, column), result[1] = 1;
   if (pick.top < 0) return;
 
