@@ -102,6 +102,19 @@ fn so_do_quantised_ones() {
     check("q8_0", 0.12, 1.5, 1.0);
 }
 
+/// The head in the fixtures has 49% accepted.
+#[test]
+fn the_bundled_head_has_most_of_its_drafts_accepted() {
+    let (server, mut counts) = (start("--speculate mtp --num-speculative-tokens 1 --threads 1"), [0; 2]);
+    for prompt in read_json(concat!(env!("CARGO_MANIFEST_DIR"), "/ops/benchmark/chat-prompts.json")).as_array().unwrap()
+    {
+        let drafts = &server.post(CHAT, json!({"messages": user(prompt.clone()), "max_tokens": 64}))["usage"]["completion_tokens_details"];
+        counts[0] += drafts["accepted_prediction_tokens"].as_u64().unwrap();
+        counts[1] += drafts["rejected_prediction_tokens"].as_u64().unwrap();
+    }
+    assert!(100 * counts[0] >= 56 * (counts[0] + counts[1]) && counts[1] > 0, "{counts:?}");
+}
+
 #[test]
 fn stops_and_characters_may_span_tokens() {
     let server = start("--quantization q8_0 --threads 1");
