@@ -137,6 +137,7 @@ impl Answer {
     fn start(&mut self, cached_tokens: usize, prompt_scores: Vec<Scored>, piece: &mut Piece) {
         self.usage.cached_tokens = cached_tokens;
         counter!("baton_prompt_tokens_total").increment(self.prompt.len() as u64);
+        counter!("baton_prefix_cache_queries_total").increment(self.prompt.len() as u64);
         counter!("baton_prefix_cache_hits_total").increment(cached_tokens as u64);
         histogram!("baton_time_to_first_token_seconds").record(self.arrival.elapsed());
         if !self.echo {

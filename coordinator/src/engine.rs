@@ -7,6 +7,7 @@ use baton_wire::{Sampling, Token};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use crate::answer::Answer;
+use crate::monitor::Record;
 use crate::pipeline::{Command, Model, Reply, StageStatus, Status, Supervisor};
 use crate::scheduler::Job;
 use crate::{Cluster, Prompt, Refusal, Request};
@@ -24,6 +25,7 @@ const TOKENIZERS: usize = 2;
 pub struct Engine {
     model: Arc<Model>,
     status: watch::Receiver<Status>,
+    pub(crate) record: Record,
     commands: mpsc::Sender<Command>,
     places: Arc<Semaphore>,
     tokenizers: Arc<Semaphore>,
@@ -36,7 +38,10 @@ impl Engine {
         let (commands, queue) = mpsc::channel(places);
         let supervisor = Supervisor::new(model.clone(), cluster, queue);
         let (places, tokenizers) = (Arc::new(Semaphore::new(places)), Arc::new(Semaphore::new(TOKENIZERS)));
-        (Self { model, status: supervisor.status(), commands, places, tokenizers }, supervisor)
+        (
+            Self { model, status: supervisor.status(), record: supervisor.record(), commands, places, tokenizers },
+            supervisor,
+        )
     }
 
     pub fn status(&self) -> Status {
@@ -134,7 +139,7 @@ impl Engine {
                         stop_tokens: stop_tokens.clone(),
                         score_prompt,
                     },
-                    Reply { events: reply, deadline },
+                    Reply { events: reply, deadline, steps: None },
                 ));
             }
         }

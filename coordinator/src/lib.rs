@@ -7,6 +7,7 @@
 mod answer;
 mod engine;
 pub mod http;
+pub mod monitor;
 mod pipeline;
 mod request;
 pub mod scheduler;

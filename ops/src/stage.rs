@@ -104,7 +104,7 @@ fn serve<B: Backend>(
                 std::process::exit(0);
             });
         }
-        let stage = Stage::new(key, device, store);
+        let stage = Stage::new(key, device, store, None);
         let mut broken = None;
         let run = async {
             tokio::select! {

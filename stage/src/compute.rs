@@ -2,13 +2,15 @@
 //!
 //! The network runs on tokio meanwhile, so a stage receives the next step and sends the last one while it computes.
 
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::Instant;
 
 use baton_kernels::Backend;
 use baton_topology::{TensorFile, Weights};
-use baton_wire::{Assignment, Step};
+use baton_wire::{Assignment, Stamp, Stamped, Step};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{Device, Error, Executor, Ledger, Output, Pulse, Shards};
@@ -16,14 +18,22 @@ use crate::{Device, Error, Executor, Ledger, Output, Pulse, Shards};
 /// Jobs that were given up wait their turn too, and then end at once.
 const QUEUE_JOBS: usize = 16;
 
-pub type Arrived = Result<(Step, Instant), Error>;
+pub type Arrived = Result<(Stamped<Step>, Instant), Error>;
+
+/// What a step came with, which waits here while the executor has the step.
+pub struct Ticket {
+    pub stamps: Vec<Stamp>,
+    pub arrival: Instant,
+    /// Of each span, void or not.
+    pub rows: Vec<u32>,
+}
 
 /// What a job needs if it is to serve, and not only to load. It ends when either channel closes.
 pub struct Work {
     pub mtp_head: Option<TensorFile>,
     pub ledger: Ledger,
     pub steps: mpsc::Receiver<Arrived>,
-    pub outputs: mpsc::Sender<Result<Output, Error>>,
+    pub outputs: mpsc::Sender<Result<(Output, Ticket), Error>>,
 }
 
 struct Job {
@@ -62,11 +72,12 @@ impl Job {
     /// Returns the shards if they are still sound.
     fn run<B: Backend>(self, shards: Option<Shards<B>>, device: &Device<B>, pulse: &Pulse) -> Option<Shards<B>> {
         let Self { assignment, weights, loaded, work } = self;
+        let (begun, tensors) = (AtomicUsize::new(0), assignment.weights.tensors.len() * device.info.shards as usize);
         let go_on = || {
-            pulse.loading();
+            pulse.loading(begun.fetch_add(1, Ordering::Relaxed) as f32 / tensors.max(1) as f32);
             !loaded.is_closed()
         };
-        pulse.loading();
+        pulse.loading(0.0);
         let mut shards = match shards.map_or_else(|| (device.open)().map(Shards::new), Ok) {
             Ok(shards) => shards,
             Err(error) => return tell(loaded, Err(error.into())),
@@ -104,15 +115,19 @@ fn before_done<B: Backend>(executor: &Executor<B>, steps: &mut mpsc::Receiver<Ar
 fn serve<B: Backend>(
     executor: &mut Executor<B>,
     steps: &mut mpsc::Receiver<Arrived>,
-    outputs: &mpsc::Sender<Result<Output, Error>>,
+    outputs: &mpsc::Sender<Result<(Output, Ticket), Error>>,
 ) -> Result<(), Error> {
+    let mut tickets = VecDeque::new();
     loop {
         while executor.has_room() && !outputs.is_closed() {
             let next = if executor.is_idle() { steps.blocking_recv() } else { before_done(executor, steps) };
-            let Some((step, arrival)) = next.transpose()? else { break };
+            let Some((Stamped { message: step, stamps }, arrival)) = next.transpose()? else { break };
+            let rows = step.spans.iter().map(|span| span.tokens.len() as u32).collect();
+            tickets.push_back(Ticket { stamps, arrival, rows });
             executor.start(step, arrival)?;
         }
-        if executor.is_idle() || outputs.blocking_send(Ok(executor.finish()?)).is_err() {
+        let Some(ticket) = tickets.pop_front() else { return Ok(()) };
+        if outputs.blocking_send(Ok((executor.finish()?, ticket))).is_err() {
             return Ok(());
         }
     }

@@ -97,6 +97,11 @@ impl Ledger {
         StageCounts { sequences: entries.len() as u32, checkpoints }
     }
 
+    /// A page that sequences share counts for each.
+    pub(crate) fn pages(&self) -> usize {
+        self.entries().values().map(|entry| entry.length.index().div_ceil(baton_wire::PAGE_TOKENS)).sum()
+    }
+
     fn entries(&self) -> MutexGuard<'_, HashMap<SequenceId, Entry>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

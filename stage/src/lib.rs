@@ -12,6 +12,7 @@ mod executor;
 mod fetch;
 mod layer;
 mod ledger;
+mod meter;
 mod mixer;
 mod pulse;
 mod relay;

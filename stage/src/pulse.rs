@@ -28,6 +28,10 @@ struct Signs {
     graphs: GraphCounts,
     /// The bytes left of a fetch that is under way, and when it last got somewhere.
     fetch: Option<(u64, Instant)>,
+    /// The most that were ever left of it.
+    fetch_bytes: u64,
+    /// The share of the tensors that a load has come to.
+    loaded: f32,
 }
 
 /// Clones share their signs: the compute thread gives them, and the network's reads them.
@@ -35,9 +39,9 @@ struct Signs {
 pub struct Pulse(Arc<Mutex<Signs>>);
 
 impl Pulse {
-    pub(crate) fn loading(&self) {
+    pub(crate) fn loading(&self, share: f32) {
         let mut signs = self.signs();
-        (signs.since, signs.steps_done) = (Some(Instant::now()), None);
+        (signs.since, signs.steps_done, signs.loaded) = (Some(Instant::now()), None, share.min(1.0));
     }
 
     pub(crate) fn stepping(&self, rows: usize) {
@@ -67,11 +71,13 @@ impl Pulse {
     }
 
     pub(crate) fn fetching(&self, bytes_left: Option<u64>) {
-        self.signs().fetch = bytes_left.map(|bytes| (bytes, Instant::now()));
+        let mut signs = self.signs();
+        signs.fetch = bytes_left.map(|bytes| (bytes, Instant::now()));
+        signs.fetch_bytes = bytes_left.map_or(0, |bytes| bytes.max(signs.fetch_bytes));
     }
 
     pub fn heartbeat(&self) -> Heartbeat {
-        let Signs { since, steps_done, longest, graphs, fetch, .. } = *self.signs();
+        let Signs { since, steps_done, longest, graphs, fetch, fetch_bytes, loaded, .. } = *self.signs();
         let allowance = match steps_done {
             None => LOAD_ALLOWANCE,
             Some(0) => FIRST_STEP_ALLOWANCE.max(SLACK * longest),
@@ -84,6 +90,10 @@ impl Pulse {
             graph_reuses: graphs.reuses,
             overdue_millis: overdue.as_millis().try_into().unwrap_or(u32::MAX),
             bytes_to_fetch: fetch.map_or(0, |(bytes, _)| bytes),
+            progress: match fetch {
+                Some((left, _)) => (fetch_bytes > 0).then(|| 1.0 - left as f32 / fetch_bytes as f32),
+                None => (since.is_some() && steps_done.is_none()).then_some(loaded),
+            },
             ..Heartbeat::default()
         }
     }
@@ -102,6 +112,18 @@ mod tests {
         signs.since = signs.since.map(|since| since - Duration::from_secs(seconds));
         drop(signs);
         pulse.heartbeat().overdue_millis / 1000
+    }
+
+    #[test]
+    fn progress_follows_the_fetch_and_then_the_load() {
+        let pulse = Pulse::default();
+        [0, 400, 100].into_iter().for_each(|left| pulse.fetching(Some(left)));
+        assert_eq!(pulse.heartbeat().progress, Some(0.75));
+        pulse.fetching(None);
+        pulse.loading(0.5);
+        assert_eq!(pulse.heartbeat().progress, Some(0.5));
+        pulse.rest();
+        assert_eq!(pulse.heartbeat().progress, None);
     }
 
     #[test]

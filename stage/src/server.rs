@@ -1,16 +1,20 @@
 //! A stage's port: it accepts links, decides which coordinator to obey, and hands on each channel.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use baton_kernels::Backend;
 use baton_topology::Store;
 use baton_wire::{
-    Arrival, Channel, Claimant, ClusterKey, DeviceInfo, FromStage, Link, Listener, Purpose, StageInfo, ToStage,
+    Arrival, Channel, Claimant, ClusterKey, DeviceInfo, Finding, FromStage, Heartbeat, Link, Listener, Purpose,
+    Question, StageInfo, ToStage,
 };
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::compute::Compute;
+use crate::meter::{Meter, Peer};
 use crate::relay::{self, Inbox};
 use crate::{Pulse, session};
 
@@ -30,6 +34,7 @@ pub(crate) struct Shared {
     pub store: Store,
     pub compute: Compute,
     pub pulse: Pulse,
+    pub meter: Meter,
     /// Of the generation being served.
     pub inbox: watch::Sender<Option<Inbox>>,
     pub draining: watch::Sender<bool>,
@@ -39,14 +44,22 @@ pub(crate) struct Shared {
     claim: watch::Sender<Option<(Claimant, Link, Arc<()>)>>,
 }
 
+#[derive(Clone)]
 pub struct Stage(Arc<Shared>);
 
 impl Stage {
-    pub fn new<B: Backend>(key: ClusterKey, device: Device<B>, store: Store) -> Self {
-        let (info, pulse) = (StageInfo { pid: std::process::id(), device: device.info.clone() }, Pulse::default());
+    /// `metrics` is where the caller serves [`metrics`](Self::metrics) over HTTP, if it does.
+    pub fn new<B: Backend>(key: ClusterKey, device: Device<B>, store: Store, metrics: Option<SocketAddr>) -> Self {
+        let info = StageInfo { pid: std::process::id(), device: device.info.clone(), metrics };
+        let (pulse, meter) = (Pulse::default(), Meter::new(info.device.memory_bytes));
         let (compute, (inbox, draining, dismissed, broken, claim)) =
             (Compute::start(device, pulse.clone()), Default::default());
-        Self(Arc::new(Shared { key, info, store, compute, pulse, inbox, draining, dismissed, broken, claim }))
+        Self(Arc::new(Shared { key, info, store, compute, pulse, meter, inbox, draining, dismissed, broken, claim }))
+    }
+
+    /// In Prometheus's text format.
+    pub fn metrics(&self) -> String {
+        self.0.metrics()
     }
 
     /// Serves one coordinator after another.
@@ -75,6 +88,41 @@ impl Stage {
 }
 
 impl Shared {
+    pub fn heartbeat(&self) -> Heartbeat {
+        let inbox = self.inbox.borrow();
+        Heartbeat {
+            counts: inbox.as_ref().map(|inbox| inbox.ledger.counts()).unwrap_or_default(),
+            next_link: inbox.as_ref().and_then(|inbox| inbox.next.get()).map(Link::traffic),
+            draining: *self.draining.borrow(),
+            ..self.pulse.heartbeat()
+        }
+    }
+
+    fn metrics(&self) -> String {
+        let heartbeat = self.heartbeat();
+        self.meter.link(Peer::Next, heartbeat.next_link);
+        self.meter.link(Peer::Coordinator, self.claim.borrow().as_ref().map(|(_, link, _)| link.traffic()));
+        let holdings = self.inbox.borrow().as_ref().map(Inbox::holdings).unwrap_or_default();
+        self.meter.render(&heartbeat, &holdings)
+    }
+
+    async fn answer(self: Arc<Self>, channel: Channel) {
+        let (mut findings, mut questions) = channel.split::<Finding, Question>();
+        let Ok(question) = questions.receive().await else { return };
+        let finding = match question {
+            Question::Clock | Question::Ballast(_) => Finding::Clock(baton_wire::clock(Instant::now())),
+            Question::Metrics => Finding::Metrics(self.metrics()),
+            Question::Setup => Finding::Setup {
+                info: self.info.clone(),
+                socket_buffer_bytes: baton_wire::socket_buffer_bytes().unwrap_or(0),
+            },
+            Question::Link(address) => {
+                Finding::Link(Link::test(&address, &self.key).await.map_err(|error| error.to_string()))
+            }
+        };
+        _ = findings.send(&finding).await;
+    }
+
     async fn greet(self: Arc<Self>, arrival: Arrival) {
         let peer = arrival.address();
         let link = match arrival.establish().await {
@@ -92,6 +140,7 @@ impl Shared {
                     channels.spawn(async move { relay::deliver(&stage, generation, purpose, channel).await });
                 }
                 Purpose::Echo => drop(channels.spawn(channel.echo())),
+                Purpose::Inspect => drop(channels.spawn(stage.answer(channel))),
                 Purpose::Weights => {}
             }
         }

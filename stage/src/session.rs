@@ -66,9 +66,9 @@ async fn report(
     loop {
         let message = tokio::select! {
             Some(message) = queued.recv() => message,
-            _ = beats.tick() => {
-                let counts = stage.inbox.borrow().as_ref().map(|inbox| inbox.ledger.counts()).unwrap_or_default();
-                FromStage::Heartbeat(Heartbeat { counts, draining: *stage.draining.borrow(), ..stage.pulse.heartbeat() })
+            due = beats.tick() => {
+                let late_micros = due.elapsed().as_micros().try_into().unwrap_or(u32::MAX);
+                FromStage::Heartbeat(Heartbeat { late_micros, ..stage.heartbeat() })
             }
         };
         replies.send(&message).await?;
@@ -121,7 +121,7 @@ impl Session {
         self.preparing.abort_all();
         let (stage, coordinator, reports) = (self.stage.clone(), self.coordinator.clone(), self.reports.clone());
         let (generation, head, mail) =
-            (assignment.generation, self.head.take(), relay::open_inbox(&stage, assignment.generation));
+            (assignment.generation, self.head.take(), relay::open_inbox(&stage, &assignment));
         let serve = async move {
             let head = head.transpose().map_err(Error::HeadFile)?;
             let head = head.map(|file| TensorFile::new(file, "the MTP head".into())).transpose()?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::{Epoch, Generation, Manifest, SequenceId};
+use crate::{Epoch, Generation, Manifest, SequenceId, Traffic};
 
 /// The first message of every channel: what its opener will use it for.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
@@ -19,6 +19,8 @@ pub enum Purpose {
     Weights,
     /// Each number comes straight back, to time the link.
     Echo,
+    /// One [`Question`](crate::Question) to a stage, and its finding.
+    Inspect,
 }
 
 /// A coordinator process.
@@ -78,6 +80,8 @@ pub enum Fault {
 pub struct StageInfo {
     pub pid: u32,
     pub device: DeviceInfo,
+    /// Where it serves its metrics over HTTP, if it does.
+    pub metrics: Option<std::net::SocketAddr>,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -113,6 +117,12 @@ pub struct Heartbeat {
     pub overdue_millis: u32,
     /// Bytes of weights still to be fetched or compared.
     pub bytes_to_fetch: u64,
+    /// The share that is done of the fetch, or else of the load, that is under way.
+    pub progress: Option<f32>,
+    /// How late this heartbeat is, which shows that the process is being kept from running.
+    pub late_micros: u32,
+    /// Of its link to the next stage.
+    pub next_link: Option<Traffic>,
     /// The stage has been asked to end, and waits to be dismissed.
     pub draining: bool,
 }

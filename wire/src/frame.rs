@@ -185,7 +185,7 @@ mod tests {
                 message.map_or(true, |message| message.encode().unwrap().len() <= frame.len())
             }
             let frame: Vec<_> = [4 * words.len() as i32].iter().chain(&words).flat_map(|word| word.to_le_bytes()).collect();
-            let decoders = [check::<Purpose>, check::<Step>, check::<Verdict>, check::<ToStage>, check::<FromStage>, check::<WeightRequest>, check::<WeightReply>];
+            let decoders = [check::<Purpose>, check::<Stamped<Step>>, check::<Stamped<Verdict>>, check::<Question>, check::<Finding>, check::<ToStage>, check::<FromStage>, check::<WeightRequest>, check::<WeightReply>];
             prop_assert!(decoders.iter().all(|decoder| decoder(&frame)));
         }
     }

@@ -3,6 +3,7 @@
 mod control;
 mod frame;
 mod ids;
+mod inspect;
 mod key;
 mod link;
 mod step;
@@ -15,13 +16,15 @@ pub use control::{
 };
 pub use frame::{MAX_FRAME_BYTES, Message, Receiver, Sender};
 pub use ids::{Epoch, Generation, PageId, Position, SequenceId, StateSlot, StepId, Token};
+pub use inspect::{Finding, LinkTest, Question, Stamp, Stamped, Traffic, clock};
 pub use key::ClusterKey;
 pub use link::{Arrival, Channel, Link, Listener};
 pub use step::{Command, Draft, Outcome, Sampling, Scored, Span, SpanKind, StageTime, StateUse, Step, Verdict};
+pub use transport::socket_buffer_bytes;
 pub use weights::{Manifest, ModelSource, TensorEntry, WeightFile, WeightReply, WeightRequest};
 
 /// Peers must agree on this exactly. Any change to a message's layout or meaning raises it.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 
 /// Token slots in one KV page.
 pub const PAGE_TOKENS: usize = 16;

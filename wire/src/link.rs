@@ -8,7 +8,7 @@ use quinn::{Connection, ConnectionError, Endpoint, RecvStream, SendStream};
 use tokio::time::timeout;
 
 use crate::key::PEER_NAME;
-use crate::{ClusterKey, Error, Message, PROTOCOL_VERSION, Purpose, Receiver, Sender, transport};
+use crate::{ClusterKey, Error, Message, PROTOCOL_VERSION, Purpose, Receiver, Sender, Traffic, transport};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -76,6 +76,17 @@ impl Link {
         tokio::select! {
             closed = self.0.closed() => Error::closed(closed),
             () = silence => unreachable("it has fallen silent"),
+        }
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        let stats = self.0.stats();
+        Traffic {
+            round_trip_micros: stats.path.rtt.as_micros() as u32,
+            sent_bytes: stats.udp_tx.bytes,
+            received_bytes: stats.udp_rx.bytes,
+            sent_packets: stats.path.sent_packets,
+            lost_packets: stats.path.lost_packets,
         }
     }
 

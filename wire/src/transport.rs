@@ -23,12 +23,25 @@ pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(1);
 /// A peer that is silent for this long is gone. Stages use it to notice a dead coordinator.
 const IDLE_TIMEOUT_MS: u32 = 10_000;
 
-/// An endpoint on `address`, which accepts connections if given a key, and the settings for its connections.
-pub(crate) fn bind(address: SocketAddr, accept: Option<&ClusterKey>) -> io::Result<(Endpoint, Arc<TransportConfig>)> {
-    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-    // Some systems refuse a size over their cap instead of clamping it; the window below follows what was granted.
+fn socket(domain: Domain) -> io::Result<Socket> {
+    let socket = Socket::new(domain, Type::DGRAM, None)?;
+    // Some systems refuse a size over their cap instead of clamping it; the window follows what was granted.
     _ = socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES);
     _ = socket.set_send_buffer_size(SOCKET_BUFFER_BYTES);
+    Ok(socket)
+}
+
+/// The smaller of the two buffers that a link gets on this host.
+pub fn socket_buffer_bytes() -> io::Result<u64> {
+    let socket = socket(Domain::IPV4)?;
+    let granted = socket.recv_buffer_size()?.min(socket.send_buffer_size()?) as u64;
+    // Linux reports twice the size, the other half being for its own books.
+    Ok(if cfg!(target_os = "linux") { granted / 2 } else { granted })
+}
+
+/// An endpoint on `address`, which accepts connections if given a key, and the settings for its connections.
+pub(crate) fn bind(address: SocketAddr, accept: Option<&ClusterKey>) -> io::Result<(Endpoint, Arc<TransportConfig>)> {
+    let socket = socket(Domain::for_address(address))?;
     socket.bind(&address.into())?;
     let transport = Arc::new(settings(socket.recv_buffer_size()?));
 

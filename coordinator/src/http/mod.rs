@@ -7,7 +7,6 @@ mod fields;
 mod reply;
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::rejection::BytesRejection;
@@ -20,7 +19,6 @@ use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use error::ApiError;
 use fields::Fields;
-use metrics_exporter_prometheus::PrometheusBuilder;
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -28,7 +26,6 @@ use tokio::net::TcpListener;
 use crate::{Engine, Refusal, Status};
 
 const MAX_BODY_BYTES: usize = 4 << 20;
-const LATENCY_BUCKETS: [f64; 13] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0, 600.0];
 
 pub struct Api {
     /// Empty while the model is being fetched.
@@ -69,15 +66,6 @@ type Shared = State<Arc<Api>>;
 /// Starts serving on the current runtime. It installs the process's metrics recorder, so it can be called only once.
 /// The result, if it is awaited, stops the server once the replies in hand have been sent.
 pub fn start(listener: TcpListener, api: Arc<Api>) -> std::io::Result<impl Future<Output = ()>> {
-    let metrics = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS).and_then(PrometheusBuilder::install_recorder);
-    let metrics = metrics.map_err(std::io::Error::other)?;
-    let upkeep = metrics.clone();
-    tokio::spawn(async move {
-        loop {
-            tokio::time::sleep(Duration::from_secs(10)).await;
-            upkeep.run_upkeep();
-        }
-    });
     let started = chrono::Utc::now().timestamp();
     let router = Router::new()
         .route("/v1/completions", post(completions::create))
@@ -89,10 +77,7 @@ pub fn start(listener: TcpListener, api: Arc<Api>) -> std::io::Result<impl Futur
         .route("/health", get(health))
         .route("/live", get(|| async { Json(json!({"status": "alive"})) }))
         .route("/cluster", get(cluster))
-        .route(
-            "/metrics",
-            get(|| async move { ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.render()) }),
-        )
+        .merge(crate::monitor::routes()?)
         .fallback(|| async { ApiError::new(StatusCode::NOT_FOUND, "there is no such route") })
         .method_not_allowed_fallback(|| async {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")

@@ -10,6 +10,7 @@ use super::line::{Line, Pending};
 use super::placement::{Obstacle, Placement, Request, place};
 use super::{StageStatus, State, Supervisor};
 use crate::Error;
+use crate::monitor::{Level, Route};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum End {
@@ -104,9 +105,8 @@ impl Supervisor {
     }
 
     fn start_line(&mut self, placement: Placement) {
-        let link = |(address, _): &(String, _)| Some(self.hosts.get(address)?.contact.as_ref()?.link.clone());
-        let (Some(first), Some(last)) =
-            (placement.stages.first().and_then(link), placement.stages.last().and_then(link))
+        let contacts = placement.stages.iter().map(|(address, _)| self.hosts.get(address)?.contact.as_ref());
+        let Some(line) = contacts.collect::<Option<Vec<_>>>().and_then(|all| Line::open(placement.clone(), &all))
         else {
             return;
         };
@@ -120,15 +120,21 @@ impl Supervisor {
             (host.held, host.has_prefetched) = (layers.clone(), false);
         }
         if self.has_served && self.placement.as_ref().is_some_and(|previous| previous.kinds != placement.kinds) {
-            tracing::warn!(
-                "layers have moved to another kind of device, so answers may differ from before by rounding"
-            );
+            let warning = "layers have moved to another kind of device, so answers may differ from before by rounding";
+            self.record.event(Level::Warning, warning.into());
             self.answers_changed_in = Some(self.plans_made);
         }
-        counter!("baton_failovers_total").increment(0);
+        let shares: Vec<_> = (placement.stages.iter())
+            .map(|(address, layers)| format!("layers {}-{} on {address}", layers.start, layers.end - 1))
+            .collect();
+        self.record.event(Level::Info, format!("plan {}: {}", self.plans_made, shares.join(", ")));
+        self.record.begin(Route {
+            addresses: placement.stages.iter().map(|(address, _)| address.clone()).collect(),
+            bytes: placement.bytes.clone(),
+        });
         gauge!("baton_kv_cache_tokens").set((placement.capacity.kv_pages * PAGE_TOKENS) as f64);
         self.jobs.scheduler.resume(self.model.settings(placement.capacity));
-        (self.line, self.placement) = (Some(Line::open(placement.clone(), first, last)), Some(placement));
+        (self.line, self.placement) = (Some(line), Some(placement));
     }
 
     /// The stages keep their layers, and the scheduler its jobs.
@@ -149,10 +155,10 @@ impl Supervisor {
 
     fn note_trouble(&mut self, reason: String, end: End) {
         match end {
-            End::Crash => tracing::error!("{reason}"),
+            End::Crash => self.record.event(Level::Error, reason.clone()),
             _ if reason == self.trouble || reason.starts_with("connecting") => {}
-            End::Unblamed => tracing::warn!("{reason}"),
-            End::Planned => tracing::info!("{reason}"),
+            End::Unblamed => self.record.event(Level::Warning, reason.clone()),
+            End::Planned => self.record.event(Level::Info, reason.clone()),
         }
         self.trouble = reason;
     }

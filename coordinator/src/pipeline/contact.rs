@@ -1,16 +1,17 @@
 //! The task that keeps in touch with one stage, whether it is in the plan or a spare.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use baton_topology::Supplier;
 use baton_wire::{
-    Channel, Claimant, ClusterKey, FromStage, Link, Purpose, Receiver, Sender, StageInfo, ToStage, WeightReply,
-    WeightRequest,
+    Channel, Claimant, ClusterKey, Finding, FromStage, Link, Purpose, Question, Receiver, Sender, StageInfo, ToStage,
+    WeightReply, WeightRequest,
 };
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -22,6 +23,10 @@ const HEAD_PIECE_BYTES: usize = 1 << 20;
 const QUEUE_ORDERS: usize = 4096;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 const WELCOME_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A stage's clock is read this often, and the quickest of so many readings counts.
+const CLOCK_INTERVAL: Duration = Duration::from_secs(2);
+const CLOCK_READINGS: usize = 4;
 
 /// What every contact needs.
 pub struct Caller {
@@ -55,6 +60,8 @@ pub struct Contact {
     pub link: Link,
     pub orders: mpsc::Sender<Order>,
     pub round_trip: Duration,
+    /// How many microseconds its clock is ahead of this process's.
+    pub clock_lead: Arc<AtomicI64>,
 }
 
 impl Drop for Contact {
@@ -68,13 +75,15 @@ impl Caller {
         loop {
             let news = match self.claim(&address).await {
                 Ok(Some((link, info, round_trip, (orders, reports)))) => {
-                    let (queue, queued) = mpsc::channel(QUEUE_ORDERS);
-                    self.tell(number, News::Joined(Contact { link: link.clone(), orders: queue, round_trip }, info))
-                        .await;
+                    let ((queue, queued), clock_lead) = (mpsc::channel(QUEUE_ORDERS), Arc::<AtomicI64>::default());
+                    let contact =
+                        Contact { link: link.clone(), orders: queue, round_trip, clock_lead: clock_lead.clone() };
+                    self.tell(number, News::Joined(contact, info)).await;
                     let Err(reason) = tokio::select! {
                         ended = self.listen(number, reports) => ended,
                         ended = send_orders(orders, queued) => ended,
                         ended = self.supply(&link) => ended,
+                        ended = follow_clock(&link, &clock_lead) => ended,
                     };
                     News::Absent(reason)
                 }
@@ -150,6 +159,26 @@ async fn send_orders(mut stage: Sender<ToStage>, mut orders: mpsc::Receiver<Orde
         while let Ok(count @ 1..) = file.read_at(&mut piece, sent) {
             stage.send(&ToStage::HeadBytes(piece[..count].to_vec())).await.map_err(|error| error.to_string())?;
             sent += count as u64;
+        }
+    }
+}
+
+/// Each reading is taken to have been made halfway through its round trip.
+async fn follow_clock(link: &Link, lead: &AtomicI64) -> Result<Infallible, String> {
+    let mut readings = VecDeque::new();
+    loop {
+        let asked = Instant::now();
+        // If the stage is lost, its heartbeats say so.
+        let Ok(Finding::Clock(theirs)) = link.ask(&Question::Clock).await else {
+            sleep(CLOCK_INTERVAL).await;
+            continue;
+        };
+        let taken = asked.elapsed();
+        readings.push_back((taken, theirs.wrapping_sub(baton_wire::clock(asked + taken / 2)) as i64));
+        lead.store(readings.iter().min().map_or(0, |(_, lead)| *lead), Ordering::Relaxed);
+        if readings.len() == CLOCK_READINGS {
+            readings.pop_front();
+            sleep(CLOCK_INTERVAL).await;
         }
     }
 }

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use baton_topology::membership::Member;
 use baton_wire::{Heartbeat, StageInfo, ToStage};
-use metrics::counter;
 use tokio::task::JoinSet;
 
+use super::Vitals;
 use super::contact::{Caller, Contact, Order};
 
 /// A stage that reports a fault is left out for a time, which doubles with each one in a row.
@@ -31,6 +31,7 @@ pub struct Host {
     /// As it last described itself.
     pub info: Option<StageInfo>,
     pub heartbeat: Heartbeat,
+    pub vitals: Vitals,
     /// When it last joined, and was last heard from.
     joined: Instant,
     heard: Instant,
@@ -82,6 +83,7 @@ impl Host {
         if self.info.as_ref() != Some(&info) {
             (self.held, self.faults, self.benched_until, self.heartbeat) = (0..0, 0, None, Heartbeat::default());
         }
+        self.vitals = Vitals::new(&contact.link, &info);
         (self.joined, self.heard) = (Instant::now(), Instant::now());
         (self.contact, self.info, self.problem, self.has_prefetched) = (Some(contact), Some(info), None, false);
     }
@@ -92,12 +94,8 @@ impl Host {
     }
 
     pub fn beat(&mut self, heartbeat: Heartbeat) {
-        self.heard = Instant::now();
-        let last = std::mem::replace(&mut self.heartbeat, heartbeat);
-        let count =
-            |name: &'static str, more: u64| counter!(name, "stage" => self.address().to_owned()).increment(more);
-        count("baton_stage_graph_captures_total", heartbeat.graph_captures.saturating_sub(last.graph_captures));
-        count("baton_stage_graph_reuses_total", heartbeat.graph_reuses.saturating_sub(last.graph_reuses));
+        self.vitals.update(&self.member.address, &self.heartbeat, &heartbeat, self.heard.elapsed());
+        (self.heard, self.heartbeat) = (Instant::now(), heartbeat);
     }
 }
 
@@ -165,6 +163,7 @@ impl Hosts {
             contact: None,
             info: None,
             heartbeat: Heartbeat::default(),
+            vitals: Vitals::default(),
             joined: Instant::now(),
             heard: Instant::now(),
             problem: None,

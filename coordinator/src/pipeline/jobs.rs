@@ -1,18 +1,30 @@
 //! The requests in hand, and the way back to each one's client.
 
 use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
-use metrics::{counter, gauge};
+use baton_wire::Verdict;
 use tokio::sync::mpsc;
 
 use crate::Refusal;
-use crate::scheduler::{Event, Job, JobId, Scheduler};
+use crate::monitor::{Occupancy, Record, StepTrace};
+use crate::scheduler::{BadVerdict, Event, Job, JobId, Scheduler};
 
 pub struct Reply {
     /// Where a job's events go, or the reason why there will be no more. Closing it ends the job.
     pub events: mpsc::Sender<Result<Event, Refusal>>,
     pub deadline: Option<Instant>,
+    /// Told of each step that the job was in, with its positions there, before that step's events and while it has room.
+    pub steps: Option<mpsc::Sender<(Range<usize>, Arc<StepTrace>)>>,
+}
+
+struct Client {
+    reply: Reply,
+    taken: Instant,
+    has_run: bool,
+    last_token: Option<Instant>,
 }
 
 pub struct Jobs {
@@ -20,20 +32,24 @@ pub struct Jobs {
     /// While the pipeline is finishing what it has, new jobs wait outside the scheduler.
     pub is_closing: bool,
     outside: Vec<(JobId, Job)>,
-    replies: HashMap<JobId, Reply>,
+    replies: HashMap<JobId, Client>,
     taken: u64,
-    preemptions: u64,
+    record: Record,
+    /// Steps that have come back, and are yet to be recorded.
+    traces: Vec<Arc<StepTrace>>,
 }
 
 impl Jobs {
-    pub fn new(scheduler: Scheduler) -> Self {
-        Self { scheduler, is_closing: false, outside: Vec::new(), replies: HashMap::new(), taken: 0, preemptions: 0 }
+    pub fn new(scheduler: Scheduler, record: Record) -> Self {
+        let (outside, replies, traces) = Default::default();
+        Self { scheduler, is_closing: false, outside, replies, taken: 0, record, traces }
     }
 
     pub fn take(&mut self, jobs: Vec<(Job, Reply)>) {
         for (job, reply) in jobs {
             self.taken += 1;
-            self.replies.insert(JobId(self.taken), reply);
+            self.replies
+                .insert(JobId(self.taken), Client { reply, taken: Instant::now(), has_run: false, last_token: None });
             self.outside.push((JobId(self.taken), job));
         }
     }
@@ -52,29 +68,51 @@ impl Jobs {
     }
 
     pub fn end(&mut self, is_due: impl Fn(&Reply) -> bool, refusal: impl Fn() -> Refusal) {
-        for (id, reply) in self.replies.extract_if(|_, reply| is_due(reply)) {
+        for (id, Client { reply, .. }) in self.replies.extract_if(|_, client| is_due(&client.reply)) {
             _ = reply.events.try_send(Err(refusal()));
             self.scheduler.abort(id);
         }
         self.outside.retain(|(id, _)| self.replies.contains_key(id));
     }
 
+    pub fn on_verdict(&mut self, verdict: Verdict, trace: StepTrace) -> Result<(), BadVerdict> {
+        let (round_trip, trace) = (trace.round_trip, Arc::new(trace));
+        for (id, positions) in self.scheduler.oldest_flight() {
+            if let Some(steps) = self.replies.get(&id).and_then(|client| client.reply.steps.as_ref()) {
+                _ = steps.try_send((positions, trace.clone()));
+            }
+        }
+        // Probes run on cold memory, and say nothing of the load.
+        self.traces.extend((self.scheduler.is_ready() && trace.rows > 0).then_some(trace));
+        self.scheduler.on_verdict(verdict, round_trip)
+    }
+
     /// A reply channel has room for a job's every event, so a slow reader holds up nobody.
     pub fn deliver(&mut self, kv_pages: usize) {
+        let (now, tally, mut record) = (Instant::now(), self.scheduler.take_tally(), self.record.write());
+        for id in tally.admitted {
+            if let Some(client) = self.replies.get_mut(&id).filter(|client| !client.has_run) {
+                client.has_run = true;
+                record.queued(now - client.taken);
+            }
+        }
         for (id, event) in self.scheduler.take_events() {
             let is_last = matches!(event, Event::Finished(_) | Event::Failed(_));
-            if let Some(reply) = self.replies.get(&id) {
-                _ = reply.events.try_send(Ok(event));
+            if let Some(client) = self.replies.get_mut(&id) {
+                if matches!(event, Event::Token { .. }) {
+                    record.token(now, client.taken, client.last_token.replace(now));
+                }
+                _ = client.reply.events.try_send(Ok(event));
             }
             if is_last {
                 self.replies.remove(&id);
             }
         }
+        self.traces.drain(..).for_each(|trace| record.step(now, trace));
+        tally.drafts.into_iter().for_each(|(origin, accepted)| record.draft(now, origin, accepted));
         let load = self.scheduler.load();
-        gauge!("baton_num_requests_running").set(load.running as f64);
-        gauge!("baton_num_requests_waiting").set((load.waiting + self.outside.len()) as f64);
-        gauge!("baton_kv_cache_usage_perc").set(load.pages_used as f64 / kv_pages.max(1) as f64);
-        counter!("baton_num_preemptions_total")
-            .increment(load.preemptions - std::mem::replace(&mut self.preemptions, load.preemptions));
+        let (waiting, kv_usage) = (load.waiting + self.outside.len(), load.pages_used as f64 / kv_pages.max(1) as f64);
+        (record.occupancy, record.preemptions) =
+            (Occupancy { running: load.running, waiting, kv_usage }, load.preemptions);
     }
 }

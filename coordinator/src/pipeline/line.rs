@@ -1,13 +1,17 @@
 //! One generation of the pipeline: the stream of steps to its first stage, and of verdicts from its last.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 
-use baton_wire::{Link, Purpose, Step, Verdict};
+use baton_wire::{Command, Purpose, Stamped, Step, Verdict};
+use metrics::counter;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::contact::Contact;
 use super::placement::Placement;
+use crate::monitor::StepTrace;
 use crate::scheduler::MAX_STEPS_IN_FLIGHT;
 
 /// A placement, and those of its stages that have not yet said that they are ready for it.
@@ -25,26 +29,29 @@ impl Pending {
 pub struct Line {
     pub plan: Pending,
     steps: mpsc::Sender<Step>,
-    verdicts: mpsc::Receiver<Result<Verdict, baton_wire::Error>>,
-    departures: VecDeque<Instant>,
+    verdicts: mpsc::Receiver<Result<Stamped<Verdict>, baton_wire::Error>>,
+    departures: VecDeque<StepTrace>,
+    /// Of each stage.
+    clock_leads: Vec<Arc<AtomicI64>>,
     _tasks: JoinSet<Result<(), baton_wire::Error>>,
 }
 
 impl Line {
     /// A link that breaks is not reported here. The stage's control channel tells why.
-    pub fn open(placement: Placement, first: Link, last: Link) -> Self {
+    pub fn open(placement: Placement, contacts: &[&Contact]) -> Option<Self> {
+        let (first, last) = (contacts.first()?.link.clone(), contacts.last()?.link.clone());
         let ((steps, mut queued), (arrived, verdicts)) =
             (mpsc::channel(MAX_STEPS_IN_FLIGHT), mpsc::channel(MAX_STEPS_IN_FLIGHT));
         let (generation, mut tasks) = (placement.generation, JoinSet::new());
         tasks.spawn(async move {
-            let (mut steps, _unused) = first.open::<Step, ()>(Purpose::Steps(generation)).await?;
+            let (mut steps, _unused) = first.open::<Stamped<Step>, ()>(Purpose::Steps(generation)).await?;
             while let Some(step) = queued.recv().await {
-                steps.send(&step).await?;
+                steps.send(&Stamped { message: step, stamps: Vec::new() }).await?;
             }
             Ok(())
         });
         tasks.spawn(async move {
-            let (_unused, mut verdicts) = last.open::<(), Verdict>(Purpose::Verdicts(generation)).await?;
+            let (_unused, mut verdicts) = last.open::<(), Stamped<Verdict>>(Purpose::Verdicts(generation)).await?;
             loop {
                 match verdicts.receive().await {
                     Err(closed @ baton_wire::Error::Closed(_)) => return Err(closed),
@@ -52,18 +59,31 @@ impl Line {
                 }
             }
         });
-        Self { plan: Pending::new(placement), steps, verdicts, departures: VecDeque::new(), _tasks: tasks }
+        let (plan, clock_leads) = (Pending::new(placement), contacts.iter().map(|it| it.clock_lead.clone()).collect());
+        Some(Self { plan, steps, verdicts, departures: VecDeque::new(), clock_leads, _tasks: tasks })
     }
 
     /// The queue has room for every step that can be in flight.
     pub fn send(&mut self, step: Step) {
-        self.departures.push_back(Instant::now());
+        for command in &step.commands {
+            match command {
+                Command::Trim { .. } => counter!("baton_trims_total").increment(1),
+                Command::Retire { .. } => counter!("baton_retires_total").increment(1),
+                Command::Release { .. } => {}
+            }
+        }
+        self.departures.push_back(StepTrace::begin(&step));
         _ = self.steps.try_send(step);
     }
 
-    /// The next verdict, and how long after its step it came. Cancel-safe.
-    pub async fn verdict(&mut self) -> Option<(Result<Verdict, baton_wire::Error>, Duration)> {
-        let verdict = self.verdicts.recv().await?;
-        Some((verdict, self.departures.pop_front().map_or(Duration::ZERO, |departure| departure.elapsed())))
+    /// The next verdict, and where its step spent its time. Cancel-safe.
+    pub async fn verdict(&mut self) -> Option<Result<(Verdict, StepTrace), baton_wire::Error>> {
+        Some(self.verdicts.recv().await?.and_then(|Stamped { message: verdict, stamps }| {
+            let unasked = || baton_wire::Error::Malformed("a verdict for no step".into());
+            let mut trace = self.departures.pop_front().ok_or_else(unasked)?;
+            let leads = self.clock_leads.iter().map(|lead| lead.load(Ordering::Relaxed));
+            trace.end(trace.sent.elapsed(), &verdict.times, stamps.into_iter().zip(leads));
+            Ok((verdict, trace))
+        }))
     }
 }

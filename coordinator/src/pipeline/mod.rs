@@ -11,6 +11,7 @@ mod model;
 mod news;
 mod placement;
 mod status;
+mod vitals;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -26,7 +27,9 @@ pub use model::Model;
 use placement::Placement;
 pub use status::{StageStatus, State, Status};
 use tokio::sync::{mpsc, oneshot, watch};
+pub use vitals::{Flow, Vitals};
 
+use crate::monitor::Record;
 use crate::scheduler::{Job, Scheduler};
 use crate::{Cluster, Error, Refusal};
 
@@ -49,6 +52,7 @@ pub struct Supervisor {
     model: Arc<Model>,
     cluster: Cluster,
     status: watch::Sender<Status>,
+    record: Record,
     commands: mpsc::Receiver<Command>,
     news: mpsc::Receiver<(u64, News)>,
     hosts: Hosts,
@@ -76,8 +80,10 @@ impl Supervisor {
         let (tell, news) = mpsc::channel(QUEUE_NEWS);
         let (key, patience, term) = (cluster.key.clone(), cluster.stage_timeout, AtomicU64::new(0));
         let caller = Caller { model: model.clone(), key, incarnation: rand::random(), term, patience, news: tell };
+        let record = Record::default();
         let supervisor = Self {
-            jobs: Jobs::new(Scheduler::new(model.settings(Default::default()))),
+            jobs: Jobs::new(Scheduler::new(model.settings(Default::default())), record.clone()),
+            record,
             model,
             cluster,
             status: watch::Sender::default(),
@@ -104,6 +110,10 @@ impl Supervisor {
         self.status.subscribe()
     }
 
+    pub(crate) fn record(&self) -> Record {
+        self.record.clone()
+    }
+
     /// Returns only if stages that were named can't serve the model in the first place.
     pub async fn run(mut self) -> Error {
         let mut ticks = tokio::time::interval(TICK);
@@ -128,7 +138,7 @@ impl Supervisor {
 
         let line = self.line.as_mut();
         tokio::select! {
-            Some((verdict, round_trip)) = async { line?.verdict().await } => self.on_verdict(verdict, round_trip)?,
+            Some(verdict) = async { line?.verdict().await } => self.on_verdict(verdict)?,
             Some((number, news)) = self.news.recv() => self.on_news(number, news)?,
             Some(command) = self.commands.recv() => self.on_command(command),
             Ok(()) = self.cluster.roster.changed() => self.on_roster(),

@@ -10,23 +10,19 @@ use metrics::histogram;
 use super::Supervisor;
 use super::changes::End;
 use super::contact::News;
+use crate::monitor::{Level, StepTrace};
 use crate::{Error, Source};
 
 impl Supervisor {
-    pub(super) fn on_verdict(
-        &mut self,
-        verdict: Result<Verdict, baton_wire::Error>,
-        round_trip: Duration,
-    ) -> Result<(), Error> {
-        let scheduler = &mut self.jobs.scheduler;
+    pub(super) fn on_verdict(&mut self, verdict: Result<(Verdict, StepTrace), baton_wire::Error>) -> Result<(), Error> {
         let taken = verdict
             .map_err(|error| error.to_string())
-            .and_then(|verdict| scheduler.on_verdict(verdict, round_trip).map_err(|error| error.to_string()));
+            .and_then(|(verdict, trace)| self.jobs.on_verdict(verdict, trace).map_err(|error| error.to_string()));
         let stages = self.placement.as_ref().map_or(&[][..], |placement| &placement.stages);
         if let (Err(reason), Some((terminal, _))) = (taken, stages.last()) {
             return self.on_fault(&terminal.clone(), reason, true);
         }
-        if scheduler.is_ready()
+        if self.jobs.scheduler.is_ready()
             && let Some(since) = self.outage.take()
         {
             for host in
@@ -34,9 +30,12 @@ impl Supervisor {
             {
                 (host.faults, host.problem) = (0, None);
             }
-            if std::mem::replace(&mut self.has_served, true) {
+            let has_recovered = std::mem::replace(&mut self.has_served, true);
+            if has_recovered {
                 histogram!("baton_recovery_seconds").record(since.elapsed());
             }
+            let again = if has_recovered { " again" } else { "" };
+            self.record.event(Level::Info, format!("serving{again} after {:.1} s", since.elapsed().as_secs_f64()));
             self.needs_review = true;
         }
         Ok(())
@@ -78,6 +77,7 @@ impl Supervisor {
                 let working_bytes = if info.device.is_gpu { self.model.working_bytes() } else { 0 };
                 info.device.memory_bytes = info.device.memory_bytes.saturating_sub(working_bytes);
                 let share = Share::new(&self.model.config, 0, info.device.shards.max(1) as usize);
+                self.record.event(Level::Info, format!("stage {address} joined with {}", info.device.name));
                 host.join(contact, info);
                 host.is_unfit = share.is_err();
                 if matches!(self.cluster.source, Source::Discovered { .. }) {
@@ -93,6 +93,10 @@ impl Supervisor {
                 }
                 (host.problem, host.heartbeat.draining) = (problem, false);
                 self.hosts.forget_links(&address);
+                if was_there && self.line.as_ref().is_none_or(|line| !line.plan.placement.has(&address)) {
+                    self.record
+                        .event(Level::Info, format!("stage {address}, which was not serving, has gone: {reason}"));
+                }
                 self.lose(&address, format!("stage {address} was lost: {reason}"));
             }
         }
@@ -158,7 +162,7 @@ impl Supervisor {
         if in_line {
             self.lose(address, error.to_string());
         } else {
-            tracing::warn!("{error}");
+            self.record.event(Level::Warning, error.to_string());
             self.successor.take_if(|successor| successor.placement.has(address));
         }
         self.needs_review = true;

@@ -24,6 +24,8 @@ pub struct Placement {
     pub capacity: Capacity,
     /// The kind of device that each layer is on.
     pub kinds: Vec<String>,
+    /// What each stage's weights, KV cache and states come to, on each of its devices.
+    pub bytes: Vec<u64>,
 }
 
 impl Placement {
@@ -83,9 +85,16 @@ pub fn place(hosts: &Hosts, request: Request) -> Result<Placement, Obstacle> {
     let devices: Vec<_> = usable.iter().flat_map(|host| &host.info).map(|info| &info.device).collect();
     let shares: Vec<_> =
         plan.stages.iter().map(|(host, layers)| (devices[*host], planner.footprint(*host), layers)).collect();
+    let capacity = model.capacity(&shares, room);
+    let bytes = shares.iter().map(|(_, footprint, layers)| {
+        footprint.weight_bytes(layers)
+            + capacity.kv_pages as u64 * footprint.page_bytes(layers)
+            + capacity.state_slots as u64 * footprint.state_bytes(layers)
+    });
     Ok(Placement {
         generation,
-        capacity: model.capacity(&shares, room),
+        capacity,
+        bytes: bytes.collect(),
         kinds: shares.iter().flat_map(|(device, _, layers)| vec![device.kind.clone(); layers.len()]).collect(),
         stages: plan.stages.iter().map(|(host, layers)| (usable[*host].address().to_owned(), layers.clone())).collect(),
     })

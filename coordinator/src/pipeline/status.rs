@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+use super::Vitals;
 use super::hosts::Host;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Status {
     /// Counts the plans that have been made.
     pub generation: u64,
@@ -23,7 +24,7 @@ pub struct Status {
     pub spares: Vec<StageStatus>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     #[default]
@@ -36,7 +37,16 @@ pub enum State {
     Serving,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+impl State {
+    pub(crate) const ALL: [Self; 7] =
+        [Self::Absent, Self::Hung, Self::Faulty, Self::Draining, Self::Idle, Self::Loading, Self::Serving];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+}
+
+#[derive(Clone, Default, Serialize)]
 pub struct StageStatus {
     pub address: String,
     pub state: State,
@@ -50,6 +60,8 @@ pub struct StageStatus {
     pub sequences: u32,
     pub checkpoints: u32,
     pub bytes_to_fetch: u64,
+    #[serde(skip)]
+    pub(crate) vitals: Vitals,
 }
 
 impl StageStatus {
@@ -72,6 +84,7 @@ impl StageStatus {
             sequences: host.heartbeat.counts.sequences,
             checkpoints: host.heartbeat.counts.checkpoints,
             bytes_to_fetch: host.heartbeat.bytes_to_fetch,
+            vitals: host.vitals.clone(),
             ..bare
         }
     }

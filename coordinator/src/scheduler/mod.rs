@@ -11,6 +11,7 @@ mod sequence;
 mod speculation;
 mod states;
 mod suffix;
+mod tally;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -25,6 +26,7 @@ pub use speculation::Speculate;
 use speculation::Speculator;
 pub(crate) use states::MAX_SNAPSHOTS;
 use states::States;
+pub(crate) use tally::{DraftSource, Origin, Tally};
 
 /// The most steps that are ever in flight.
 pub const MAX_STEPS_IN_FLIGHT: usize = 64;
@@ -140,6 +142,7 @@ pub struct Scheduler {
     commands: Vec<Command>,
     cancels: Vec<(SequenceId, Epoch)>,
     events: Vec<(JobId, Event)>,
+    tally: Tally,
     steps_sent: u64,
     sequences_started: u64,
     preemptions: u64,
@@ -160,6 +163,7 @@ impl Scheduler {
             commands: Vec::new(),
             cancels: Vec::new(),
             events: Vec::new(),
+            tally: Tally::default(),
             steps_sent: 0,
             sequences_started: 0,
             preemptions: 0,
@@ -218,6 +222,16 @@ impl Scheduler {
         std::mem::take(&mut self.cancels)
     }
 
+    /// What has been counted since the last call.
+    pub(crate) fn take_tally(&mut self) -> Tally {
+        std::mem::take(&mut self.tally)
+    }
+
+    /// The jobs in the step whose verdict is next, and the positions of their tokens in it.
+    pub(crate) fn oldest_flight(&self) -> impl Iterator<Item = (JobId, Range<usize>)> {
+        self.flights.front().into_iter().flat_map(|flight| &flight.spans).map(|span| (span.job, span.positions.clone()))
+    }
+
     pub fn load(&self) -> Load {
         Load {
             running: self.running.len(),
@@ -259,7 +273,7 @@ impl Scheduler {
         if !samples.is_empty() {
             sequence.windows_in_flight -= usize::from(span.kind == SpanKind::Window);
             let mut emit = |event| self.events.push((span.job, event));
-            let overturned = sequence.commit(samples, &mut self.speculator, &mut emit);
+            let overturned = sequence.commit(samples, &mut self.speculator, &mut self.tally, &mut emit);
             if !drafts.is_empty() {
                 sequence.hints.mtp_drafts = drafts.into();
             }

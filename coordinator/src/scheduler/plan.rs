@@ -112,6 +112,7 @@ impl Scheduler {
                 sequence.state = state;
                 backlog += sequence.unsent_prefill();
                 self.running.insert(id, sequence);
+                self.tally.admitted.push(id);
             }
         }
     }

@@ -7,7 +7,7 @@ use baton_wire::{Command, Epoch, MAX_UNSETTLED_TOKENS, Position, Scored, Sequenc
 use super::pages::PageTable;
 use super::speculation::{Hints, Speculator};
 use super::states::{StateLease, States};
-use super::{Event, Failure, Finish, Job};
+use super::{DraftSource, Event, Failure, Finish, Job, Origin, Tally};
 
 pub struct Sequence {
     pub job: Job,
@@ -31,6 +31,8 @@ pub struct Sequence {
     pub prefilled: Option<usize>,
     /// The drafts in flight, which follow `tokens`.
     pub ahead: VecDeque<Token>,
+    /// Of each of those.
+    origins: VecDeque<Origin>,
     pub windows_in_flight: usize,
 }
 
@@ -57,6 +59,7 @@ impl Sequence {
             state: None,
             prefilled: None,
             ahead: VecDeque::new(),
+            origins: VecDeque::new(),
             windows_in_flight: 0,
         }
     }
@@ -81,6 +84,7 @@ impl Sequence {
         }
         (self.id, self.epoch, self.pages, self.prefilled) = (id, Epoch::default(), pages, Some(cached));
         self.ahead.clear();
+        self.origins.clear();
         self.windows_in_flight = 0;
     }
 
@@ -125,6 +129,11 @@ impl Sequence {
     pub fn window(&mut self, states: &mut States, drafts: Vec<Token>, draft_depth: u8) -> Span {
         let start = self.window_start();
         self.ahead.extend(&drafts);
+        // What the head guessed counts for the head, even if a suffix match said the same.
+        let guessed = self.ahead.iter().zip(&self.hints.mtp_drafts).take_while(|(sent, guess)| **sent == guess.token);
+        let guessed = guessed.count().saturating_sub(self.origins.len());
+        let source = |position| if position < guessed { DraftSource::Mtp } else { DraftSource::Ngram };
+        self.origins.extend((0..drafts.len()).map(|position| Origin { source: source(position), position }));
         self.windows_in_flight += 1;
         let committed = self.tokens.get(start).copied();
         self.span(states, start, committed.into_iter().chain(drafts).collect(), SpanKind::Window, draft_depth)
@@ -139,7 +148,13 @@ impl Sequence {
     }
 
     /// Appends samples until the answer ends. Returns whether one of them overturned a draft.
-    pub fn commit(&mut self, samples: Vec<Scored>, speculator: &mut Speculator, emit: &mut impl FnMut(Event)) -> bool {
+    pub fn commit(
+        &mut self,
+        samples: Vec<Scored>,
+        speculator: &mut Speculator,
+        tally: &mut Tally,
+        emit: &mut impl FnMut(Event),
+    ) -> bool {
         (self.prefilled, self.crashes) = (None, 0);
         if let Some(Opening { cached_tokens, prompt_scores }) = self.opening.take() {
             emit(Event::Started { cached_tokens: cached_tokens.unwrap_or(0), prompt_scores });
@@ -151,6 +166,7 @@ impl Sequence {
             self.tokens.push(token);
             let drafted = self.ahead.pop_front_if(|draft| *draft == token).is_some();
             let rejected = if drafted { 0 } else { std::mem::take(&mut self.ahead).len() };
+            tally.drafts.extend(self.origins.drain(..usize::from(drafted) + rejected).map(|origin| (origin, drafted)));
             overturned |= rejected > 0;
             emit(Event::Token { scored, drafted, rejected });
             stopped = self.job.stop_tokens.contains(&token);
@@ -172,6 +188,7 @@ impl Sequence {
     pub fn trim(&mut self) -> Command {
         self.epoch.0 += 1;
         self.ahead.clear();
+        self.origins.clear();
         self.windows_in_flight = 0;
         Command::Trim { sequence: self.id, length: Position::at(self.tokens.len() - 1), epoch: self.epoch }
     }

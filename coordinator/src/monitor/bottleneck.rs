@@ -1,0 +1,90 @@
+//! Which stage or link holds the pipeline back.
+
+use super::record::{Route, Trips};
+use super::view::{Bottleneck, Part};
+
+/// A stage that is this busy sets the pace, however long the links are: steps in flight hide those.
+const SATURATED: f64 = 0.85;
+
+/// A part stands out if it takes this many times as long as any other.
+const STANDS_OUT: f64 = 1.25;
+
+/// A process whose timers fire this many seconds late is being kept from running.
+const STALLING: f64 = 0.005;
+
+/// `lateness` is each stage's. `None` if there were no steps.
+pub(super) fn find(trips: &Trips, route: &Route, lateness: &[f64]) -> Option<Bottleneck> {
+    let (first, last) = trips.span?;
+    let mut stages: Vec<_> = trips.stages.iter().map(|work| work.compute.sum).collect();
+    let mut links: Vec<_> = trips.links.iter().map(|times| times.sum).collect();
+    // A stage that isn't running can't note a step's arrival, so its delay looks like that of the link before it.
+    let stalls = |stage: usize| lateness.get(stage).is_some_and(|late| *late > STALLING);
+    for (index, (stage, link)) in stages.iter_mut().zip(&mut links).enumerate().filter(|(index, _)| stalls(*index)) {
+        let travel = trips.links[index].least * trips.links[index].count as f64;
+        (*stage, *link) = (*stage + *link - travel, travel);
+    }
+    let total: f64 = stages.iter().chain(&links).sum();
+    let busiest = trips.stages.iter().map(|work| work.compute.sum).fold(0.0, f64::max) / (last - first).as_secs_f64();
+    let is_saturated = busiest >= SATURATED;
+
+    let mut parts: Vec<_> = stages.iter().enumerate().map(|(index, time)| (Part::Stage, index, *time)).collect();
+    parts.extend(links.iter().enumerate().filter(|_| !is_saturated).map(|(index, time)| (Part::Link, index, *time)));
+    parts.sort_by(|a, b| b.2.total_cmp(&a.2));
+    let &(part, index, time) = parts.first()?;
+    let stands_out = parts.get(1).is_none_or(|next| time >= STANDS_OUT * next.2);
+
+    let millis = 1e3 * time / trips.links.first()?.count as f64;
+    let mut reason = format!("{millis:.1} ms a step, {:.0}% of the trip", 100.0 * time / total.max(f64::MIN_POSITIVE));
+    let name = match part {
+        Part::Link => route.links().nth(index).map(|(from, to)| format!("link {from} → {to}"))?,
+        Part::Stage => format!("stage {}", route.addresses.get(index)?),
+    };
+    if part == Part::Stage && is_saturated {
+        reason += &format!(", busy {:.0}% of the time", 100.0 * busiest.min(1.0));
+    }
+    if part == Part::Stage && stalls(index) {
+        reason += "; its process is being paused, as by a CPU limit or an overloaded host";
+    }
+    Some(Bottleneck { part, index, name, reason, stands_out, age_seconds: last.elapsed().as_secs() })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use super::super::record::{Times, Work};
+    use super::*;
+
+    /// A second of `steps` steps with these mean milliseconds. No step crossed a link in less than `least_link`.
+    fn named(steps: u64, stages: [f64; 2], links: [f64; 3], least_link: f64, lateness: [f64; 2]) -> (String, bool) {
+        let times =
+            |millis: f64| Times { count: steps, sum: steps as f64 * millis / 1e3, least: millis.min(least_link) / 1e3 };
+        let trips = Trips {
+            span: Some(Instant::now()).map(|start| (start, start + Duration::from_secs(1))),
+            stages: stages.map(|millis| Work { compute: times(millis), ..Work::default() }).into(),
+            links: links.map(times).into(),
+        };
+        let found = find(&trips, &Route { addresses: vec!["a".into(), "b".into()], bytes: vec![] }, &lateness).unwrap();
+        (found.name, found.stands_out)
+    }
+
+    #[test]
+    fn the_longest_part_of_the_trip_is_named() {
+        assert_eq!(named(20, [4.0, 4.0], [0.1, 30.0, 0.1], 99.0, [0.0; 2]), ("link a → b".into(), true));
+        assert_eq!(named(20, [4.0, 4.0], [0.1, 0.1, 30.0], 99.0, [0.0; 2]), ("link b → coordinator".into(), true));
+        assert_eq!(named(20, [4.0, 12.0], [0.1, 3.0, 0.1], 99.0, [0.0; 2]), ("stage b".into(), true));
+        assert_eq!(named(20, [4.2, 4.0], [0.1; 3], 99.0, [0.0; 2]), ("stage a".into(), false));
+    }
+
+    #[test]
+    fn a_long_link_is_not_blamed_while_a_stage_is_saturated() {
+        assert_eq!(named(190, [5.0, 2.0], [0.1, 30.0, 0.1], 99.0, [0.0; 2]), ("stage a".into(), true));
+    }
+
+    #[test]
+    fn a_paused_stage_is_not_taken_for_a_slow_link_nor_the_reverse() {
+        assert_eq!(named(20, [4.0, 4.0], [0.1, 30.0, 0.1], 0.1, [0.0, 0.02]).0, "stage b");
+        assert_eq!(named(20, [4.0, 4.0], [0.1, 30.0, 0.1], 29.0, [0.0, 0.02]).0, "link a → b");
+        assert_eq!(named(20, [4.0, 4.0], [0.1, 30.0, 0.1], 0.1, [0.0; 2]).0, "link a → b");
+    }
+}

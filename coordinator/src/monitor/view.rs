@@ -1,0 +1,275 @@
+//! The live state, as the page and `baton status` get it. Times are in milliseconds, and shares run from 0 to 1.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::bottleneck;
+use super::record::{Counts, KEPT_SECONDS, Past, Second, Trips, Work, second_number};
+use crate::pipeline::Flow;
+use crate::{Engine, StageStatus, State};
+
+/// Figures are averages over this many seconds, the current one included.
+const WINDOW_SECONDS: u64 = 5;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct View {
+    pub model: String,
+    pub version: String,
+    pub can_chat: bool,
+    pub ready: bool,
+    /// Why not.
+    pub reason: Option<String>,
+    pub generation: u64,
+    pub occupancy: Occupancy,
+    pub rates: Rates,
+    pub bottleneck: Option<Bottleneck>,
+    pub stages: Vec<Stage>,
+    /// To the first stage, between stages, and back.
+    pub links: Vec<Link>,
+    pub spares: Vec<Stage>,
+    /// For each whole second, oldest first.
+    pub history: Vec<Rates>,
+    pub steps: Vec<Step>,
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Occupancy {
+    pub running: usize,
+    pub waiting: usize,
+    pub kv_usage: f64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Rates {
+    pub generated_per_second: f64,
+    pub prefill_per_second: f64,
+    pub first_token_ms: Option<f64>,
+    pub inter_token_ms: Option<f64>,
+    pub acceptance: Option<f64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Part {
+    Stage,
+    Link,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Bottleneck {
+    pub part: Part,
+    /// In `stages` or `links`.
+    pub index: usize,
+    pub name: String,
+    pub reason: String,
+    /// False if another part is nearly as slow.
+    pub stands_out: bool,
+    /// Of the newest step that it was judged by.
+    pub age_seconds: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Stage {
+    pub address: String,
+    pub state: State,
+    pub problem: Option<String>,
+    pub device: Option<String>,
+    /// The first, and one past the last.
+    pub layers: [usize; 2],
+    pub busy: f64,
+    pub step_ms: Option<f64>,
+    pub wait_ms: Option<f64>,
+    pub rows_per_step: Option<f64>,
+    pub sequences: u32,
+    pub planned_bytes: u64,
+    pub memory_bytes: u64,
+    /// Of the fetch while there are `bytes_to_fetch`, and then of the load.
+    pub progress: Option<f32>,
+    pub bytes_to_fetch: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Link {
+    pub from: String,
+    pub to: String,
+    /// From the end of a step on one side to its arrival on the other.
+    pub transit_ms: Option<f64>,
+    pub round_trip_ms: Option<f64>,
+    pub bytes_per_second: Option<f64>,
+    pub loss: Option<f64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Step {
+    pub id: u64,
+    pub rows: u32,
+    pub prefill_rows: u32,
+    /// Since the oldest of these steps was sent, as are the visits' times.
+    pub sent: f64,
+    pub returned: f64,
+    pub visits: Vec<Visit>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Visit {
+    pub received: f64,
+    pub started: f64,
+    pub finished: f64,
+    pub void_rows: u32,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Info,
+    Warning,
+    Error,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Event {
+    pub unix_millis: i64,
+    pub level: Level,
+    pub text: String,
+}
+
+impl View {
+    /// There is no engine while the model is being fetched.
+    pub(super) fn new(model: &str, engine: Option<&Engine>) -> Self {
+        let (model, version) = (model.into(), env!("CARGO_PKG_VERSION").into());
+        let Some(engine) = engine else {
+            return Self { model, version, reason: Some("the model is being fetched".into()), ..Self::default() };
+        };
+        let (status, past, now) = (engine.status(), engine.record.read(), Instant::now());
+        let (current, into_second) = (second_number(now), (baton_wire::clock(now) % 1_000_000) as f64 / 1e6);
+        let seconds = (current.min(WINDOW_SECONDS - 1) as f64 + into_second).max(1e-3);
+        let (counts, trips) = window(&past, current);
+
+        // After the last request, the bottleneck is still worth showing for a while.
+        let newest = past.seconds.iter().rfind(|second| second.trips.span.is_some()).map(|second| second.number);
+        let lateness: Vec<_> = status.stages.iter().map(|stage| stage.vitals.lateness).collect();
+        let bottleneck = newest
+            .filter(|newest| status.not_ready.is_none() && newest + KEPT_SECONDS > current)
+            .and_then(|newest| bottleneck::find(&window(&past, newest).1, &past.route, &lateness));
+
+        let planned = |(index, stage)| {
+            let (work, bytes) = (trips.stages.get(index).copied(), past.route.bytes.get(index).copied());
+            Stage::new(stage, work.unwrap_or_default(), bytes.unwrap_or(0), seconds)
+        };
+        let second = |ago: u64| past.seconds.iter().find(|second| second.number + ago == current);
+        let rates = |ago| second(ago).map_or(Rates::default(), |second| Rates::new(&second.counts, 1.0));
+        Self {
+            model,
+            version,
+            can_chat: engine.can_chat(),
+            ready: status.not_ready.is_none(),
+            generation: status.generation,
+            occupancy: past.occupancy,
+            rates: Rates::new(&counts, seconds),
+            bottleneck,
+            stages: status.stages.iter().enumerate().map(planned).collect(),
+            links: links(&past, &status.stages, &trips),
+            spares: status.spares.iter().map(|stage| Stage::new(stage, Work::default(), 0, seconds)).collect(),
+            history: (1..=KEPT_SECONDS).rev().map(rates).collect(),
+            steps: steps(&past),
+            events: past.events.into(),
+            reason: status.not_ready,
+        }
+    }
+}
+
+fn window(past: &Past, last: u64) -> (Counts, Trips) {
+    let (mut counts, mut sum) = (Counts::default(), Trips::default());
+    let within = |second: &&Second| second.number <= last && second.number + WINDOW_SECONDS > last;
+    for Second { counts: more, trips, .. } in past.seconds.iter().filter(within) {
+        counts.add(more);
+        if let Some(span) = trips.span {
+            sum.add(span, trips.stages.iter().copied(), trips.links.iter().copied());
+        }
+    }
+    (counts, sum)
+}
+
+fn millis(seconds: f64) -> f64 {
+    (seconds * 1e6).round() / 1e3
+}
+
+impl Rates {
+    fn new(counts: &Counts, seconds: f64) -> Self {
+        Self {
+            generated_per_second: counts.generated_tokens as f64 / seconds,
+            prefill_per_second: counts.prefill_tokens as f64 / seconds,
+            first_token_ms: counts.first_token.mean().map(millis),
+            inter_token_ms: counts.gap.mean().map(millis),
+            acceptance: (counts.drafts > 0).then(|| counts.accepted as f64 / counts.drafts as f64),
+        }
+    }
+}
+
+impl Stage {
+    fn new(status: &StageStatus, work: Work, planned_bytes: u64, seconds: f64) -> Self {
+        let StageStatus { address, state, problem, device, layers, sequences, bytes_to_fetch, vitals, .. } =
+            status.clone();
+        Self {
+            address,
+            state,
+            problem,
+            device,
+            layers,
+            busy: (work.compute.sum / seconds).min(1.0),
+            step_ms: work.compute.mean().map(millis),
+            wait_ms: work.wait.mean().map(millis),
+            rows_per_step: (work.compute.count > 0).then(|| work.rows as f64 / work.compute.count as f64),
+            sequences,
+            planned_bytes,
+            memory_bytes: vitals.memory_bytes,
+            progress: vitals.progress.filter(|_| state != State::Absent),
+            bytes_to_fetch,
+        }
+    }
+}
+
+fn links(past: &Past, stages: &[StageStatus], trips: &Trips) -> Vec<Link> {
+    let link = |(index, (from, to)): (usize, (&str, &str))| {
+        let (is_first, is_last) = (index == 0, index == stages.len());
+        // The links at either end are the coordinator's own.
+        let counter = stages.get(index.saturating_sub(1)).filter(|stage| stage.state != State::Absent);
+        let flow =
+            counter.and_then(|stage| if is_first || is_last { Some(stage.vitals.control) } else { stage.vitals.next });
+        let loss = |flow: Flow| (flow.lost_packets / flow.sent_packets.max(f64::MIN_POSITIVE)).min(1.0);
+        Link {
+            from: from.into(),
+            to: to.into(),
+            transit_ms: trips.links.get(index).and_then(|times| times.mean()).map(millis),
+            round_trip_ms: flow.map(|flow| f64::from(flow.total.round_trip_micros) / 1e3),
+            bytes_per_second: flow.map(|flow| if is_last { flow.received_bytes } else { flow.sent_bytes }),
+            loss: flow.map(loss),
+        }
+    };
+    past.route.links().enumerate().map(link).collect()
+}
+
+fn steps(past: &Past) -> Vec<Step> {
+    let Some(oldest) = past.steps.front() else { return Vec::new() };
+    let steps = past.steps.iter().map(|trace| {
+        let at = |after: Duration| millis((trace.sent - oldest.sent + after).as_secs_f64());
+        let visits = trace.visits.iter().map(|visit| Visit {
+            received: at(visit.received),
+            started: at(visit.started),
+            finished: at(visit.finished),
+            void_rows: trace.rows.saturating_sub(visit.rows),
+        });
+        let (sent, returned) = (at(Duration::ZERO), at(trace.round_trip));
+        Step {
+            id: trace.id.0,
+            rows: trace.rows,
+            prefill_rows: trace.prefill_rows,
+            sent,
+            returned,
+            visits: visits.collect(),
+        }
+    });
+    steps.collect()
+}

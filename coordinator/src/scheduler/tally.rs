@@ -1,0 +1,33 @@
+//! What the scheduler counts for the metrics. No decision depends on it.
+
+use super::JobId;
+
+#[derive(Default)]
+pub struct Tally {
+    /// Jobs that began to run, for the first time or again.
+    pub admitted: Vec<JobId>,
+    /// Drafts that were settled, and whether they held.
+    pub drafts: Vec<(Origin, bool)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Origin {
+    pub source: DraftSource,
+    /// Among the drafts of its window, from 0.
+    pub position: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DraftSource {
+    Mtp,
+    Ngram,
+}
+
+impl DraftSource {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Mtp => "mtp",
+            Self::Ngram => "ngram",
+        }
+    }
+}
