@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use rand::RngExt;
-use rand::seq::{IndexedRandom, SliceRandom};
+use rand::seq::SliceRandom;
 
 use super::data::{Random, Recipe};
 use crate::{
-    Attention, Backend, DeltaShape, Dtype, Error, Heads, Limits, MAX_UNSETTLED_TOKENS, PAGE_TOKENS, Pick, SpanLayout,
+    Attention, Backend, DeltaShape, Dtype, Error, Heads, Limits, MAX_UNSETTLED_TOKENS, PAGE_TOKENS, SpanLayout,
     StateLayout, Write,
 };
 
@@ -20,7 +19,7 @@ pub enum Cuts {
 }
 
 impl Cuts {
-    fn of(self, count: usize, seed: u64) -> Vec<Range<usize>> {
+    pub fn of(self, count: usize, seed: u64) -> Vec<Range<usize>> {
         let (mut sizes, mut start) = ([1, 1, 2, 5, 13, 30, 50], 0);
         sizes.shuffle(&mut Random::new(!seed).0);
         let next = |size: usize| {
@@ -58,7 +57,7 @@ pub enum Case {
 
 const ROWS: usize = 150;
 
-fn limits(rows: usize, width: usize) -> Limits {
+pub fn limits(rows: usize, width: usize) -> Limits {
     Limits { rows, pages: 256, part: 0, transfer: rows * width, picks: rows * Limits::TOP_PICK }
 }
 
@@ -146,15 +145,15 @@ impl Case {
     }
 }
 
-struct Run<'a, B> {
-    backend: &'a mut B,
-    random: Random,
-    cuts: Cuts,
-    seed: u64,
-    results: Vec<f32>,
+pub struct Run<'a, B> {
+    pub backend: &'a mut B,
+    pub random: Random,
+    pub cuts: Cuts,
+    pub seed: u64,
+    pub results: Vec<f32>,
 }
 
-fn rows_of<'a>(values: &'a [f32], rows: &Range<usize>, width: usize) -> &'a [f32] {
+pub fn rows_of<'a>(values: &'a [f32], rows: &Range<usize>, width: usize) -> &'a [f32] {
     &values[rows.start * width..rows.end * width]
 }
 
@@ -282,47 +281,6 @@ impl<B: Backend> Run<'_, B> {
             );
             backend.recur(&input, &mut layer, &batch, &mut out);
             self.results.extend(&backend.download(&out)?[..rows.len() * shape.outputs()]);
-        }
-        Ok(())
-    }
-
-    /// Also embeds each token where it was sampled.
-    fn sample(&mut self, vocab: usize, shortlisted: bool) -> Result<(), Error> {
-        const PICKS: usize = 48;
-        let Self { backend, random, .. } = self;
-        let mut values = random.values(PICKS * vocab, 6.0);
-        // Rows full of ties, and rows that are not finite.
-        values[..PICKS / 3 * vocab].iter_mut().for_each(|value| *value = value.round() + 0.0);
-        (values[20 * vocab + 3], values[21 * vocab + 5], values[23 * vocab - 1]) =
-            (f32::NAN, f32::INFINITY, f32::NEG_INFINITY);
-        let tokens: Option<Vec<_>> =
-            shortlisted.then(|| (0..vocab as u32).map(|column| column * 3 % vocab as u32).collect());
-        let rng = &mut random.0;
-        let pick = |position: usize| Pick {
-            forced: rng.random_ratio(1, 8).then(|| rng.random_range(0..vocab as u32)),
-            temperature: [0.0, 0.3, 1.0, 1.0, 2.0, 1e-40][position % 6],
-            top_k: *[0, 0, 1, 7, 50, 100_000].choose(rng).expect("a choice"),
-            top_p: *[1.0, 1.0, 0.93, 0.41, 1e-9].choose(rng).expect("a choice"),
-            seed: rng.random(),
-            position: position as u32,
-            logprobs: *[None, Some(0), Some(5), Some(100)].choose(rng).expect("a choice"),
-        };
-        let picks: Vec<_> = (0..PICKS).map(pick).collect();
-        let table = random.matrix(*backend, 4, vocab, Recipe::BF16)?;
-        let (mut logits, mut out) = (backend.rows(PICKS, vocab)?, backend.rows(PICKS, 4)?);
-        backend.reserve(limits(PICKS, vocab))?;
-        for rows in self.cuts.of(PICKS, self.seed) {
-            backend.upload(rows_of(&values, &rows, vocab), &mut logits);
-            backend.sample(&logits, tokens.as_deref(), &picks[rows]);
-        }
-        backend.embed_samples(&table, &(0..PICKS).rev().collect::<Vec<_>>(), &mut out);
-        self.results.extend(backend.download(&out)?);
-        for sample in backend.samples()? {
-            self.results.push(sample.as_ref().map_or(-1.0, |sample| sample.token as f32));
-            for sample in sample.into_iter() {
-                let top = sample.top.into_iter().flat_map(|(token, logprob)| [token as f32, logprob]);
-                self.results.extend(sample.logprob.into_iter().chain(top));
-            }
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod cases;
 mod data;
 mod rates;
+mod sampling;
 mod speed;
 
 use cases::{Case, Cuts};

@@ -65,10 +65,8 @@ macro_rules! shared {
         )*
         c_types!($($name => stringify!($name),)*);
 
-        /// The text of `arguments.cuh`.
-        pub fn header() -> String {
-            let mut text = "#pragma once\nusing u8 = unsigned char;\nusing u16 = unsigned short;\n".to_owned();
-            text += "using u64 = unsigned long long;\n";
+        pub(super) fn declarations() -> String {
+            let mut text = String::new();
             $(text += &format!("constexpr int {} = {};\n", stringify!($constant), $constant);)*
             $(
                 let fields = [$(format!("{} {};", <$type>::name(), stringify!($field))),*].join(" ");
@@ -80,12 +78,21 @@ macro_rules! shared {
     };
 }
 
+mod sample;
+pub use sample::*;
+
+/// The text of `arguments.cuh`.
+pub fn header() -> String {
+    let types =
+        "#pragma once\nusing u8 = unsigned char;\nusing u16 = unsigned short;\nusing u64 = unsigned long long;\n";
+    [types, &declarations(), &sample::declarations()].concat()
+}
+
 // A struct has no padding, so some end with a spare field. One with an `operand` has it first, where the queue sets it.
 shared! {
     constants {
         PAGE_TOKENS = crate::PAGE_TOKENS,
         MAX_UNSETTLED_TOKENS = crate::MAX_UNSETTLED_TOKENS,
-        MAX_TOP_TOKENS = crate::MAX_TOP_TOKENS,
         ROW_THREADS = 256,
         PACK_THREADS = 128,
         /// The runs that a matrix's inputs are cut into. Changing it changes every answer's bits.
@@ -100,12 +107,6 @@ shared! {
         DELTA_THREADS = 128,
         /// The lanes that share one column of a recurrent state.
         COLUMN_LANES = 8,
-        SAMPLE_THREADS = 1024,
-        SAMPLE_SHARED_BYTES = 13 << 10,
-        /// Of a column of logits.
-        COLUMN_BITS = 22,
-        /// Of a pick's result, before its top tokens.
-        RESULT_WORDS = 3,
     }
 
     /// Where a kernel also leaves its output, rounded to 16 bits, for the matrix kernel that follows it.
@@ -278,30 +279,6 @@ shared! {
         value_dim: i32,
         taps: i32,
         epsilon: f32,
-        spare: i32,
-    }
-
-    /// A `Pick`.
-    RowPick {
-        seed: u64,
-        position: u32,
-        /// Negative for none, as is `top` when no log-probability is wanted.
-        forced: i32,
-        top: i32,
-        top_k: i32,
-        top_p: f32,
-        temperature: f32,
-        /// Where it goes in the results.
-        result: i32,
-        spare: i32,
-    }
-
-    Sample {
-        logits: Ptr<f32>,
-        tokens: Ptr<u32>,
-        picks: Ptr<RowPick>,
-        results: Ptr<u32>,
-        width: i32,
         spare: i32,
     }
 }

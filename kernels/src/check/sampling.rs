@@ -1,0 +1,51 @@
+//! The case that uses the sampling kernels.
+
+use rand::RngExt;
+use rand::seq::IndexedRandom;
+
+use super::cases::{Run, limits, rows_of};
+use super::data::Recipe;
+use crate::{Backend, Error, Pick};
+
+impl<B: Backend> Run<'_, B> {
+    /// Also embeds each token where it was sampled.
+    pub fn sample(&mut self, vocab: usize, shortlisted: bool) -> Result<(), Error> {
+        const PICKS: usize = 48;
+        let Self { backend, random, .. } = self;
+        let mut values = random.values(PICKS * vocab, 6.0);
+        // Rows full of ties, and rows that are not finite.
+        values[..PICKS / 3 * vocab].iter_mut().for_each(|value| *value = value.round() + 0.0);
+        (values[20 * vocab + 3], values[21 * vocab + 5], values[23 * vocab - 1]) =
+            (f32::NAN, f32::INFINITY, f32::NEG_INFINITY);
+        let tokens: Option<Vec<_>> =
+            shortlisted.then(|| (0..vocab as u32).map(|column| column * 3 % vocab as u32).collect());
+        let rng = &mut random.0;
+        let pick = |position: usize| Pick {
+            forced: rng.random_ratio(1, 8).then(|| rng.random_range(0..vocab as u32)),
+            temperature: [0.0, 0.3, 1.0, 1.0, 2.0, 1e-40][position % 6],
+            top_k: *[0, 0, 1, 7, 50, 100_000].choose(rng).expect("a choice"),
+            top_p: *[1.0, 1.0, 0.93, 0.41, 1e-9].choose(rng).expect("a choice"),
+            seed: rng.random(),
+            position: position as u32,
+            logprobs: *[None, Some(0), Some(5), Some(100)].choose(rng).expect("a choice"),
+        };
+        let picks: Vec<_> = (0..PICKS).map(pick).collect();
+        let table = random.matrix(*backend, 4, vocab, Recipe::BF16)?;
+        let (mut logits, mut out) = (backend.rows(PICKS, vocab)?, backend.rows(PICKS, 4)?);
+        backend.reserve(limits(PICKS, vocab))?;
+        for rows in self.cuts.of(PICKS, self.seed) {
+            backend.upload(rows_of(&values, &rows, vocab), &mut logits);
+            backend.sample(&logits, tokens.as_deref(), &picks[rows]);
+        }
+        backend.embed_samples(&table, &(0..PICKS).rev().collect::<Vec<_>>(), &mut out);
+        self.results.extend(backend.download(&out)?);
+        for sample in backend.samples()? {
+            self.results.push(sample.as_ref().map_or(-1.0, |sample| sample.token as f32));
+            for sample in sample.into_iter() {
+                let top = sample.top.into_iter().flat_map(|(token, logprob)| [token as f32, logprob]);
+                self.results.extend(sample.logprob.into_iter().chain(top));
+            }
+        }
+        Ok(())
+    }
+}

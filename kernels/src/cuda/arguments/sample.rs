@@ -1,0 +1,41 @@
+//! What host and kernels share for sampling.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{CType, Ptr};
+
+shared! {
+    constants {
+        MAX_TOP_TOKENS = crate::MAX_TOP_TOKENS,
+        SAMPLE_THREADS = 1024,
+        SAMPLE_SHARED_BYTES = 13 << 10,
+        /// Of a column of logits.
+        COLUMN_BITS = 22,
+        /// Of a pick's result, before its top tokens.
+        RESULT_WORDS = 3,
+    }
+
+    /// A `Pick`.
+    RowPick {
+        seed: u64,
+        position: u32,
+        /// Negative for none, as is `top` when no log-probability is wanted.
+        forced: i32,
+        top: i32,
+        top_k: i32,
+        top_p: f32,
+        temperature: f32,
+        /// Where it goes in the results.
+        result: i32,
+        spare: i32,
+    }
+
+    Sample {
+        logits: Ptr<f32>,
+        tokens: Ptr<u32>,
+        picks: Ptr<RowPick>,
+        results: Ptr<u32>,
+        width: i32,
+        spare: i32,
+    }
+}
