@@ -1,33 +1,64 @@
 //! One choice's stream of text: the one event stream that every client dialect is translated from.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use baton_wire::{Scored, Token};
 use metrics::{counter, histogram};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
+use crate::prepare::Prepared;
+use crate::sampler::RepetitionDetection;
 use crate::scheduler::{Event, Failure, Finish};
-use crate::text::{Decoder, Stops};
-use crate::{Model, Prompt, Refusal, Request};
+use crate::signals::{Signal, Window};
+use crate::text::{CallParser, Decoder, Reader};
+use crate::{Model, Part, Parts, Prompt, Refusal, Request};
 
-/// What an answer has gained. A token's text may come in a later piece than its score.
+/// What an answer has gained. A token's text may come in a later piece than the token.
 #[derive(Debug, Default)]
 pub struct Piece {
-    pub text: String,
-    /// Empty unless log-probabilities were asked for.
+    pub parts: Parts,
+    pub tokens: Vec<Token>,
+    /// These four are empty unless they were asked for.
     pub scores: Vec<TokenScore>,
+    pub(crate) signals: Vec<Signal>,
+    pub(crate) window: Option<Window>,
+    pub readout: Vec<f32>,
     /// Set on the last piece.
-    pub finish: Option<Finish>,
+    pub ending: Option<Ending>,
+}
+
+impl Piece {
+    pub(crate) fn append(&mut self, later: Self) {
+        later.parts.into_iter().for_each(|part| self.parts.add(part));
+        self.tokens.extend(later.tokens);
+        self.scores.extend(later.scores);
+        self.signals.extend(later.signals);
+        self.readout.extend(later.readout);
+        (self.window, self.ending) = (later.window.or(self.window), later.ending);
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Ending {
+    /// One of the model's end tokens, or of the request's.
+    Token(Token),
+    /// A stop string.
+    Text(String),
+    /// The model has called tools, and awaits their results.
+    ToolCalls,
+    Repetition,
+    Length,
 }
 
 #[derive(Debug)]
 pub struct TokenScore {
+    pub token: Token,
     /// A token's bytes need not be whole characters.
     pub bytes: Vec<u8>,
     /// A prompt's first token has none.
     pub logprob: Option<f32>,
-    pub top: Vec<(Vec<u8>, f32)>,
+    pub top: Vec<(Token, Vec<u8>, f32)>,
     /// In characters from the start of the choice's text.
     pub offset: usize,
 }
@@ -37,8 +68,12 @@ pub struct Usage {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
+    /// Those of the completion's that were reasoning, with its marks.
+    pub reasoning_tokens: usize,
     pub accepted_drafts: usize,
     pub rejected_drafts: usize,
+    /// From the request's arrival to the first token, and to the latest.
+    pub token_times: Option<(Duration, Duration)>,
 }
 
 pub struct Answer {
@@ -49,10 +84,14 @@ pub struct Answer {
     echo: bool,
     /// The prompt as the client wrote it, which decoding its tokens need not give back.
     echo_text: Option<String>,
-    logprobs: bool,
-    decoder: Decoder,
-    stops: Stops,
-    characters: usize,
+    logprobs: Option<u32>,
+    reader: Reader,
+    stop_tokens: Arc<[Token]>,
+    min_tokens: usize,
+    repetition: Option<RepetitionDetection>,
+    tokens: Vec<Token>,
+    /// The size of their window, and all so far.
+    signals: Option<(usize, Vec<Signal>)>,
     usage: Usage,
     arrival: Instant,
     _place: Option<OwnedSemaphorePermit>,
@@ -62,24 +101,29 @@ impl Answer {
     pub(crate) fn new(
         model: Arc<Model>,
         request: &Request,
-        prompt: &Prompt,
-        tokens: Arc<[Token]>,
+        prepared: &Prepared,
+        stop_tokens: Arc<[Token]>,
         events: mpsc::Receiver<Result<Event, Refusal>>,
         place: Option<OwnedSemaphorePermit>,
         arrival: Instant,
     ) -> Self {
         Self {
-            // A chat reply is a text of its own, while a completion carries on from its prompt.
-            decoder: Decoder::new(matches!(prompt, Prompt::Chat { .. })),
+            reader: prepared.reader(&model.text, request),
             model,
             events: Some(events),
-            usage: Usage { prompt_tokens: tokens.len(), ..Usage::default() },
-            prompt: tokens,
+            usage: Usage { prompt_tokens: prepared.tokens.len(), ..Usage::default() },
+            prompt: prepared.tokens.clone(),
             echo: request.echo,
-            echo_text: if let (Prompt::Text(text), true) = (prompt, request.echo) { Some(text.clone()) } else { None },
-            logprobs: request.logprobs.is_some(),
-            stops: Stops::new(request.stop.clone()),
-            characters: 0,
+            echo_text: match &prepared.prompt {
+                Prompt::Text(text) | Prompt::Exact(text) if request.echo => Some(text.clone()),
+                _ => None,
+            },
+            logprobs: request.logprobs,
+            stop_tokens,
+            min_tokens: request.sampler.min_tokens as usize,
+            repetition: request.sampler.repetition_detection,
+            tokens: Vec::new(),
+            signals: request.signals.map(|window| (window, Vec::new())),
             arrival,
             _place: place,
         }
@@ -87,21 +131,17 @@ impl Answer {
 
     /// Of the pieces so far.
     pub fn usage(&self) -> Usage {
-        self.usage
+        Usage { reasoning_tokens: self.reader.reasoning_tokens, ..self.usage }
     }
 
     /// The next piece that has something in it. After the last piece or an error, `None`.
     pub async fn next(&mut self) -> Option<Result<Piece, Refusal>> {
         let mut piece = Piece::default();
-        while piece.text.is_empty() && piece.scores.is_empty() && piece.finish.is_none() {
-            match self
-                .events
-                .as_mut()?
-                .recv()
-                .await
-                .unwrap_or_else(|| Err(Refusal::Unavailable("the server is shutting down".into())))
-            {
-                Ok(Event::Started { cached_tokens, prompt_scores }) => {
+        while piece.parts.is_empty() && piece.scores.is_empty() && piece.signals.is_empty() && piece.ending.is_none() {
+            let event = self.events.as_mut()?.recv().await;
+            match event.unwrap_or_else(|| Err(Refusal::Unavailable("the server is shutting down".into()))) {
+                Ok(Event::Started { cached_tokens, prompt_scores, readout }) => {
+                    piece.readout = readout;
                     self.start(cached_tokens, prompt_scores, &mut piece)
                 }
                 Ok(Event::Token { scored, drafted, rejected }) => {
@@ -109,23 +149,32 @@ impl Answer {
                     self.add(scored, &mut piece);
                 }
                 Ok(Event::Finished(finish)) => {
-                    let stopped = self.stops.push(&self.decoder.finish(), &mut piece.text);
-                    piece.text += &self.stops.finish();
-                    piece.finish = Some(if stopped { Finish::Stop } else { finish });
+                    let last = self.tokens.last().filter(|_| finish == Finish::Stop);
+                    self.end(last.map_or(Ending::Length, |&token| Ending::Token(token)), &mut piece);
                 }
-                Ok(Event::Failed(failure @ Failure::NoRoom)) => {
-                    return self.fail(Refusal::Unavailable(failure.to_string()));
+                Ok(Event::Failed(failure)) => {
+                    return self.fail(match failure {
+                        Failure::NoRoom => Refusal::Unavailable(failure.to_string()),
+                        Failure::Stuck(_) => Refusal::Invalid { param: None, message: failure.to_string() },
+                        Failure::NotFinite | Failure::Crashes => Refusal::Internal(failure.to_string()),
+                    });
                 }
-                Ok(Event::Failed(failure)) => return self.fail(Refusal::Internal(failure.to_string())),
                 Err(refusal) => return self.fail(refusal),
             }
         }
-        if let Some(finish) = piece.finish {
-            self.events = None;
-            counter!("baton_request_success_total", "finished_reason" => finish.name()).increment(1);
-            histogram!("baton_e2e_request_latency_seconds").record(self.arrival.elapsed());
-        }
         Some(Ok(piece))
+    }
+
+    fn end(&mut self, ending: Ending, piece: &mut Piece) {
+        let is_complete = matches!(ending, Ending::Token(_) | Ending::ToolCalls);
+        let ending = match self.reader.finish(is_complete, &mut piece.parts) {
+            Some(stop) => Ending::Text(stop),
+            None if is_complete && self.reader.calls.as_ref().is_some_and(CallParser::has_calls) => Ending::ToolCalls,
+            None => ending,
+        };
+        counter!("baton_request_success_total", "finished_reason" => ending.name()).increment(1);
+        histogram!("baton_e2e_request_latency_seconds").record(self.arrival.elapsed());
+        (self.events, piece.ending) = (None, Some(ending));
     }
 
     fn fail(&mut self, refusal: Refusal) -> Option<Result<Piece, Refusal>> {
@@ -135,7 +184,8 @@ impl Answer {
     }
 
     fn start(&mut self, cached_tokens: usize, prompt_scores: Vec<Scored>, piece: &mut Piece) {
-        self.usage.cached_tokens = cached_tokens;
+        let now = self.arrival.elapsed();
+        (self.usage.cached_tokens, self.usage.token_times) = (cached_tokens, Some((now, now)));
         counter!("baton_prompt_tokens_total").increment(self.prompt.len() as u64);
         counter!("baton_prefix_cache_queries_total").increment(self.prompt.len() as u64);
         counter!("baton_prefix_cache_hits_total").increment(cached_tokens as u64);
@@ -143,32 +193,33 @@ impl Answer {
         if !self.echo {
             return;
         }
-        let (mut decoder, mut scores) = (Decoder::new(true), prompt_scores.into_iter());
+        let (mut decoder, mut scores, mut echoed) = (Decoder::new(true), prompt_scores.into_iter(), String::new());
         for (index, &token) in self.prompt.clone().iter().enumerate() {
             let scored = if index > 0 { scores.next() } else { None };
-            piece.scores.extend(
-                self.logprobs.then(|| self.score(scored.unwrap_or(Scored { token, logprob: None, top: Vec::new() }))),
-            );
+            piece.scores.extend(self.score(scored.unwrap_or(Scored { token, ..Scored::default() })));
             let text = decoder.push(&self.model.text, token, true);
-            self.characters += text.chars().count();
-            piece.text += &text;
+            self.reader.characters += text.chars().count();
+            echoed += &text;
         }
         match self.echo_text.take() {
             Some(text) => {
                 // Tokens that the tokenizer added before the text take no room in it.
-                let added = piece.text.rfind(&text).map_or(0, |start| piece.text[..start].chars().count());
-                (self.characters, piece.text) = (text.chars().count(), text);
-                piece
-                    .scores
-                    .iter_mut()
-                    .for_each(|score| score.offset = score.offset.saturating_sub(added).min(self.characters));
+                let (added, length) =
+                    (echoed.rfind(&text).map_or(0, |start| echoed[..start].chars().count()), text.chars().count());
+                piece.scores.iter_mut().for_each(|score| score.offset = score.offset.saturating_sub(added).min(length));
+                (self.reader.characters, echoed) = (length, text);
             }
             // Token ids may end within a character, which the answer then completes.
-            None => self.decoder = decoder,
+            None => self.reader.decoder = decoder,
         }
+        piece.parts.add(Part::Text(echoed));
     }
 
     fn count(&mut self, drafted: bool, rejected: usize) {
+        // The first token comes with the start.
+        if let (Some((_, latest)), 1..) = (&mut self.usage.token_times, self.usage.completion_tokens) {
+            *latest = self.arrival.elapsed();
+        }
         self.usage.completion_tokens += 1;
         self.usage.accepted_drafts += usize::from(drafted);
         self.usage.rejected_drafts += rejected;
@@ -178,25 +229,44 @@ impl Answer {
     }
 
     fn add(&mut self, scored: Scored, piece: &mut Piece) {
-        let text = self.decoder.push(&self.model.text, scored.token, false);
-        piece.scores.extend(self.logprobs.then(|| self.score(scored)));
-        self.characters += text.chars().count();
-        if self.stops.push(&text, &mut piece.text) {
-            piece.finish = Some(Finish::Stop);
+        let token = scored.token;
+        self.tokens.push(token);
+        piece.tokens.push(token);
+        if let Some((size, all)) = &mut self.signals {
+            all.extend(Signal::of(&scored));
+            piece.signals.extend(all.last());
+            piece.window = Window::of(all, *size);
+        }
+        piece.scores.extend(self.score(scored));
+        // The scheduler ends the answer here, and the token is no part of its text.
+        if self.stop_tokens.contains(&token) {
+            return;
+        }
+        if let Some(stop) =
+            self.reader.push(&self.model.text, token, self.tokens.len() > self.min_tokens, &mut piece.parts)
+        {
+            self.end(Ending::Text(stop), piece);
+        } else if self.reader.calls.as_ref().is_some_and(CallParser::is_done) {
+            self.end(Ending::ToolCalls, piece);
+        } else if self.repetition.is_some_and(|repetition| repetition.finds(&self.tokens)) {
+            self.end(Ending::Repetition, piece);
         }
     }
 
-    fn score(&self, scored: Scored) -> TokenScore {
+    fn score(&self, Scored { token, logprob, top, .. }: Scored) -> Option<TokenScore> {
         let bytes = |token| self.model.text.bytes(token).to_vec();
-        let top = scored.top.into_iter().map(|(token, logprob)| (bytes(token), logprob)).collect();
-        TokenScore { bytes: bytes(scored.token), logprob: scored.logprob, top, offset: self.characters }
+        let top = top.into_iter().take(self.logprobs? as usize).map(|(token, logprob)| (token, bytes(token), logprob));
+        Some(TokenScore { token, bytes: bytes(token), logprob, top: top.collect(), offset: self.reader.characters })
     }
 }
 
-impl Finish {
-    pub(crate) fn name(self) -> &'static str {
+impl Ending {
+    /// As OpenAI and vLLM call it.
+    pub(crate) fn name(&self) -> &'static str {
         match self {
-            Self::Stop => "stop",
+            Self::Token(_) | Self::Text(_) => "stop",
+            Self::ToolCalls => "tool_calls",
+            Self::Repetition => "repetition",
             Self::Length => "length",
         }
     }

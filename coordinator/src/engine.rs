@@ -1,14 +1,15 @@
 //! The way in for requests: it checks and tokenizes them, and queues a job for each choice.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
-use baton_wire::{Sampling, Token};
+use baton_wire::{Labels, Sampling, Token};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use crate::answer::Answer;
 use crate::monitor::Record;
 use crate::pipeline::{Command, Model, Reply, StageStatus, Status, Supervisor};
+use crate::prepare::{self, prepare};
 use crate::scheduler::Job;
 use crate::{Cluster, Prompt, Refusal, Request};
 
@@ -23,7 +24,7 @@ const TOKENIZERS: usize = 2;
 
 #[derive(Clone)]
 pub struct Engine {
-    model: Arc<Model>,
+    pub(crate) model: Arc<Model>,
     status: watch::Receiver<Status>,
     pub(crate) record: Record,
     commands: mpsc::Sender<Command>,
@@ -78,98 +79,113 @@ impl Engine {
         _ = self.places.acquire_many((self.model.options.max_sequences + MAX_WAITING) as u32).await;
     }
 
+    /// Running or waiting.
+    pub(crate) fn choices_in_hand(&self) -> usize {
+        self.model.options.max_sequences + MAX_WAITING - self.places.available_permits()
+    }
+
+    /// For work on text, which may take too long for a thread that serves clients.
+    pub(crate) async fn off_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Model) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let (model, turn) = (self.model.clone(), self.tokenizers.clone().acquire_owned().await);
+        let work = move || {
+            let _turn = turn;
+            work(&model)
+        };
+        tokio::task::spawn_blocking(work).await.map_err(|_| Refusal::Internal("the tokenizer failed".into()))?
+    }
+
+    /// The tokens that a prompt would be run as, even if they don't fit the context.
+    pub(crate) async fn tokenize(&self, prompt: Prompt) -> Result<Vec<Token>, Refusal> {
+        self.off_thread(move |model| Ok(prepare::tokenize(model, &prompt, usize::MAX)?.0)).await
+    }
+
     /// One answer for each choice, prompt by prompt. Dropping an answer ends its work on every stage.
     pub async fn submit(&self, mut request: Request) -> Result<Vec<Answer>, Refusal> {
         let arrival = Instant::now();
-        request.check()?;
+        request.sampler = request.sampler.or(&self.model.text.defaults);
+        request.check(self.model.config.vocab)?;
         if let Status { is_refusing: true, not_ready, .. } = &*self.status.borrow() {
             return Err(Refusal::Unavailable(not_ready.clone().unwrap_or_default()));
         }
         let timeout = request.timeout.into_iter().chain(self.model.options.request_timeout).min();
         let deadline = timeout.and_then(|timeout| arrival.checked_add(timeout));
-        let choices = (request.prompts.len() * request.n) as u32;
-        let mut places = self.places.clone().try_acquire_many_owned(choices).map_err(|_| Refusal::Overloaded)?;
-        let context = self.status.borrow().max_model_len;
-        let (model, prompts) = (self.model.clone(), std::mem::take(&mut request.prompts));
-        let turn = self.tokenizers.clone().acquire_owned().await;
-        let tokenize = move || {
-            let _turn = turn;
-            let tokenize = |prompt| Ok((tokenize(&model, &prompt, context)?, prompt));
-            prompts.into_iter().map(tokenize).collect::<Result<Vec<_>, Refusal>>()
-        };
-        let prompts = tokio::task::spawn_blocking(tokenize)
-            .await
-            .map_err(|_| Refusal::Internal("the tokenizer failed".into()))??;
+        let (n, choices) = (request.choices(), request.prompts.len() * request.choices());
+        let mut places = self.places.clone().try_acquire_many_owned(choices as u32).map_err(|_| Refusal::Overloaded)?;
+        let (context, prompts) = (self.status.borrow().max_model_len, std::mem::take(&mut request.prompts));
+        let (prompts, request) =
+            self.off_thread(move |model| Ok((prepare(model, &request, prompts, context)?, request))).await?;
 
-        let Request { temperature, top_k, top_p, logprobs, .. } = request;
-        let (top_p, mut scores) = (top_p.max(f32::MIN_POSITIVE), 0);
-        let stop_tokens: Arc<[Token]> =
-            if request.ignore_eos { [].into() } else { self.model.text.end_tokens().into() };
+        let Request { caller, sampler, logprobs, signals, .. } = &request;
+        let (stop_tokens, mut scores): (Arc<[Token]>, _) = (sampler.stop_tokens(&self.model.text).into(), 0);
+        let is_timed = caller
+            .trace
+            .as_ref()
+            .is_some_and(|trace| trace.lock().unwrap_or_else(PoisonError::into_inner).needs_laps());
         let (mut jobs, mut answers) = (Vec::new(), Vec::new());
-        for (tokens, prompt) in prompts {
-            let max_tokens = answer_length(tokens.len(), request.max_tokens, context)?;
-            let scored_tokens = request.n * (max_tokens + if request.echo { tokens.len() } else { 0 });
+        for prepared in prompts {
+            let length = prepared.tokens.len();
+            let max_tokens = answer_length(length, request.max_tokens, context)?;
+            let scored_tokens = n * (max_tokens + if request.echo { length } else { 0 });
             scores += logprobs.map_or(0, |alternatives| scored_tokens * (alternatives as usize + 1));
             if choices > 1 && scores > MAX_SCORES {
                 let problem =
                     format!("choices times tokens times alternatives may be {MAX_SCORES} at most; split the request");
                 return Err(Refusal::invalid("logprobs", problem));
             }
+            // A margin needs the two likeliest tokens.
+            let alternatives = (*logprobs).max(signals.map(|_| 2));
             // Prompts that shared a drawn seed would share their noise, and equal ones their answer.
-            let seed = request.seed.unwrap_or_else(rand::random);
-            for choice in 0..request.n {
-                let sampling = Sampling { temperature, top_k, top_p, seed: seed.wrapping_add(choice as u64), logprobs };
-                let score_prompt = request.echo && logprobs.is_some();
+            let sampling = Sampling { logprobs: alternatives, entropy: signals.is_some(), ..sampler.sampling() };
+            let job = Job {
+                prompt: prepared.tokens.clone(),
+                max_tokens,
+                sampling,
+                stop_tokens: stop_tokens.clone(),
+                score_prompt: request.echo && logprobs.is_some(),
+                brief: prepared.brief.clone(),
+                lexicon: prepared.lexicon.clone(),
+                // With the cache off, no later request may find what the choices shared.
+                namespace: if self.model.options.prefix_cache { caller.namespace } else { rand::random() },
+                has_siblings: n > 1,
+                is_timed,
+            };
+            for choice in 0..n as u64 {
                 // Room for every token, the events on either side, and a failure.
                 let (reply, events) = mpsc::channel(max_tokens + 3);
+                let place = places.split(1);
                 answers.push(Answer::new(
                     self.model.clone(),
                     &request,
-                    &prompt,
-                    tokens.clone(),
+                    &prepared,
+                    stop_tokens.clone(),
                     events,
-                    places.split(1),
+                    place,
                     arrival,
                 ));
+                let sampling = Sampling { seed: sampling.seed.wrapping_add(choice), ..sampling };
                 jobs.push((
-                    Job {
-                        prompt: tokens.clone(),
-                        max_tokens,
-                        sampling,
-                        stop_tokens: stop_tokens.clone(),
-                        score_prompt,
-                    },
-                    Reply { events: reply, deadline, steps: None },
+                    Job { sampling, ..job.clone() },
+                    Reply { events: reply, deadline, trace: caller.trace.clone() },
                 ));
             }
         }
         self.commands.try_send(Command::Submit(jobs)).map_err(|_| Refusal::Overloaded)?;
+        if caller.labels != Labels::default() {
+            let (request_id, traceparent) = (caller.labels.request_id.as_deref(), caller.labels.traceparent.as_deref());
+            tracing::info!(request_id, traceparent, choices, "a request is queued");
+        }
         Ok(answers)
-    }
-}
-
-fn tokenize(model: &Model, prompt: &Prompt, context: usize) -> Result<Arc<[Token]>, Refusal> {
-    let tokens = match prompt {
-        Prompt::Tokens(tokens) => tokens.clone(),
-        Prompt::Text(text) => model.text.encode(text, true, context)?,
-        // A template writes the special tokens itself.
-        Prompt::Chat { messages, variables } => {
-            model.text.encode(&model.text.render(messages, variables)?, false, context)?
-        }
-    };
-    let vocab = model.config.vocab;
-    match tokens.iter().find(|token| token.0 as usize >= vocab) {
-        Some(token) => {
-            Err(Refusal::invalid("prompt", format!("token {} is outside the vocabulary of {vocab}", token.0)))
-        }
-        None if tokens.is_empty() => Err(Refusal::invalid("prompt", "must have at least one token")),
-        None => Ok(tokens.into()),
     }
 }
 
 fn answer_length(prompt: usize, wanted: Option<usize>, context: usize) -> Result<usize, Refusal> {
     let length = wanted.unwrap_or(context.saturating_sub(prompt).max(1));
-    if prompt.saturating_add(length) > context {
+    if prompt == 0 {
+        return Err(Refusal::invalid("prompt", "must have at least one token"));
+    } else if prompt.saturating_add(length) > context {
         return Err(Refusal::TooLong(format!(
             "this model's maximum context length is {context} tokens, but the prompt has {prompt} and the answer may \
              have {length}; shorten the prompt or lower max_tokens"

@@ -1,27 +1,35 @@
 //! The coordinator: everything between a client's request and the steps that go down the pipeline.
 //!
-//! A request enters by `http`, becomes tokens in `text`, and is checked and queued by the [`Engine`]. The `pipeline`
+//! A request enters by `http` or `grpc`, becomes tokens in `text`, and is checked and queued by the [`Engine`]. The `pipeline`
 //! task asks the [`scheduler`] for steps, sends them, and feeds it the verdicts. The tokens that result reach the
 //! request's [`Answer`], which turns them back into text.
 
 mod answer;
+mod answers;
 mod engine;
+mod grpc;
 pub mod http;
 pub mod monitor;
 mod pipeline;
+mod prepare;
 mod request;
+mod sampler;
 pub mod scheduler;
+mod signals;
 mod text;
+mod trace;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use answer::{Answer, Piece, TokenScore, Usage};
+pub use answer::{Answer, Ending, Piece, TokenScore, Usage};
 use baton_topology::membership::Roster;
 use baton_wire::{ClusterKey, Quantization};
 pub use engine::Engine;
 pub use pipeline::{Model, StageStatus, State, Status, Supervisor};
-pub use request::{Prompt, Refusal, Request};
+pub use request::{Caller, Chat, Prompt, Refusal, Request, Shape, ToolChoice};
+pub use sampler::Sampler;
+pub use text::{ChatOptions, Part, Parts, Tool, ToolFormat};
 
 /// How to run a model.
 pub struct Options {
@@ -41,6 +49,7 @@ pub struct Options {
     pub split: Option<Vec<usize>>,
     /// A request that has not ended after this long fails, unless it asks for less.
     pub request_timeout: Option<Duration>,
+    pub chat: ChatOptions,
 }
 
 /// Where a pipeline's stages come from.

@@ -1,44 +1,96 @@
 //! The one request type that every client dialect is translated into, its limits, and the ways it can be refused.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use baton_wire::Token;
+use baton_wire::{Labels, Readout, Token};
 use serde_json::{Map, Value};
+
+use crate::Sampler;
+use crate::text::Tool;
+use crate::trace::Trace;
 
 /// Prompts times `n`.
 pub const MAX_CHOICES: usize = 256;
 const MAX_LOGPROBS: u32 = 20;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_TOOLS: usize = 512;
+const MAX_SIGNAL_WINDOW: usize = 1024;
 
 pub enum Prompt {
+    /// The tokenizer adds its special tokens, such as one for the start.
     Text(String),
+    /// It adds none.
+    Exact(String),
     Tokens(Vec<Token>),
-    /// Messages for the model's chat template, and further variables for it.
-    Chat {
-        messages: Vec<Value>,
-        variables: Map<String, Value>,
-    },
+    Chat(Chat),
 }
 
+/// What goes through the model's chat template.
+#[derive(Default)]
+pub struct Chat {
+    pub messages: Vec<Value>,
+    pub variables: Map<String, Value>,
+    pub tools: Arc<[Tool]>,
+    pub tool_choice: ToolChoice,
+    /// The answer ends with its first call.
+    pub single_call: bool,
+    /// The answer carries on from the last message, instead of being a turn of its own.
+    pub continues: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+/// What an answer must match.
+#[derive(Clone, Debug)]
+pub enum Shape {
+    Json(Value),
+    Regex(String),
+    Choice(Vec<String>),
+    Lark(String),
+}
+
+/// Who is asking.
+#[derive(Clone, Default)]
+pub struct Caller {
+    /// Requests share cached prefixes only within one.
+    pub namespace: u64,
+    pub labels: Labels,
+    /// Where the times of the request's steps are added up, if they were asked for.
+    pub trace: Option<Arc<Mutex<Trace>>>,
+}
+
+#[derive(Default)]
 pub struct Request {
+    pub caller: Caller,
     pub prompts: Vec<Prompt>,
-    /// Choices for each prompt.
-    pub n: usize,
+    /// Choices for each prompt; one by default.
+    pub n: Option<usize>,
     /// The rest of the context by default.
     pub max_tokens: Option<usize>,
-    pub temperature: f32,
-    /// Zero is no limit.
-    pub top_k: u32,
-    pub top_p: f32,
-    /// Drawn at random by default. Choice i of a prompt uses `seed + i`.
-    pub seed: Option<u64>,
+    pub sampler: Sampler,
     pub stop: Vec<String>,
-    pub ignore_eos: bool,
+    pub include_stop: bool,
+    pub keep_special_tokens: bool,
+    /// And the field that asked for it.
+    pub shape: Option<(&'static str, Shape)>,
+    /// The most tokens of reasoning.
+    pub thinking_budget: Option<u32>,
     /// Begin each answer with its prompt.
     pub echo: bool,
     /// Report each token's log-probability, and this many of the likeliest alternatives.
     pub logprobs: Option<u32>,
+    /// Report confidence, over a window of this many tokens.
+    pub signals: Option<usize>,
+    pub readout: Option<Readout>,
     /// It fails if it has not ended after this long.
     pub timeout: Option<Duration>,
 }
@@ -63,41 +115,38 @@ impl Refusal {
     pub(crate) fn invalid(param: &str, problem: impl std::fmt::Display) -> Self {
         Self::Invalid { param: Some(param.into()), message: format!("{param}: {problem}") }
     }
+
+    /// For a dialect that calls the field `from` by another name.
+    pub(crate) fn renamed(self, from: &str, to: &str) -> Self {
+        match self {
+            Self::Invalid { param: Some(param), message } if param == from => {
+                Self::Invalid { param: Some(to.into()), message: message.replacen(from, to, 1) }
+            }
+            other => other,
+        }
+    }
 }
 
 impl Request {
-    /// One choice, sampled from the model's own distribution.
-    pub fn new(prompts: Vec<Prompt>) -> Self {
-        Self {
-            prompts,
-            n: 1,
-            max_tokens: None,
-            temperature: 1.0,
-            top_k: 0,
-            top_p: 1.0,
-            seed: None,
-            stop: Vec::new(),
-            ignore_eos: false,
-            echo: false,
-            logprobs: None,
-            timeout: None,
-        }
+    pub(crate) fn choices(&self) -> usize {
+        self.n.unwrap_or(1)
     }
 
     /// The checks that need no tokens.
-    pub(crate) fn check(&self) -> Result<(), Refusal> {
+    pub(crate) fn check(&self, vocab: usize) -> Result<(), Refusal> {
+        self.sampler.check(vocab)?;
         let (param, problem) = if self.prompts.is_empty() {
             ("prompt", "must not be empty".into())
-        } else if self.n == 0 || self.n.saturating_mul(self.prompts.len()) > MAX_CHOICES {
+        } else if !(1..=MAX_CHOICES).contains(&self.choices().saturating_mul(self.prompts.len())) {
             ("n", format!("n times the number of prompts must be from 1 to {MAX_CHOICES}"))
-        } else if self.max_tokens == Some(0) && !self.echo {
+        } else if self.max_tokens == Some(0) && !self.echo && self.readout.is_none() {
             ("max_tokens", "must be at least 1".into())
-        } else if !(self.temperature >= 0.0 && self.temperature.is_finite()) {
-            ("temperature", "must be a finite number, 0 or more".into())
-        } else if !(0.0..=1.0).contains(&self.top_p) {
-            ("top_p", "must be from 0 to 1".into())
+        } else if self.max_tokens.is_some_and(|most| most < self.sampler.min_tokens as usize) {
+            ("min_tokens", "must not be more than max_tokens".into())
         } else if self.logprobs > Some(MAX_LOGPROBS) {
             ("logprobs", format!("at most {MAX_LOGPROBS} alternatives can be reported"))
+        } else if self.signals.is_some_and(|window| !(1..=MAX_SIGNAL_WINDOW).contains(&window)) {
+            ("confidence_window", format!("must be from 1 to {MAX_SIGNAL_WINDOW}"))
         } else if self.stop.len() > MAX_STOPS
             || self.stop.iter().any(|stop| stop.is_empty() || stop.len() > MAX_STOP_BYTES)
         {
@@ -106,5 +155,29 @@ impl Request {
             return Ok(());
         };
         Err(Refusal::invalid(param, problem))
+    }
+}
+
+impl Chat {
+    pub(crate) fn check(&self) -> Result<(), Refusal> {
+        let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "_.:-".contains(letter);
+        let is_bad = |tool: &Tool| !(1..=128).contains(&tool.name.len()) || !tool.name.chars().all(is_plain);
+        let count = |name: &str| self.tools.iter().filter(|tool| tool.name == name).count();
+        let (param, problem) = match &self.tool_choice {
+            _ if self.messages.is_empty() => ("messages", "must not be empty".into()),
+            _ if self.tools.len() > MAX_TOOLS => ("tools", format!("there can be at most {MAX_TOOLS}")),
+            _ if self.tools.iter().any(|tool| is_bad(tool) || count(&tool.name) > 1) => {
+                ("tools", "each needs a name of its own, of 1 to 128 letters, digits and `_.:-`".into())
+            }
+            ToolChoice::Required if self.tools.is_empty() => ("tool_choice", "there are no tools to call".into()),
+            ToolChoice::Named(name) if count(name) == 0 => ("tool_choice", format!("there is no tool {name:?}")),
+            _ => return Ok(()),
+        };
+        Err(Refusal::invalid(param, problem))
+    }
+
+    /// Those that the model is told of.
+    pub(crate) fn offered_tools(&self) -> &[Tool] {
+        if self.tool_choice == ToolChoice::None { &[] } else { &self.tools }
     }
 }

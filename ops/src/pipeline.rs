@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use baton_coordinator::scheduler::Speculate;
-use baton_coordinator::{Cluster, Engine, Model, Options, Source};
+use baton_coordinator::{ChatOptions, Cluster, Engine, Model, Options, Source, ToolFormat};
 use baton_topology::membership::Roster;
 use baton_wire::{ClusterKey, Quantization};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -50,6 +50,13 @@ pub struct EngineArgs {
     /// An MTP head made for this model [default: the checkpoint's own, if it has one]
     #[arg(long, value_name = "FILE")]
     mtp_head: Option<PathBuf>,
+    /// A Jinja chat template to use instead of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+    /// How the model writes tool calls: hermes, llama3_json, mistral, mistral_args, deepseek_v3 or deepseek_v31
+    /// [default: as its chat template does]
+    #[arg(long, value_name = "FORMAT")]
+    tool_call_parser: Option<ToolFormat>,
     /// Never reuse the KV pages of an earlier request
     #[arg(long)]
     no_prefix_cache: bool,
@@ -191,6 +198,7 @@ impl EngineArgs {
             kv_cache_tokens: self.kv_cache_tokens,
             split: self.split.clone(),
             request_timeout: self.request_timeout,
+            chat: ChatOptions { template: self.chat_template.clone(), tool_format: self.tool_call_parser },
         }
     }
 }

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use baton_coordinator::{Engine, Prompt, Request};
+use baton_coordinator::{Chat, Engine, Part, Prompt, Request, Sampler};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
@@ -91,21 +91,33 @@ async fn chat(engine: &Engine, sampling: &Sampling) -> Result<()> {
     }
 }
 
-/// Streams the reply to standard output, and a line about it to standard error.
+/// Streams the reply to standard output, and its reasoning and a line about it to standard error.
 async fn answer(engine: &Engine, sampling: &Sampling, messages: &[Value]) -> Result<String> {
     let &Sampling { temperature, seed, max_tokens } = sampling;
     // A base model has no template, and simply continues the text.
     let prompt = match messages.last().and_then(|message| message["content"].as_str()) {
         Some(text) if !engine.can_chat() => Prompt::Text(text.into()),
-        _ => Prompt::Chat { messages: messages.to_vec(), variables: Default::default() },
+        _ => Prompt::Chat(Chat { messages: messages.to_vec(), ..Chat::default() }),
     };
-    let request = Request { temperature, seed, max_tokens, ..Request::new(vec![prompt]) };
+    let sampler = Sampler { temperature: Some(temperature), seed: seed.map(Into::into), ..Sampler::default() };
+    let request = Request { prompts: vec![prompt], sampler, max_tokens, ..Request::default() };
     let mut answer = engine.submit(request).await?.pop().context("the engine gave no answer")?;
     let (mut reply, mut first, mut out) = (String::new(), None, std::io::stdout());
     while let Some(piece) = answer.next().await.transpose()? {
         first.get_or_insert((Instant::now(), answer.usage().completion_tokens));
-        write!(out, "{}", piece.text).and_then(|()| out.flush())?;
-        reply += &piece.text;
+        for part in piece.parts {
+            match part {
+                Part::Reasoning(text) => eprint!("{text}"),
+                Part::Text(text) => {
+                    if reply.is_empty() && answer.usage().reasoning_tokens > 0 {
+                        eprintln!("\n");
+                    }
+                    write!(out, "{text}").and_then(|()| out.flush())?;
+                    reply += &text;
+                }
+                Part::Call(_) | Part::Arguments(_) => {}
+            }
+        }
     }
     writeln!(out)?;
 

@@ -8,10 +8,12 @@ use std::time::Instant;
 use baton_kernels::{Backend, Limits, MAX_TOP_TOKENS, SpanLayout, StateLayout};
 use baton_topology::{ModelConfig, MtpHead, Share, TensorFile, Weights};
 use baton_wire::{
-    Assignment, MAX_FRAME_BYTES, Outcome, PAGE_TOKENS, Position, Span, SpanKind, StageTime, StateSlot, Step, Verdict,
+    Assignment, Labels, MAX_FRAME_BYTES, Opening, Outcome, PAGE_TOKENS, Position, Span, SpanKind, StageTime, StateSlot,
+    Step, Verdict,
 };
 
 use crate::drafter::{Drafter, Tables};
+use crate::layer::Workspace;
 use crate::shards::{Identity, Shard, table_names};
 use crate::terminal::Terminal;
 use crate::trunk::{Followers, Trunk};
@@ -128,6 +130,7 @@ impl<B: Backend> Executor<B> {
     pub fn start(&mut self, mut step: Step, arrival: Instant) -> Result<(), Error> {
         let start = Instant::now();
         self.check(&step)?;
+        self.open(&step)?;
         let carried: Vec<_> = step.spans.iter().map(|span| if span.void { 0 } else { span.tokens.len() }).collect();
         let folded = self.ledger.enter(&step.commands, &mut step.spans)?;
         let live: Vec<_> = step.spans.iter().filter(|span| !span.void).collect();
@@ -135,28 +138,49 @@ impl<B: Backend> Executor<B> {
         self.followers.forward(&layouts);
 
         self.pulse.stepping(live.iter().map(|span| span.tokens.len()).sum());
+        let is_sharded = self.trunk.is_sharded;
         let ([embedding, lm_head], Trunk { shard, rows, .. }) = (&self.table_names, &mut self.trunk);
+        // Shards must all wait for their devices at the same points, so one can't time its kernels.
+        if step.laps.is_some() && !(B::QUEUES_WORK && is_sharded) {
+            rows.stopwatch.start();
+        }
         if self.assignment.layers.start == 0 {
             let tokens: Vec<_> = live.iter().flat_map(|span| &span.tokens).map(|token| token.0).collect();
             shard.backend.embed(&shard.tables[embedding], &tokens, &mut rows.residual);
+            rows.stopwatch.lap(&mut shard.backend, "embed");
         } else {
             drop_void_rows(&mut step.activations, &step.spans, &carried, self.config.hidden);
             shard.backend.upload(&step.activations, &mut rows.residual);
+            rows.stopwatch.lap(&mut shard.backend, "upload");
         }
         self.trunk.forward(&layouts, || self.pulse.tick())?;
 
-        let (Shard { backend, tables, .. }, residual) = (&mut self.trunk.shard, &self.trunk.rows.residual);
+        let (Shard { backend, tables, .. }, Workspace { residual, stopwatch, .. }) =
+            (&mut self.trunk.shard, &mut self.trunk.rows);
+        let stage = step.times.len();
         let Some(terminal) = &mut self.terminal else {
             backend.start_download(residual);
+            step.laps.iter_mut().for_each(|laps| laps.extend(stopwatch.stop(stage)));
             self.started.push_back(Started { output: Output::Forward(step), arrival, start });
             return Ok(());
         };
-        let mut judged = terminal.judge(backend, &tables[lm_head], residual, &live, &self.ledger)?;
+        let mut steers = vec![None; live.len()];
+        if terminal.briefs.are_steering() {
+            backend.submit()?;
+            // A grammar's time is bounded by its own limits, and is no sign of a hung device.
+            self.pulse.rest();
+            steers = terminal.steer(&live);
+            self.pulse.tick();
+            stopwatch.lap(backend, "steering");
+        }
+        let mut judged = terminal.judge(backend, &tables[lm_head], residual, &live, &steers, &self.ledger)?;
+        stopwatch.lap(backend, "lm_head_and_sample");
         self.pulse.tick();
         let drafting = Instant::now();
         if let Some(drafter) = &mut self.drafter {
             let tables = Tables { embedding: &tables[embedding], lm_head: &tables[lm_head] };
             drafter.extend(backend, tables, terminal.hidden(), &live, &mut judged)?;
+            stopwatch.lap(backend, "draft");
         }
         let draft_micros = micros_since(drafting);
         let mut judged = judged.into_iter();
@@ -165,7 +189,8 @@ impl<B: Backend> Executor<B> {
             .iter()
             .map(|span| if span.void { None } else { judged.next() }.unwrap_or(Outcome::Void))
             .collect();
-        let output = Output::Verdict(Verdict { step: step.id, outcomes, times: step.times, draft_micros });
+        let laps = step.laps.into_iter().flatten().chain(stopwatch.stop(stage)).collect();
+        let output = Output::Verdict(Verdict { step: step.id, outcomes, times: step.times, draft_micros, laps });
         self.started.push_back(Started { output, arrival, start });
         Ok(())
     }
@@ -185,6 +210,16 @@ impl<B: Backend> Executor<B> {
         let begun = start.max(std::mem::replace(&mut self.last_finish, Instant::now()));
         times.push(StageTime { compute_micros: micros_since(begun), held_micros: micros_since(arrival) });
         Ok(output)
+    }
+
+    /// Logs the labels of the sequences that begin, and on the terminal stage takes in their briefs.
+    fn open(&mut self, step: &Step) -> Result<(), Error> {
+        for Opening { sequence, brief, .. } in step.openings.iter().filter(|it| it.brief.labels != Labels::default()) {
+            let (request_id, traceparent) = (brief.labels.request_id.as_deref(), brief.labels.traceparent.as_deref());
+            let layers = &self.assignment.layers;
+            tracing::info!(request_id, traceparent, "sequence {} begins on layers {layers:?}", sequence.0);
+        }
+        self.terminal.as_mut().map_or(Ok(()), |terminal| terminal.briefs.enter(step))
     }
 
     /// A step comes from a peer, and the back end takes its indices on trust.
@@ -220,7 +255,7 @@ impl<B: Backend> Executor<B> {
                 "a span beyond its pages",
             )?;
             require(
-                sampling.temperature >= 0.0 && sampling.top_p > 0.0 && sampling.top_p <= 1.0,
+                sampling.temperature >= 0.0 && sampling.top_p > 0.0 && sampling.top_p <= 1.0 && sampling.min_p <= 1.0,
                 "bad sampling settings",
             )?;
         }

@@ -7,6 +7,7 @@ use baton_topology::{ModelConfig, RopeScaling, Share};
 
 use crate::Error;
 use crate::mixer::{Mixer, MixerRows};
+use crate::stopwatch::Stopwatch;
 use crate::weights::{Loader, Part};
 
 /// The activations of the rows in hand.
@@ -19,6 +20,7 @@ pub struct Workspace<B: Backend> {
     gated: B::Rows,
     /// What this shard adds to the residual stream, if there are others.
     part: Option<B::Rows>,
+    pub stopwatch: Stopwatch,
 }
 
 impl<B: Backend> Workspace<B> {
@@ -31,6 +33,7 @@ impl<B: Backend> Workspace<B> {
             mixer: MixerRows::new(backend, config, capacity)?,
             gated: backend.rows(capacity, config.intermediate)?,
             part: (share.shards > 1).then(|| backend.rows(capacity, config.hidden)).transpose()?,
+            stopwatch: Stopwatch::default(),
         })
     }
 }
@@ -60,7 +63,7 @@ impl<B: Backend> Layer<B> {
 
     /// Adds this layer's work to the residual stream.
     pub fn forward(&mut self, backend: &mut B, rows: &mut Workspace<B>) {
-        let Workspace { residual, batch, normed, mixer, gated, part } = rows;
+        let Workspace { residual, batch, normed, mixer, gated, part, stopwatch } = rows;
         let mut add = |backend: &mut B, input: &B::Rows, weights: &B::Matrix, residual: &mut B::Rows| match part {
             None => backend.project(input, weights, Write::Add, residual),
             Some(part) => {
@@ -69,12 +72,17 @@ impl<B: Backend> Layer<B> {
             }
         };
         backend.rms_norm(residual, &self.mixer_norm, normed);
-        let mixed = self.mixer.mix(backend, normed, batch, mixer);
+        stopwatch.lap(backend, "rms_norm");
+        let mixed = self.mixer.mix(backend, normed, batch, mixer, stopwatch);
         add(backend, mixed, &self.mixer.output, residual);
+        stopwatch.lap(backend, "mixer_output");
 
         backend.rms_norm(residual, &self.mlp_norm, normed);
+        stopwatch.lap(backend, "rms_norm");
         backend.project(normed, &self.gate_up, Write::Replace, gated);
+        stopwatch.lap(backend, "mlp_gate_up");
         add(backend, gated, &self.down, residual);
+        stopwatch.lap(backend, "mlp_down");
     }
 }
 

@@ -6,6 +6,7 @@
 //! and runs it through the `trunk`. On the terminal stage, `terminal` then samples and judges it, and `drafter` guesses
 //! what comes next.
 
+mod briefs;
 mod compute;
 mod drafter;
 mod executor;
@@ -19,6 +20,8 @@ mod relay;
 mod server;
 mod session;
 mod shards;
+mod steering;
+mod stopwatch;
 mod terminal;
 mod trunk;
 mod weights;

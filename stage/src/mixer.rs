@@ -6,6 +6,7 @@ use baton_kernels::{Attention, Backend, DeltaShape, Heads, Norm, Recurrence, Wri
 use baton_topology::{DeltaConfig, ModelConfig};
 
 use crate::Error;
+use crate::stopwatch::Stopwatch;
 use crate::weights::{Loader, Part, columns};
 
 pub struct Mixer<B: Backend> {
@@ -122,16 +123,19 @@ impl<B: Backend> Mixer<B> {
         normed: &B::Rows,
         batch: &B::Batch,
         rows: &'a mut MixerRows<B>,
+        stopwatch: &mut Stopwatch,
     ) -> &'a B::Rows {
         let [entering, leaving] = match self.core {
             Core::Attention(..) => &mut rows.attention,
             Core::Recurrence(..) => &mut rows.recurrence,
         };
         backend.project(normed, &self.input, Write::Replace, entering);
+        stopwatch.lap(backend, "mixer_input");
         match &mut self.core {
             Core::Attention(attention, _) => backend.attend(entering, attention, batch, leaving),
             Core::Recurrence(recurrence, _) => backend.recur(entering, recurrence, batch, leaving),
         }
+        stopwatch.lap(backend, if matches!(self.core, Core::Attention(..)) { "attention" } else { "recurrence" });
         leaving
     }
 }

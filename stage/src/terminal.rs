@@ -1,8 +1,10 @@
 //! The end of the model: sampling, scoring, and the judgement of verify windows.
 
-use baton_kernels::{Backend, Norm, Pick, Sample, Write};
+use baton_kernels::{Backend, Norm, Pick, Sample, Steer, Write};
 use baton_wire::{Outcome, Position, Scored, Span, SpanKind, Token};
 
+use crate::briefs::Briefs;
+use crate::steering::Stuck;
 use crate::weights::Loader;
 use crate::{Error, Ledger};
 
@@ -37,16 +39,20 @@ impl<B: Backend> Picker<B> {
 }
 
 /// How the token at `position` of a span's sequence is sampled, with or without drafts.
-pub fn pick_at(span: &Span, position: usize) -> Pick {
+pub fn pick_at(span: &Span, position: usize) -> Pick<'static> {
     let sampling = span.sampling;
     Pick {
         forced: None,
         temperature: sampling.temperature,
         top_k: sampling.top_k as usize,
         top_p: sampling.top_p,
+        min_p: sampling.min_p,
+        top_n_sigma: sampling.top_n_sigma,
         seed: sampling.seed,
         position: position as u32,
         logprobs: sampling.logprobs.map(|count| count as usize),
+        entropy: sampling.entropy,
+        steer: None,
     }
 }
 
@@ -54,7 +60,11 @@ pub struct Terminal<B: Backend> {
     norm: Norm<B>,
     hidden: B::Rows,
     picker: Picker<B>,
+    pub briefs: Briefs,
 }
+
+/// For the rows of a span that are sampled, as far as they are worth it. `None` if it isn't steered.
+pub type Steers = Option<Result<Vec<Steer>, Stuck>>;
 
 impl<B: Backend> Terminal<B> {
     pub fn load(loader: &mut Loader<B>, capacity: usize) -> Result<Self, Error> {
@@ -63,12 +73,26 @@ impl<B: Backend> Terminal<B> {
             norm: loader.norm(&format!("{}.norm", config.prefix), config.hidden)?,
             hidden: loader.backend.rows(capacity, config.hidden)?,
             picker: Picker::new(loader.backend, config.hidden, config.vocab)?,
+            briefs: Briefs::new(config.vocab),
         })
     }
 
     /// The last judged step's rows, after the final norm.
     pub fn hidden(&self) -> &B::Rows {
         &self.hidden
+    }
+
+    /// What [`judge`](Self::judge) needs for each span. It is worked out on the host, while a device runs the layers.
+    pub fn steer(&mut self, spans: &[&Span]) -> Vec<Steers> {
+        let steer = |span: &&Span| {
+            let course = self.briefs.get(span.sequence)?.course.as_mut()?;
+            match span.kind {
+                SpanKind::Prefill { next: Some(_), .. } => None,
+                SpanKind::Prefill { next: None, .. } => Some(course.steers(&[])),
+                SpanKind::Window => Some(course.steers(&span.tokens[1..])),
+            }
+        };
+        spans.iter().map(steer).collect()
     }
 
     /// The outcome of each span, whose rows are in `residual`. Drafts are left for the MTP head to add.
@@ -78,28 +102,49 @@ impl<B: Backend> Terminal<B> {
         lm_head: &B::Matrix,
         residual: &B::Rows,
         spans: &[&Span],
+        steers: &[Steers],
         ledger: &Ledger,
     ) -> Result<Vec<Outcome>, Error> {
         backend.rms_norm(residual, &self.norm, &mut self.hidden);
-        let (mut picks, mut counts, mut first_row) = (Vec::new(), Vec::new(), 0);
-        for span in spans {
-            let before = picks.len();
-            picks.extend((0..span.tokens.len()).filter_map(|offset| Some((first_row + offset, wanted(span, offset)?))));
-            counts.push(picks.len() - before);
-            first_row += span.tokens.len();
+        let (mut picks, mut counts, mut rows, mut pools) = (Vec::new(), Vec::new(), 0, false);
+        for (span, steers) in spans.iter().zip(steers) {
+            let (before, briefed) = (picks.len(), self.briefs.get(span.sequence));
+            picks.extend((0..span.tokens.len()).filter_map(|at| Some((rows + at, wanted(span, at, steers)?))));
+            let (own, candidates) = (picks.len() - before, briefed.as_ref().map_or(&[][..], |it| it.candidates(span)));
+            let score = |token: &Token| Pick { forced: Some(token.0), logprobs: Some(0), ..Pick::GREEDY };
+            picks.extend(candidates.iter().map(|token| (rows + span.tokens.len() - 1, score(token))));
+            counts.push((rows, own, candidates.len()));
+            pools |= briefed.is_some_and(|briefed| briefed.pools(span));
+            rows += span.tokens.len();
         }
         self.picker.pick(backend, lm_head, None, &self.hidden, &picks);
         let mut samples = backend.samples()?.into_iter();
-        let judge = |(span, count): (&&Span, usize)| {
-            let outcome = outcome(span, samples.by_ref().take(count).map(|sample| sample.map(scored)).collect());
-            if let Outcome::Done { samples, .. } = &outcome
-                && let Some(last) = samples.last()
-            {
-                ledger.sampled(span.sequence, Position::at(span.start.index() + kept(span, samples)), last.token);
+        let states = if pools { backend.download(&self.hidden)? } else { Vec::new() };
+
+        let mut outcomes = Vec::new();
+        for ((span, steers), (first_row, own, candidates)) in spans.iter().zip(steers).zip(counts) {
+            let picked = samples.by_ref().take(own).map(|sample| sample.map(scored)).collect();
+            let logprobs = samples.by_ref().take(candidates).filter_map(|sample| sample?.logprob).collect();
+            let mut outcome = match steers {
+                Some(Err(reason)) => Outcome::Stuck(reason.clone()),
+                _ => outcome(span, picked),
+            };
+            if let Outcome::Done { samples, readout, .. } = &mut outcome {
+                if let Some(last) = samples.last() {
+                    ledger.sampled(span.sequence, Position::at(span.start.index() + kept(span, samples)), last.token);
+                }
+                if let Some(briefed) = self.briefs.get(span.sequence) {
+                    if let Some(course) = &mut briefed.course {
+                        samples.iter().for_each(|sample| course.advance(sample.token));
+                    }
+                    let width = states.len() / rows;
+                    let own = &states[first_row * width..][..span.tokens.len() * width];
+                    *readout = if briefed.pools(span) { briefed.pool(span, own) } else { logprobs };
+                }
             }
-            outcome
-        };
-        Ok(spans.iter().zip(counts).map(judge).collect())
+            outcomes.push(outcome);
+        }
+        Ok(outcomes)
     }
 }
 
@@ -109,12 +154,16 @@ pub fn kept(span: &Span, samples: &[Scored]) -> usize {
 }
 
 /// What the span wants from the logits of its row `offset`, if anything.
-fn wanted(span: &Span, offset: usize) -> Option<Pick> {
+fn wanted<'a>(span: &Span, offset: usize, steers: &'a Steers) -> Option<Pick<'a>> {
     let pick = pick_at(span, span.start.index() + offset + 1);
-    let SpanKind::Prefill { next, score } = span.kind else { return Some(pick) };
+    let sample = |index: usize| match steers {
+        None => Some(pick),
+        Some(steers) => Some(Pick { steer: Some(steers.as_ref().ok()?.get(index)?), ..pick }),
+    };
+    let SpanKind::Prefill { next, score } = span.kind else { return sample(offset) };
     match span.tokens.get(offset + 1).copied().or(next) {
         Some(known) => score.then_some(Pick { forced: Some(known.0), ..pick }),
-        None => Some(pick),
+        None => sample(0),
     }
 }
 
@@ -138,10 +187,10 @@ fn outcome(span: &Span, picked: Vec<Option<Scored>>) -> Outcome {
             (Vec::new(), samples)
         }
     };
-    Outcome::Done { scores, samples, drafts: Vec::new() }
+    Outcome::Done { scores, samples, drafts: Vec::new(), readout: Vec::new() }
 }
 
 fn scored(sample: Sample) -> Scored {
     let top = sample.top.into_iter().map(|(token, logprob)| (Token(token), logprob)).collect();
-    Scored { token: Token(sample.token), logprob: sample.logprob, top }
+    Scored { token: Token(sample.token), logprob: sample.logprob, top, entropy: sample.entropy }
 }

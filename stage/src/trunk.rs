@@ -19,7 +19,7 @@ use crate::shards::Shard;
 pub struct Trunk<B: Backend> {
     pub shard: Shard<B>,
     pub rows: Workspace<B>,
-    is_sharded: bool,
+    pub is_sharded: bool,
 }
 
 impl<B: Backend> Trunk<B> {
@@ -51,10 +51,12 @@ impl<B: Backend> Trunk<B> {
             backend.broadcast(&mut self.rows.residual, spans.iter().map(|span| span.positions.len()).sum());
         }
         backend.arrange(spans, &mut self.rows.batch);
-        for layer in self.shard.layers.values_mut() {
+        for (&index, layer) in &mut self.shard.layers {
+            self.rows.stopwatch.layer = Some(index as u32);
             layer.forward(backend, &mut self.rows);
             tick();
         }
+        self.rows.stopwatch.layer = None;
         if self.is_sharded {
             backend.submit()?;
         }

@@ -20,7 +20,7 @@ pub fn errors(setup: &Setup) -> (f64, f64) {
     let reference = reference.tensor(name, &[prompt.len(), VOCAB]).unwrap();
 
     let sampling = Sampling { logprobs: Some(VOCAB as u32), ..Sampling::GREEDY };
-    let job = Job { prompt: prompt.into(), max_tokens: 1, sampling, stop_tokens: [].into(), score_prompt: true };
+    let job = Job { prompt: prompt.into(), max_tokens: 1, sampling, score_prompt: true, ..Job::default() };
     let events = run(setup, &[job], &[], 0, &mut Seen::default());
     let [Event::Started { prompt_scores, .. }, Event::Token { scored, .. }, _] = &events[0][..] else {
         panic!("{events:?}")

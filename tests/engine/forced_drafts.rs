@@ -26,7 +26,7 @@ fn jobs(plain: &Setup) -> (Vec<Job>, Vec<Vec<Token>>) {
         max_tokens,
         sampling: Sampling { temperature: 1.5, seed: seed as u64, logprobs: Some(1), ..Sampling::GREEDY },
         stop_tokens: [].into(),
-        score_prompt: false,
+        ..Job::default()
     };
     let mut jobs: Vec<_> = [(2, 45), (21, CONTEXT - 21), (35, 30)].into_iter().enumerate().map(job).collect();
     let answers = run(plain, &jobs, &[], 0, &mut Seen::default());

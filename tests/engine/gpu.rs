@@ -93,7 +93,7 @@ fn jobs() -> Vec<Job> {
         max_tokens: 14,
         sampling: Sampling { temperature, top_p: 0.9, seed: seed as u64, logprobs: Some(1), ..Sampling::GREEDY },
         stop_tokens: [].into(),
-        score_prompt: false,
+        ..Job::default()
     };
     [(35, 0.0), (1, 1.0), (40, 0.7), (35, 0.0)].into_iter().enumerate().map(job).collect()
 }

@@ -31,6 +31,7 @@ fn random_job(rng: &mut StdRng, prompt: Vec<Token>) -> Job {
         top_p: *[1.0, 0.8].choose(rng).unwrap(),
         seed: rng.random(),
         logprobs: Some(2),
+        ..Sampling::GREEDY
     };
     let stop_tokens = (0..rng.random_range(0..4)).map(|_| Token(rng.random_range(0..VOCAB as u32))).collect();
     Job {
@@ -39,6 +40,7 @@ fn random_job(rng: &mut StdRng, prompt: Vec<Token>) -> Job {
         sampling,
         stop_tokens,
         score_prompt: rng.random_ratio(1, 5),
+        ..Job::default()
     }
 }
 
@@ -147,7 +149,7 @@ pub fn assert_nan_fails_only_its_job(device: Device) {
         max_tokens: 20,
         sampling: Sampling::GREEDY,
         stop_tokens: [].into(),
-        score_prompt: false,
+        ..Job::default()
     };
     let jobs = [job(4), job(0), job(7), job(0), job(8)];
     for quantization in [Quantization::None, Quantization::Q8_0] {

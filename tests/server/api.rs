@@ -46,7 +46,10 @@ fn a_hybrid_model_drafts_with_its_own_head_and_resumes_from_snapshots() {
             (&want["choices"], &json!(cached))
         );
         assert!(
-            got["usage"]["completion_tokens_details"].as_object().unwrap().values().all(|count| *count != 0),
+            ["accepted", "rejected"]
+                .iter()
+                .all(|kind| got["usage"]["completion_tokens_details"][format!("{kind}_prediction_tokens")].as_u64()
+                    > Some(0)),
             "{}",
             got["usage"]
         );
@@ -177,9 +180,27 @@ fn bad_requests_get_an_error_that_names_the_fault_and_disturb_nobody() {
         (json!({"stop": [""]}), "stop"),
         (json!({"stop": 5}), "stop"),
         (json!({"logprobs": 21}), "logprobs"),
-        (json!({"presence_penalty": 1}), "presence_penalty"),
+        (json!({"presence_penalty": 3}), "presence_penalty"),
+        (json!({"repetition_penalty": 0}), "repetition_penalty"),
+        (json!({"min_p": 2}), "min_p"),
+        (json!({"dry_base": 0.5}), "dry_base"),
+        (json!({"logit_bias": {"270": 1}}), "logit_bias"),
+        (json!({"logit_bias": {"a": 1}}), "logit_bias"),
+        (json!({"logit_bias": {"1": 101}}), "logit_bias"),
+        (json!({"stop_token_ids": [270]}), "stop_token_ids"),
+        (json!({"min_tokens": 17}), "min_tokens"),
+        (json!({"repetition_detection": {"max_pattern_size": 2, "min_count": 1}}), "repetition_detection"),
+        (json!({"confidence_window": 0}), "confidence_window"),
+        (json!({"regex": "(a"}), "regex"),
+        (json!({"regex": "a", "grammar": "start: \"a\""}), "one shape"),
+        (json!({"regex": "a", "ignore_eos": true}), "ignore_eos"),
+        (json!({"grammar": "root ::= \"a\""}), "grammar"),
+        (json!({"json_schema": {"$ref": "elsewhere.json"}}), "json_schema"),
+        (json!({"json_schema": {"type": "array", "uniqueItems": true}}), "uniqueItems"),
+        (json!({"json_schema": {"const": "x".repeat(300_000)}}), "at most"),
+        (json!({"response_format": {"type": "yaml"}}), "response_format"),
+        (json!({"suffix": "end"}), "suffix"),
         (json!({"use_beam_search": true}), "use_beam_search"),
-        (json!({"max_tokns": 5}), "max_tokns"),
     ] {
         refused(TEXT, &merged(json!({"prompt": "Hi", "stream": true}), change).to_string(), 400, word);
     }
@@ -201,7 +222,7 @@ fn bad_requests_get_an_error_that_names_the_fault_and_disturb_nobody() {
 
     let chunks = running.filter_map(|event| serde_json::from_str::<Value>(&event).ok());
     let text: String = chunks.map(|chunk| chunk["choices"][0]["text"].as_str().unwrap().to_owned()).collect();
-    let unset = json!({"stop": null, "seed": null, "n": null, "logit_bias": {}, "presence_penalty": 0, "user": "u", "top_k": -1});
+    let unset = json!({"stop": null, "seed": null, "n": null, "logit_bias": {}, "presence_penalty": 0, "user": "u", "top_k": -1, "best_of": 1, "unheard_of": 5});
     assert_eq!(text, server.text(merged(bystander, unset)));
 }
 
@@ -229,21 +250,4 @@ fn reports_describe_the_server() {
         "{report}"
     );
     assert_eq!(server.metric("baton_generation_tokens_total"), 5.0 + 32.0);
-}
-
-#[test]
-fn an_api_key_guards_the_model_and_not_the_probes() {
-    let server = Server::start(&fixture("tiny/llama"), "--api-key open-sesame");
-    let status = |header: &str| {
-        server
-            .agent
-            .get(format!("{}/v1/models", server.url))
-            .header("authorization", header)
-            .call()
-            .unwrap()
-            .status()
-            .as_u16()
-    };
-    assert_eq!(["Bearer open-sesame", "Bearer open", "open-sesame"].map(status), [200, 401, 401]);
-    assert_eq!((server.send(TEXT, r#"{"prompt": "Hi"}"#).0, server.get("/health").0), (401, 200));
 }

@@ -191,6 +191,14 @@ impl Server {
         (reply.status().as_u16(), reply.into_body())
     }
 
+    /// A POST if there is a body, and otherwise a GET. A reply that isn't JSON is null.
+    pub fn call(&self, path: &str, headers: &[(&str, &str)], body: Option<&Value>) -> ureq::http::Response<Value> {
+        let request = ureq::http::Request::builder().method(if body.is_some() { "POST" } else { "GET" });
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let request = request.uri(format!("{}{path}", self.url)).body(body.map_or(String::new(), Value::to_string));
+        self.agent.run(request.unwrap()).unwrap().map(|mut body| body.read_json().unwrap_or_default())
+    }
+
     /// Greedy unless `body` says otherwise.
     pub fn post(&self, path: &str, body: Value) -> Value {
         let (status, mut reply) = self.send(path, &merged(json!({"temperature": 0}), body).to_string());

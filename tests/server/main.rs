@@ -1,5 +1,6 @@
 //! The `baton` binary as its users meet it: real processes, QUIC and HTTP, all on loopback.
 
+mod access;
 mod api;
 #[cfg(feature = "etcd")]
 mod etcd;

@@ -39,7 +39,7 @@ impl Checker {
             // The third crash is with no other job there, so a poisoned neighbour can't cause it.
             Event::Failed(Failure::Crashes) => assert!(is_poisoned || self.mishaps > 0, "an innocent job was blamed"),
             Event::Failed(Failure::NoRoom) => assert!(self.job.prompt.len() + self.tokens >= room && !self.must_stop),
-            Event::Failed(Failure::NotFinite) => panic!("no logit was ever not finite"),
+            Event::Failed(Failure::NotFinite | Failure::Stuck(_)) => panic!("no stage ever reported that"),
         }
         self.has_ended = matches!(event, Event::Finished(_) | Event::Failed(_));
     }

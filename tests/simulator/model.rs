@@ -21,7 +21,7 @@ pub fn fold(hash: u64, token: Token) -> u64 {
 /// Every token has the hash as its log-probability, so that a wrong context shows even where the token is the same.
 pub fn sample(context: u64, seed: u64) -> Scored {
     let token = Token((fold(context ^ seed, UNSET) % 7 % u64::from(VOCAB)) as u32);
-    Scored { token, logprob: Some((context % (1 << 24)) as f32), top: Vec::new() }
+    Scored { token, logprob: Some((context % (1 << 24)) as f32), ..Scored::default() }
 }
 
 #[derive(Clone)]
@@ -114,6 +114,6 @@ impl Stage {
                 drafts.push(Draft { token, confidence: 0.9 });
             }
         }
-        Outcome::Done { scores: Vec::new(), samples, drafts }
+        Outcome::Done { scores: Vec::new(), samples, drafts, readout: Vec::new() }
     }
 }

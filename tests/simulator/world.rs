@@ -65,7 +65,7 @@ fn random_jobs(rng: &mut StdRng) -> Vec<Job> {
             max_tokens: rng.random_range(1..40),
             sampling: Sampling { seed: rng.random_range(0..3), ..Sampling::GREEDY },
             stop_tokens: Arc::from_iter(rng.random_ratio(1, 6).then_some(Token(3))),
-            score_prompt: false,
+            ..Job::default()
         });
     }
     jobs
@@ -247,7 +247,12 @@ impl<'a> World<'a> {
         self.send(
             index + 1,
             done,
-            Happening::Verdict(Verdict { step: packet.step.id, outcomes, times: packet.step.times, draft_micros: 0 }),
+            Happening::Verdict(Verdict {
+                step: packet.step.id,
+                outcomes,
+                times: packet.step.times,
+                ..Verdict::default()
+            }),
         );
     }
 

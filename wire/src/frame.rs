@@ -126,7 +126,7 @@ mod tests {
             void: false,
         };
         let commands = vec![Command::Release { sequence: SequenceId(2) }];
-        Step { id: StepId(4), commands, spans: vec![span], activations: vec![1.5, -0.25], times: vec![] }
+        Step { id: StepId(4), commands, spans: vec![span], activations: vec![1.5, -0.25], ..Step::default() }
     }
 
     fn framed(step: &Step) -> Vec<u8> {

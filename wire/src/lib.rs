@@ -1,5 +1,6 @@
 //! Baton's messages, and the mutually authenticated QUIC links that carry them.
 
+mod brief;
 mod control;
 mod frame;
 mod ids;
@@ -10,6 +11,7 @@ mod step;
 mod transport;
 mod weights;
 
+pub use brief::{Brief, Dry, Labels, Lexicon, Opening, Penalties, Phase, Readout, Steering, Thinking};
 pub use control::{
     Assignment, Claimant, DeviceInfo, Fault, FromStage, Heartbeat, Purpose, Quantization, Speed, StageCounts,
     StageInfo, ToStage,
@@ -19,7 +21,7 @@ pub use ids::{Epoch, Generation, PageId, Position, SequenceId, StateSlot, StepId
 pub use inspect::{Finding, LinkTest, Question, Stamp, Stamped, Traffic, clock};
 pub use key::ClusterKey;
 pub use link::{Arrival, Channel, Link, Listener};
-pub use step::{Command, Draft, Outcome, Sampling, Scored, Span, SpanKind, StageTime, StateUse, Step, Verdict};
+pub use step::{Command, Draft, Lap, Outcome, Sampling, Scored, Span, SpanKind, StageTime, StateUse, Step, Verdict};
 pub use transport::socket_buffer_bytes;
 pub use weights::{Manifest, ModelSource, TensorEntry, WeightFile, WeightReply, WeightRequest};
 

@@ -2,7 +2,7 @@
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::{Epoch, PageId, Position, SequenceId, StateSlot, StepId, Token};
+use crate::{Epoch, Lexicon, Opening, PageId, Position, SequenceId, StateSlot, StepId, Token};
 
 /// A micro-batch. Every stage applies its commands, then computes its spans together.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
@@ -10,10 +10,15 @@ pub struct Step {
     pub id: StepId,
     pub commands: Vec<Command>,
     pub spans: Vec<Span>,
+    /// For the sequences with a brief whose first span this step has.
+    pub openings: Vec<Opening>,
+    pub lexicon: Option<Lexicon>,
     /// The residual stream: a row for each token of each span that isn't void. Empty on the way to the first stage.
     pub activations: Vec<f32>,
     /// One entry from each stage passed so far.
     pub times: Vec<StageTime>,
+    /// Present if the stages are to time each kernel, and add those times here.
+    pub laps: Option<Vec<Lap>>,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
@@ -73,13 +78,42 @@ pub struct Sampling {
     /// Zero is no limit.
     pub top_k: u32,
     pub top_p: f32,
+    pub min_p: f32,
+    /// Zero is no limit.
+    pub top_n_sigma: f32,
     pub seed: u64,
     /// Report each token's log-probability, and this many of the likeliest alternatives.
     pub logprobs: Option<u32>,
+    /// With those, report the entropy.
+    pub entropy: bool,
 }
 
 impl Sampling {
-    pub const GREEDY: Self = Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0, logprobs: None };
+    pub const GREEDY: Self = Self {
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        top_n_sigma: 0.0,
+        seed: 0,
+        logprobs: None,
+        entropy: false,
+    };
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self::GREEDY
+    }
+}
+
+/// How long one kernel took.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Lap {
+    pub stage: u32,
+    pub layer: Option<u32>,
+    pub kernel: String,
+    pub nanos: u64,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
@@ -99,6 +133,7 @@ pub struct Verdict {
     pub times: Vec<StageTime>,
     /// The part of the terminal stage's compute time that the MTP head took.
     pub draft_micros: u32,
+    pub laps: Vec<Lap>,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -107,6 +142,8 @@ pub enum Outcome {
     Void,
     /// The logits were not finite.
     NotFinite,
+    /// The sequence's grammar can't go on, for this reason.
+    Stuck(String),
     Done {
         /// The known tokens that a prefill span asked to have scored.
         scores: Vec<Scored>,
@@ -114,6 +151,8 @@ pub enum Outcome {
         samples: Vec<Scored>,
         /// The MTP head's guess at what follows the samples.
         drafts: Vec<Draft>,
+        /// What the sequence's brief asked for, if this is the last span of its prompt.
+        readout: Vec<f32>,
     },
 }
 
@@ -125,11 +164,12 @@ pub struct Draft {
 }
 
 /// A token with the model's log-probabilities at its position, before temperature and thresholds.
-#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Scored {
     pub token: Token,
     /// Present when [`Sampling::logprobs`] is.
     pub logprob: Option<f32>,
     /// The likeliest tokens, best first.
     pub top: Vec<(Token, f32)>,
+    pub entropy: Option<f32>,
 }

@@ -1,66 +1,103 @@
 //! `POST /v1/completions`.
 
-use axum::body::Bytes;
 use axum::extract::State;
-use axum::extract::rejection::BytesRejection;
 use axum::response::Response;
 use baton_wire::Token;
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-use super::Shared;
+use super::body::Body;
+use super::choices::{Choices, Content};
 use super::error::ApiError;
-use super::fields::Fields;
-use super::reply::{self, Dialect, Form, token_name};
+use super::reply::{self, token_name};
+use super::{Shared, options};
 use crate::{Piece, Prompt, Request, TokenScore};
 
 const DEFAULT_MAX_TOKENS: usize = 16;
-const DIALECT: Dialect =
-    Dialect { id_prefix: "cmpl", whole_object: "text_completion", chunk_object: "text_completion", choice };
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
+pub struct CompletionRequest {
+    prompt: Prompts,
+    /// Begin the answer with the prompt, and with `logprobs` score it.
+    #[serde(default)]
+    echo: bool,
+    /// Report each token's log-probability, and this many alternatives.
+    logprobs: Option<u32>,
+    add_special_tokens: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "must be a string, a list of token ids, or a list of either")]
-enum Prompts {
+pub enum Prompts {
     Text(String),
     Tokens(Vec<u32>),
     Texts(Vec<String>),
     TokenLists(Vec<Vec<u32>>),
 }
 
-pub async fn create(State(api): Shared, body: Result<Bytes, BytesRejection>) -> Result<Response, ApiError> {
-    let mut fields = Fields::parse(body)?;
-    let tokens = |ids: Vec<u32>| Prompt::Tokens(ids.into_iter().map(Token).collect());
-    let prompts = match fields.require("prompt")? {
-        Prompts::Text(text) => vec![Prompt::Text(text)],
-        Prompts::Tokens(ids) => vec![tokens(ids)],
-        Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
-        Prompts::TokenLists(lists) => lists.into_iter().map(tokens).collect(),
-    };
-    let (echo, logprobs) = (fields.take("echo")?.unwrap_or(false), fields.take("logprobs")?);
-    let (request, delivery) = fields.finish(&api, prompts)?;
-    let max_tokens = request.max_tokens.or(Some(DEFAULT_MAX_TOKENS));
-    reply::send(&api, Request { echo, logprobs, max_tokens, ..request }, delivery, &DIALECT).await
+impl Prompts {
+    pub fn list(self, add_special_tokens: Option<bool>) -> Vec<Prompt> {
+        let tokens = |ids: Vec<u32>| Prompt::Tokens(ids.into_iter().map(Token).collect());
+        let text = if add_special_tokens == Some(false) { Prompt::Exact } else { Prompt::Text };
+        match self {
+            Self::Text(prompt) => vec![text(prompt)],
+            Self::Tokens(ids) => vec![tokens(ids)],
+            Self::Texts(texts) => texts.into_iter().map(text).collect(),
+            Self::TokenLists(lists) => lists.into_iter().map(tokens).collect(),
+        }
+    }
 }
 
-fn choice(piece: &Piece, _: Form, logprobs: bool) -> Value {
-    let column = |cell: fn(&TokenScore) -> Value| piece.scores.iter().map(cell).collect::<Value>();
-    let logprobs = logprobs.then(|| {
-        json!({
-            "tokens": column(|score| token_name(&score.bytes).into()),
-            "token_logprobs": column(|score| score.logprob.into()),
-            "top_logprobs": column(top),
-            "text_offset": column(|score| score.offset.into()),
-        })
-    });
-    json!({"text": piece.text, "logprobs": logprobs})
+pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError> {
+    body.refuse(&["tools", "top_logprobs", "thinking_token_budget", "thinking_budget", "chat_template_kwargs"])?;
+    let CompletionRequest { prompt, echo, logprobs, add_special_tokens } = body.read()?;
+    let (request, stream) = options::read(&body, prompt.list(add_special_tokens))?;
+    let max_tokens = request.max_tokens.or(Some(DEFAULT_MAX_TOKENS));
+    let dialect = Choices::new(&api, stream, Writer { logprobs: logprobs.is_some() });
+    Ok(reply::send(&api, Request { echo, logprobs, max_tokens, ..request }, stream.is_some(), dialect).await?)
+}
+
+struct Writer {
+    logprobs: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Completion {
+    text: String,
+    logprobs: Option<Columns>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Columns {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f64>>,
+    top_logprobs: Vec<Option<Map<String, Value>>>,
+    text_offset: Vec<usize>,
+}
+
+impl Content for Writer {
+    const ID_PREFIX: &str = "cmpl-";
+    const OBJECTS: [&str; 2] = ["text_completion"; 2];
+    type Fields = Completion;
+
+    fn fields(&mut self, _: usize, Piece { parts, scores, .. }: &Piece, _: bool) -> Completion {
+        let columns = || Columns {
+            tokens: scores.iter().map(|score| token_name(&score.bytes)).collect(),
+            token_logprobs: scores.iter().map(|score| score.logprob.map(f64::from)).collect(),
+            top_logprobs: scores.iter().map(top).collect(),
+            text_offset: scores.iter().map(|score| score.offset).collect(),
+        };
+        Completion { text: parts.text(), logprobs: self.logprobs.then(columns) }
+    }
 }
 
 /// The likeliest tokens, and the chosen one even if it isn't among them.
-fn top(score: &TokenScore) -> Value {
-    let Some(own) = score.logprob else { return Value::Null };
+fn top(score: &TokenScore) -> Option<Map<String, Value>> {
     let mut top = Map::new();
-    for (bytes, logprob) in score.top.iter().map(|(bytes, logprob)| (bytes, *logprob)).chain([(&score.bytes, own)]) {
+    let others = score.top.iter().map(|(_, bytes, logprob)| (bytes, *logprob));
+    for (bytes, logprob) in others.chain([(&score.bytes, score.logprob?)]) {
         top.entry(token_name(bytes)).or_insert(logprob.into());
     }
-    top.into()
+    Some(top)
 }

@@ -1,4 +1,4 @@
-//! Errors in the shape that OpenAI's clients expect.
+//! Errors in the shapes that OpenAI's and Anthropic's clients expect.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -10,6 +10,7 @@ use crate::Refusal;
 /// A message may quote the request, but not all of a large one.
 const MAX_MESSAGE_BYTES: usize = 600;
 
+#[derive(Clone)]
 pub struct ApiError {
     status: StatusCode,
     message: String,
@@ -34,6 +35,20 @@ impl ApiError {
         };
         let param = self.param.as_deref().map(shortened);
         json!({"error": {"message": shortened(&self.message), "type": kind, "param": param, "code": self.code}})
+    }
+
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            503 => "overloaded_error",
+            504 => "timeout_error",
+            500.. => "api_error",
+            _ => "invalid_request_error",
+        };
+        json!({"type": "error", "error": {"type": kind, "message": shortened(&self.message)}})
     }
 }
 
@@ -65,7 +80,11 @@ impl IntoResponse for ApiError {
         let mut response = (self.status, Json(self.body())).into_response();
         if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(1));
+        } else if self.status == StatusCode::UNAUTHORIZED {
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
+        // The guard knows the client's dialect, and may write it anew.
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -1,31 +1,40 @@
 //! The HTTP server: its routes, who may use them, and the ones that only report.
 
+mod access;
+mod body;
 mod chat;
+mod choices;
 mod completions;
 mod error;
-mod fields;
+mod messages;
+mod options;
 mod reply;
+mod responses;
+mod routes;
+mod tokens;
+mod turns;
+mod usage;
+mod vectors;
 
 use std::sync::{Arc, OnceLock};
 
-use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
-use axum::extract::{DefaultBodyLimit, Path, Request, State};
-use axum::http::{StatusCode, header};
-use axum::middleware::{self, Next};
-use axum::response::Response;
+pub use access::Keys;
+pub(crate) use access::labels;
+use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::http::{HeaderValue, StatusCode};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
-use axum::{Json, Router};
+use axum::{Json, Router, middleware};
+use body::Body;
 use error::ApiError;
-use fields::Fields;
-use ring::digest::{SHA256, digest};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
+use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use crate::{Engine, Refusal, Status};
 
-const MAX_BODY_BYTES: usize = 4 << 20;
+pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;
 
 pub struct Api {
     /// Empty while the model is being fetched.
@@ -34,12 +43,13 @@ pub struct Api {
     pub name: String,
     /// The folder or hub id that it came from.
     pub root: String,
-    /// If set, routes under `/v1` and those that change anything need it as a bearer token.
-    pub key: Option<String>,
+    pub keys: Keys,
+    /// The web pages that browsers let read its replies. `*` is all.
+    pub origins: Vec<String>,
 }
 
 impl Api {
-    fn engine(&self) -> Result<&Engine, Refusal> {
+    pub(crate) fn engine(&self) -> Result<&Engine, Refusal> {
         self.engine.get().ok_or_else(|| Refusal::Unavailable("the model is being fetched".into()))
     }
 
@@ -63,48 +73,58 @@ impl Api {
 
 type Shared = State<Arc<Api>>;
 
-/// Starts serving on the current runtime. It installs the process's metrics recorder, so it can be called only once.
+/// Starts serving HTTP, and gRPC if it has a listener, on the current runtime. It installs the process's metrics recorder, so it can be called only once.
 /// The result, if it is awaited, stops the server once the replies in hand have been sent.
-pub fn start(listener: TcpListener, api: Arc<Api>) -> std::io::Result<impl Future<Output = ()>> {
+pub fn start(
+    listener: TcpListener,
+    grpc: Option<TcpListener>,
+    api: Arc<Api>,
+) -> std::io::Result<impl Future<Output = ()>> {
     let started = chrono::Utc::now().timestamp();
-    let router = Router::new()
-        .route("/v1/completions", post(completions::create))
-        .route("/v1/chat/completions", post(chat::create))
+    let mut router = routes::router()
         .route("/v1/models", get(move |api| async move { models(api, started) }))
         .route("/v1/models/{*name}", get(move |api, name| async move { model(api, name, started) }))
-        .route("/cluster/replan", post(replan))
-        .route_layer(middleware::from_fn_with_state(api.clone(), authorise))
+        .route("/tokenizer_info", get(tokens::tokenizer_info))
         .route("/health", get(health))
         .route("/live", get(|| async { Json(json!({"status": "alive"})) }))
         .route("/cluster", get(cluster))
+        .route("/cluster/replan", post(replan))
         .merge(crate::monitor::routes()?)
         .fallback(|| async { ApiError::new(StatusCode::NOT_FOUND, "there is no such route") })
         .method_not_allowed_fallback(|| async {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(api);
+        .layer(middleware::from_fn_with_state(api.clone(), access::guard));
+    if !api.origins.is_empty() {
+        // Outside the guard, since a browser sends no key when it asks what it may send.
+        router = router.layer(cors(&api.origins)?);
+    }
+    let grpc = grpc.map(|listener| serve(listener, crate::grpc::router(api.clone())));
+    let servers = Vec::from_iter([serve(listener, router.with_state(api))].into_iter().chain(grpc));
+    Ok(async { _ = futures_util::future::join_all(servers).await })
+}
+
+fn serve(listener: TcpListener, router: Router) -> impl Future<Output = ()> {
     // Each token is a small write that must not wait for the last one's acknowledgement.
     let server = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router);
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
     let serving = tokio::spawn(server.with_graceful_shutdown(async { _ = stopped.await }).into_future());
-    Ok(async {
+    async {
         drop(stop);
         _ = serving.await;
-    })
+    }
 }
 
-async fn authorise(State(api): Shared, request: Request, next: Next) -> Result<Response, ApiError> {
-    if let Some(key) = &api.key {
-        let given = request.headers().get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-        let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "));
-        // Comparing digests keeps the time taken from telling how much of a guess was right.
-        if given.is_none_or(|(_, given)| digest(&SHA256, given).as_ref() != digest(&SHA256, key.as_bytes()).as_ref()) {
-            let message = "send this server's API key as `Authorization: Bearer KEY`";
-            return Err(ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key"));
-        }
-    }
-    Ok(next.run(request).await)
+fn cors(origins: &[String]) -> std::io::Result<CorsLayer> {
+    let listed = origins.iter().map(|origin| HeaderValue::from_str(origin.trim_end_matches('/')));
+    let listed = listed.collect::<Result<Vec<_>, _>>().map_err(std::io::Error::other)?;
+    let allowed = if listed.iter().any(|origin| origin == "*") { AllowOrigin::any() } else { listed.into() };
+    Ok(CorsLayer::new()
+        .allow_origin(allowed)
+        .allow_methods(Any)
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers(Any))
 }
 
 fn models(State(api): Shared, created: i64) -> Result<Json<Value>, ApiError> {
@@ -133,9 +153,13 @@ async fn cluster(State(api): Shared) -> Json<Value> {
     }))
 }
 
-async fn replan(State(api): Shared, body: Result<Bytes, BytesRejection>) -> Result<Json<Value>, ApiError> {
-    let body = body.map(|body| if body.is_empty() { Bytes::from("{}") } else { body });
-    let mut fields = Fields::parse(body)?;
-    let any_device = fields.take("any_device")?.unwrap_or(false);
+#[derive(Deserialize)]
+struct Replan {
+    #[serde(default)]
+    any_device: bool,
+}
+
+async fn replan(State(api): Shared, body: Body) -> Result<Json<Value>, ApiError> {
+    let Replan { any_device } = body.read()?;
     Ok(Json(json!({"stages": api.engine()?.replan(!any_device).await?})))
 }

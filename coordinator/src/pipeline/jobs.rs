@@ -1,8 +1,7 @@
 //! The requests in hand, and the way back to each one's client.
 
 use std::collections::HashMap;
-use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use baton_wire::Verdict;
@@ -11,13 +10,14 @@ use tokio::sync::mpsc;
 use crate::Refusal;
 use crate::monitor::{Occupancy, Record, StepTrace};
 use crate::scheduler::{BadVerdict, Event, Job, JobId, Scheduler};
+use crate::trace::Trace;
 
 pub struct Reply {
     /// Where a job's events go, or the reason why there will be no more. Closing it ends the job.
     pub events: mpsc::Sender<Result<Event, Refusal>>,
     pub deadline: Option<Instant>,
-    /// Told of each step that the job was in, with its positions there, before that step's events and while it has room.
-    pub steps: Option<mpsc::Sender<(Range<usize>, Arc<StepTrace>)>>,
+    /// Each step that the job is in is added to it, before that step's events.
+    pub trace: Option<Arc<Mutex<Trace>>>,
 }
 
 struct Client {
@@ -77,10 +77,8 @@ impl Jobs {
 
     pub fn on_verdict(&mut self, verdict: Verdict, trace: StepTrace) -> Result<(), BadVerdict> {
         let (round_trip, trace) = (trace.round_trip, Arc::new(trace));
-        for (id, positions) in self.scheduler.oldest_flight() {
-            if let Some(steps) = self.replies.get(&id).and_then(|client| client.reply.steps.as_ref()) {
-                _ = steps.try_send((positions, trace.clone()));
-            }
+        for wanted in self.scheduler.oldest_flight().filter_map(|id| self.replies.get(&id)?.reply.trace.as_ref()) {
+            wanted.lock().unwrap_or_else(PoisonError::into_inner).add(&trace, &verdict.laps);
         }
         // Probes run on cold memory, and say nothing of the load.
         self.traces.extend((self.scheduler.is_ready() && trace.rows > 0).then_some(trace));

@@ -56,7 +56,7 @@ impl Model {
             options.split.as_deref().map(|counts| planner::split(counts, config.layers(), named)).transpose()?;
         let head =
             options.mtp_head.as_deref().map(|path| MtpHead::new(TensorFile::open(path)?, files.source(), &config));
-        let (head, text) = (head.transpose()?, Text::load(&files, &config_text)?);
+        let (head, text) = (head.transpose()?, Text::load(&files, &config_text, config.vocab, &options.chat)?);
         let may_draft = head.is_some() || config.claims_mtp;
         // Before a long download, and again once the tensors have shown whether there is a head.
         check(&options, &config, may_draft)?;

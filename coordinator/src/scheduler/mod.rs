@@ -18,7 +18,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_wire::{Command, Epoch, Outcome, Position, Sampling, Scored, SequenceId, SpanKind, StepId, Token, Verdict};
+use baton_wire::{
+    Brief, Command, Epoch, Lexicon, Outcome, Position, Sampling, Scored, SequenceId, SpanKind, StepId, Token, Verdict,
+};
 use cost::Costs;
 use pages::Pages;
 use sequence::Sequence;
@@ -52,7 +54,7 @@ pub struct Settings {
 pub struct JobId(pub u64);
 
 /// One answer to one prompt. The prompt is not empty.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Job {
     /// Choices of one prompt share the allocation, which is how they are recognised.
     pub prompt: Arc<[Token]>,
@@ -60,6 +62,15 @@ pub struct Job {
     pub sampling: Sampling,
     pub stop_tokens: Arc<[Token]>,
     pub score_prompt: bool,
+    pub brief: Option<Arc<Brief>>,
+    /// Present if the brief has a grammar.
+    pub lexicon: Option<Arc<Lexicon>>,
+    /// Jobs share cached pages only within one.
+    pub namespace: u64,
+    /// Its pages are cached even with the prefix cache off, for the other choices of its prompt to find.
+    pub has_siblings: bool,
+    /// Stages time each kernel of the steps that it is in.
+    pub is_timed: bool,
 }
 
 /// A job's events are `Started`, then a `Token` for each token, then `Finished`. `Failed` may end them at any point.
@@ -69,6 +80,7 @@ pub enum Event {
     Started {
         cached_tokens: usize,
         prompt_scores: Vec<Scored>,
+        readout: Vec<f32>,
     },
     /// `drafted` if a draft had it right; `rejected` counts the drafts that it overturned.
     Token {
@@ -80,7 +92,7 @@ pub enum Event {
     Failed(Failure),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Failure {
     #[error("the model's logits were not finite")]
     NotFinite,
@@ -88,6 +100,8 @@ pub enum Failure {
     Crashes,
     #[error("a stage was lost, and those that remain have no room for a context this long")]
     NoRoom,
+    #[error("the grammar can't be followed any further: {0}")]
+    Stuck(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -147,6 +161,8 @@ pub struct Scheduler {
     sequences_started: u64,
     preemptions: u64,
     may_have_suspects: bool,
+    /// Whether this pipeline has been sent what grammars need.
+    has_lexicon: bool,
 }
 
 impl Scheduler {
@@ -168,6 +184,7 @@ impl Scheduler {
             sequences_started: 0,
             preemptions: 0,
             may_have_suspects: false,
+            has_lexicon: false,
         }
     }
 
@@ -227,9 +244,9 @@ impl Scheduler {
         std::mem::take(&mut self.tally)
     }
 
-    /// The jobs in the step whose verdict is next, and the positions of their tokens in it.
-    pub(crate) fn oldest_flight(&self) -> impl Iterator<Item = (JobId, Range<usize>)> {
-        self.flights.front().into_iter().flat_map(|flight| &flight.spans).map(|span| (span.job, span.positions.clone()))
+    /// The jobs in the step whose verdict is next.
+    pub(crate) fn oldest_flight(&self) -> impl Iterator<Item = JobId> {
+        self.flights.front().into_iter().flat_map(|flight| &flight.spans).map(|span| span.job)
     }
 
     pub fn load(&self) -> Load {
@@ -245,12 +262,14 @@ impl Scheduler {
     fn settle(&mut self, span: SentSpan, outcome: Outcome) -> Result<(), BadVerdict> {
         let current = |sequence: &&mut Sequence| (sequence.id, sequence.epoch) == (span.sequence, span.epoch);
         let Some(sequence) = self.running.get_mut(&span.job).filter(current) else { return Ok(()) };
-        let (scores, samples, drafts) = match outcome {
-            Outcome::Done { scores, samples, drafts } => (scores, samples, drafts),
+        let (scores, samples, drafts, readout) = match outcome {
+            Outcome::Done { scores, samples, drafts, readout } => (scores, samples, drafts, readout),
             // A window is only ever void after a mismatch, and that raised the epoch.
             Outcome::Void => return Err(BadVerdict),
-            Outcome::NotFinite => {
-                self.events.push((span.job, Event::Failed(Failure::NotFinite)));
+            Outcome::NotFinite | Outcome::Stuck(_) => {
+                let failure =
+                    if let Outcome::Stuck(reason) = outcome { Failure::Stuck(reason) } else { Failure::NotFinite };
+                self.events.push((span.job, Event::Failed(failure)));
                 self.release(span.job);
                 return Ok(());
             }
@@ -264,7 +283,7 @@ impl Scheduler {
             return Err(BadVerdict);
         }
 
-        sequence.add_prompt_scores(span.positions.start, scores);
+        sequence.add_prompt_scores(span.positions.start, scores, readout);
         let kept = if span.kind == SpanKind::Window { samples.len() } else { span.positions.len() };
         let had_drafts = span.kind == SpanKind::Window && span.positions.len() > 1;
         if had_drafts && kept == span.positions.len() {
@@ -282,7 +301,7 @@ impl Scheduler {
                 self.commands.push(sequence.trim());
             }
         }
-        if self.settings.prefix_cache {
+        if self.settings.prefix_cache || sequence.job.has_siblings {
             // The newest token is committed, but its slot is either empty or holds a rejected draft.
             let computed = (span.positions.start + kept).min(sequence.tokens.len());
             self.pages.publish(&mut sequence.pages, &sequence.tokens[..computed]);

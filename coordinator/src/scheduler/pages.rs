@@ -8,6 +8,13 @@ use baton_wire::{PAGE_TOKENS, PageId, Token};
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Prefix(u64);
 
+impl Prefix {
+    /// The empty one of a namespace. The others are counted from 1, and never come to the top bit.
+    fn root(namespace: u64) -> Self {
+        Self(namespace | 1 << 63)
+    }
+}
+
 /// A page's tokens, and what came before them. Being the map's key, it is compared in full on a hit.
 type Key = (Prefix, [Token; PAGE_TOKENS]);
 
@@ -63,17 +70,23 @@ impl Pages {
     }
 
     /// The cached pages that `tokens` begin with, each with the prefix that it ends.
-    pub fn lookup(&self, tokens: &[Token]) -> impl Iterator<Item = (PageId, Prefix)> {
-        tokens.as_chunks().0.iter().scan(Prefix::default(), |prefix, tokens| {
+    pub fn lookup(&self, namespace: u64, tokens: &[Token]) -> impl Iterator<Item = (PageId, Prefix)> {
+        tokens.as_chunks().0.iter().scan(Prefix::root(namespace), |prefix, tokens| {
             self.cache.get(&(*prefix, *tokens)).copied().inspect(|entry| *prefix = entry.1)
         })
     }
 
     /// Pages for `length` tokens, with as much of `prefix` as the cache has, and how many tokens that is.
     /// `None` if it would leave fewer than `headroom` pages.
-    pub fn acquire(&mut self, prefix: &[Token], length: usize, headroom: usize) -> Option<(PageTable, usize)> {
-        let mut table = PageTable::default();
-        for (page, prefix) in self.lookup(prefix) {
+    pub fn acquire(
+        &mut self,
+        namespace: u64,
+        prefix: &[Token],
+        length: usize,
+        headroom: usize,
+    ) -> Option<(PageTable, usize)> {
+        let mut table = PageTable { prefix: Prefix::root(namespace), ..PageTable::default() };
+        for (page, prefix) in self.lookup(namespace, prefix) {
             table.ids.push(page);
             (table.published, table.prefix) = (table.ids.len(), prefix);
         }
@@ -149,7 +162,7 @@ mod tests {
     /// Runs a sequence to its end, and returns how many of its pages were cached.
     fn run(pages: &mut Pages, content: &[u32]) -> usize {
         let tokens = text(content);
-        let (mut table, cached) = pages.acquire(&tokens, tokens.len(), 0).unwrap();
+        let (mut table, cached) = pages.acquire(0, &tokens, tokens.len(), 0).unwrap();
         pages.publish(&mut table, &tokens);
         pages.release(table);
         cached / PAGE_TOKENS
@@ -174,11 +187,11 @@ mod tests {
     #[test]
     fn held_pages_are_never_evicted_and_a_refusal_takes_nothing() {
         let mut pages = Pages::new(3);
-        let (mut table, _) = pages.acquire(&[], 2 * PAGE_TOKENS, 0).unwrap();
+        let (mut table, _) = pages.acquire(0, &[], 2 * PAGE_TOKENS, 0).unwrap();
         pages.publish(&mut table, &text(&[1, 2]));
-        assert!(pages.acquire(&text(&[1]), 3 * PAGE_TOKENS, 0).is_none());
-        assert!(pages.acquire(&[], 1, 1).is_none());
-        let (sharer, _) = pages.acquire(&text(&[1, 2]), 3 * PAGE_TOKENS, 0).unwrap();
+        assert!(pages.acquire(0, &text(&[1]), 3 * PAGE_TOKENS, 0).is_none());
+        assert!(pages.acquire(0, &[], 1, 1).is_none());
+        let (sharer, _) = pages.acquire(0, &text(&[1, 2]), 3 * PAGE_TOKENS, 0).unwrap();
         assert_eq!(pages.grow(&mut table, 100), 2 * PAGE_TOKENS);
         pages.release(table);
         assert_eq!(pages.available(), 0);

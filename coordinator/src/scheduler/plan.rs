@@ -2,18 +2,25 @@
 
 use std::sync::Arc;
 
-use baton_wire::{Command, PAGE_TOKENS, PageId, Position, Sampling, Span, SpanKind, StateUse, Step, StepId, Token};
+use baton_wire::{
+    Command, Opening, PAGE_TOKENS, PageId, Position, Sampling, Span, SpanKind, StateUse, Step, StepId, Token,
+};
 
 use super::pages::{PageTable, Pages};
 use super::sequence::Sequence;
 use super::states::{StateLease, States};
 use super::{Flight, JobId, MAX_STEPS_IN_FLIGHT, Scheduler, SentSpan};
 
+/// No further sequence begins in a step whose openings come to this much, so that it fits a frame.
+const MAX_OPENING_BYTES: usize = 16 << 20;
+
 /// A step under construction.
 #[derive(Default)]
 struct Batch {
     spans: Vec<(JobId, Span)>,
     rows: usize,
+    openings: Vec<Opening>,
+    opening_bytes: usize,
 }
 
 impl Batch {
@@ -51,7 +58,12 @@ impl Scheduler {
             kind: span.kind,
         };
         let sent = batch.spans.iter().map(sent).collect();
-        Some(self.launch(batch.spans.into_iter().map(|(_, span)| span).collect(), sent, decodes, prefills))
+        let mut jobs = batch.spans.iter().filter_map(|(id, _)| Some(&self.running.get(id)?.job));
+        let laps = jobs.clone().any(|job| job.is_timed).then(Vec::new);
+        let lexicon = if self.has_lexicon { None } else { jobs.find_map(|job| job.lexicon.as_deref()).cloned() };
+        self.has_lexicon |= lexicon.is_some();
+        let step = self.launch(batch.spans.into_iter().map(|(_, span)| span).collect(), sent, decodes, prefills);
+        Some(Step { openings: batch.openings, lexicon, laps, ..step })
     }
 
     fn launch(&mut self, spans: Vec<Span>, sent: Vec<SentSpan>, decodes: bool, prefills: bool) -> Step {
@@ -101,9 +113,13 @@ impl Scheduler {
             }
             // A page of headroom for each running sequence, so that admitting one doesn't at once pre-empt another.
             let states = (self.settings.state_slots > 0).then_some(&mut self.states);
-            let Some((pages, state, cached)) =
-                house(sequence, &mut self.pages, states, self.running.len(), self.settings.prefix_cache)
-            else {
+            let Some((pages, state, cached)) = house(
+                sequence,
+                &mut self.pages,
+                states,
+                self.running.len(),
+                self.settings.prefix_cache || sequence.job.has_siblings,
+            ) else {
                 return;
             };
             let run = self.new_sequence_id();
@@ -123,7 +139,7 @@ impl Scheduler {
         let computes = |other: &Sequence| {
             Arc::ptr_eq(&other.job.prompt, &sequence.job.prompt) && other.pages.published() < shareable
         };
-        self.settings.prefix_cache && self.running.values().any(computes)
+        (self.settings.prefix_cache || sequence.job.has_siblings) && self.running.values().any(computes)
     }
 
     /// Adds a window for decoding sequences that have none in flight: as many as make one of the groups that the
@@ -182,8 +198,20 @@ impl Scheduler {
         let (before, limit) = (batch.rows, self.settings.max_step_tokens.min(batch.rows + size));
         let draft_depth = self.speculator.mtp_depth();
         for (&id, sequence) in self.running.iter_mut().filter(|(_, sequence)| sequence.unsent_prefill() > 0) {
-            if batch.rows == limit {
+            if batch.rows == limit || batch.opening_bytes >= MAX_OPENING_BYTES {
                 break;
+            }
+            if let Some(opening) = sequence.briefing() {
+                let grammar = opening.brief.steering.as_ref().and_then(|steering| steering.grammar.as_ref());
+                let breakers = opening
+                    .brief
+                    .steering
+                    .as_ref()
+                    .and_then(|steering| steering.dry.as_ref())
+                    .map_or(0, |dry| dry.breakers.len());
+                batch.opening_bytes +=
+                    grammar.map_or(0, String::len) + (opening.tokens.len() + breakers) * size_of::<Token>();
+                batch.openings.push(opening);
             }
             batch.push(id, sequence.chunk(&mut self.states, limit - batch.rows, draft_depth));
         }
@@ -218,15 +246,16 @@ fn house(
     headroom: usize,
     share: bool,
 ) -> Option<(PageTable, Option<StateLease>, usize)> {
-    let (known, cacheable) = (sequence.known_tokens().len(), sequence.cacheable_tokens());
+    let (known, cacheable, namespace) =
+        (sequence.known_tokens().len(), sequence.cacheable_tokens(), sequence.job.namespace);
     let Some(states) = states else {
-        return pages.acquire(cacheable, known, headroom).map(|(table, cached)| (table, None, cached));
+        return pages.acquire(namespace, cacheable, known, headroom).map(|(table, cached)| (table, None, cached));
     };
     // As if nothing were cached, because taking a slot may evict a snapshot and so must not be in vain.
     if pages.available() < known.div_ceil(PAGE_TOKENS) + headroom {
         return None;
     }
-    let prefixes: Vec<_> = pages.lookup(cacheable).map(|(_, prefix)| prefix).collect();
+    let prefixes: Vec<_> = pages.lookup(namespace, cacheable).map(|(_, prefix)| prefix).collect();
     let (lease, skipped) = states.acquire(&prefixes, if share { known - 1 } else { 0 })?;
-    pages.acquire(&cacheable[..skipped], known, headroom).map(|(table, cached)| (table, Some(lease), cached))
+    pages.acquire(namespace, &cacheable[..skipped], known, headroom).map(|(table, cached)| (table, Some(lease), cached))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use baton_wire::{Command, Epoch, MAX_UNSETTLED_TOKENS, Position, Scored, SequenceId, Span, SpanKind, Token};
+use baton_wire::{Command, Epoch, MAX_UNSETTLED_TOKENS, Position, Readout, Scored, SequenceId, Span, SpanKind, Token};
 
 use super::pages::PageTable;
 use super::speculation::{Hints, Speculator};
@@ -34,12 +34,14 @@ pub struct Sequence {
     /// Of each of those.
     origins: VecDeque<Origin>,
     pub windows_in_flight: usize,
+    is_briefed: bool,
 }
 
 #[derive(Default)]
 struct Opening {
     cached_tokens: Option<usize>,
     prompt_scores: Vec<Scored>,
+    readout: Vec<f32>,
 }
 
 impl Sequence {
@@ -61,6 +63,7 @@ impl Sequence {
             ahead: VecDeque::new(),
             origins: VecDeque::new(),
             windows_in_flight: 0,
+            is_briefed: false,
         }
     }
 
@@ -68,10 +71,12 @@ impl Sequence {
         if self.tokens.is_empty() { &self.job.prompt } else { &self.tokens }
     }
 
-    /// The tokens that may come from the prefix cache: not the last, whose logits are needed, nor any to be scored.
+    /// The tokens that may come from the prefix cache: not the last, whose logits are needed, nor any to be scored
+    /// or averaged.
     pub fn cacheable_tokens(&self) -> &[Token] {
         let known = self.known_tokens();
-        if self.needs_scores() { &[] } else { &known[..known.len() - 1] }
+        let averages = self.job.brief.as_ref().is_some_and(|brief| brief.readout == Some(Readout::MeanState));
+        if self.needs_scores() || averages { &[] } else { &known[..known.len() - 1] }
     }
 
     /// Begins a run whose first `cached` tokens are already in `pages`.
@@ -85,7 +90,14 @@ impl Sequence {
         (self.id, self.epoch, self.pages, self.prefilled) = (id, Epoch::default(), pages, Some(cached));
         self.ahead.clear();
         self.origins.clear();
-        self.windows_in_flight = 0;
+        (self.windows_in_flight, self.is_briefed) = (0, false);
+    }
+
+    /// What must go with the run's first span, the first time that it is asked for.
+    pub fn briefing(&mut self) -> Option<baton_wire::Opening> {
+        let brief = self.job.brief.as_deref().filter(|_| !std::mem::replace(&mut self.is_briefed, true))?.clone();
+        let tokens = if brief.steering.is_some() { self.tokens.clone() } else { Vec::new() };
+        Some(baton_wire::Opening { sequence: self.id, brief, tokens, prompt_tokens: self.job.prompt.len() as u32 })
     }
 
     pub fn unsent_prefill(&self) -> usize {
@@ -140,10 +152,11 @@ impl Sequence {
     }
 
     /// Takes the scores of a chunk that began at `start`. A run after pre-emption repeats those of the one before.
-    pub fn add_prompt_scores(&mut self, start: usize, scores: Vec<Scored>) {
+    pub fn add_prompt_scores(&mut self, start: usize, scores: Vec<Scored>, readout: Vec<f32>) {
         if let Some(opening) = &mut self.opening {
             opening.prompt_scores.truncate(start);
             opening.prompt_scores.extend(scores);
+            opening.readout = readout;
         }
     }
 
@@ -156,8 +169,8 @@ impl Sequence {
         emit: &mut impl FnMut(Event),
     ) -> bool {
         (self.prefilled, self.crashes) = (None, 0);
-        if let Some(Opening { cached_tokens, prompt_scores }) = self.opening.take() {
-            emit(Event::Started { cached_tokens: cached_tokens.unwrap_or(0), prompt_scores });
+        if let Some(Opening { cached_tokens, prompt_scores, readout }) = self.opening.take() {
+            emit(Event::Started { cached_tokens: cached_tokens.unwrap_or(0), prompt_scores, readout });
         }
         let (mut overturned, mut stopped) = (false, false);
         for scored in samples.into_iter().take(self.room()) {

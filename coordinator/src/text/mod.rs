@@ -1,54 +1,116 @@
-//! Text in and out: the tokenizer, the chat template, decoding as tokens arrive, and stop strings.
+//! Text in and out: the tokenizer, the chat template, grammars, and reading an answer as its tokens arrive.
 
+pub mod grammar;
+mod json;
+mod reader;
 mod stops;
 mod template;
+mod tools;
 mod vocabulary;
 
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
 use baton_topology::{Error, ModelFiles};
-use baton_wire::Token;
-use serde_json::{Map, Value};
+use baton_wire::{Lexicon, Phase, Thinking, Token};
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+pub use reader::{Part, Parts, Reader};
+use serde_json::Value;
 pub use stops::Stops;
 use template::Template;
 use tokenizers::Tokenizer;
+pub use tools::{CallParser, Tool, ToolFormat};
 use vocabulary::Vocabulary;
 
-use crate::Refusal;
+use crate::{Chat, Refusal, Sampler};
+
+/// Of a schema, a regex or a grammar, or of all the schemas of tools that a grammar enforces.
+const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+
+const REASONING_MARKS: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
+
+/// What an operator may say about a model's chats, instead of what its files do.
+#[derive(Clone, Debug, Default)]
+pub struct ChatOptions {
+    pub template: Option<PathBuf>,
+    pub tool_format: Option<ToolFormat>,
+}
 
 pub struct Text {
     tokenizer: Tokenizer,
     vocabulary: Vocabulary,
     /// A model without a usable template still serves completions.
     template: Option<Result<Template, String>>,
+    /// Some models have another for chats with tools.
+    tool_template: Option<Result<Template, String>>,
+    pub tool_format: ToolFormat,
     end_tokens: Vec<Token>,
+    pub defaults: Sampler,
+    /// The names and contents of the files that describe all this, for a gateway that tokenizes by itself.
+    pub files: Vec<(&'static str, String)>,
+    /// The model's, which may be more than the tokenizer's.
+    vocab: usize,
+    grammars: OnceLock<Result<(Arc<Lexicon>, ParserFactory), String>>,
 }
 
 impl Text {
-    pub fn load(files: &ModelFiles, config: &str) -> Result<Self, Error> {
+    pub fn load(files: &ModelFiles, config: &str, vocab: usize, options: &ChatOptions) -> Result<Self, Error> {
         let damaged = |file: &str, reason: String| Error::Damaged { file: file.into(), reason };
-        let json = |file: &str| match files.optional_text(file)? {
-            Some(text) => serde_json::from_str(&text).map_err(|error| damaged(file, error.to_string())),
-            None => Ok::<Value, Error>(Value::Null),
+        let mut texts = vec![("tokenizer.json", files.text("tokenizer.json")?), ("config.json", config.into())];
+        let mut json = |file: &'static str| {
+            let Some(text) = files.optional_text(file)? else { return Ok::<Value, Error>(Value::Null) };
+            let value = serde_json::from_str(&text).map_err(|error| damaged(file, error.to_string()));
+            texts.push((file, text));
+            value
         };
+        let (settings, generation) = (json("tokenizer_config.json")?, json("generation_config.json")?);
         let broken = |error: tokenizers::Error| damaged("tokenizer.json", error.to_string());
-        let mut tokenizer = Tokenizer::from_bytes(files.text("tokenizer.json")?).map_err(broken)?;
+        let mut tokenizer = Tokenizer::from_bytes(&texts[0].1).map_err(broken)?;
         // Some files keep these from training. They would cut or pad a prompt without a word.
         tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
 
-        let settings = json("tokenizer_config.json")?;
-        let config: Value = serde_json::from_str(config).unwrap_or_default();
-        let configs = [json("generation_config.json")?, config["text_config"].clone(), config];
-        let listed = configs.iter().map(|config| &config["eos_token_id"]);
-        let listed = listed.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
+        let (config, defaults): (Value, _) =
+            (serde_json::from_str(config).unwrap_or_default(), Sampler::of_model(&generation));
+        defaults.check(vocab).map_err(|refusal| damaged("generation_config.json", refusal.to_string()))?;
+        let listed = [&generation, &config["text_config"], &config].map(|config| &config["eos_token_id"]);
+        let listed = listed.iter().flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(*ids), Vec::as_slice));
         let named = template::token_text(&settings["eos_token"]).and_then(|text| tokenizer.token_to_id(text));
-        let template = Template::find(files.optional_text("chat_template.jinja")?, &settings);
-        if let Some(Err(reason)) = &template {
-            tracing::warn!("chat requests will be refused: {reason}");
+        let ends = listed.filter_map(|id| id.as_u64()?.try_into().ok()).chain(named);
+        let mut end_tokens = Vec::new();
+        for token in ends.filter(|&id| (id as usize) < vocab).map(Token) {
+            end_tokens.extend((!end_tokens.contains(&token)).then_some(token));
         }
+
+        let file = match &options.template {
+            Some(path) => Some(
+                std::fs::read_to_string(path)
+                    .map_err(|error| damaged(&path.display().to_string(), error.to_string()))?,
+            ),
+            None => files.optional_text("chat_template.jinja")?,
+        };
+        let source = file.as_deref().or(Template::listed(&settings, "default"));
+        let tool_source = Template::listed(&settings, "tool_use").filter(|_| file.is_none());
+        let [template, tool_template] = [source, tool_source].map(|source| Some(Template::new(source?, &settings)));
+        match (&template, &options.template) {
+            (Some(Err(reason)), Some(path)) => return Err(damaged(&path.display().to_string(), reason.clone())),
+            (Some(Err(reason)), None) => tracing::warn!("chat requests will be refused: {reason}"),
+            _ => {}
+        }
+        let detected = tool_source.or(source).and_then(ToolFormat::of_template);
+        texts.extend(source.map(|source| ("chat_template.jinja", source.into())));
         Ok(Self {
-            end_tokens: listed.filter_map(|id| id.as_u64()?.try_into().ok()).chain(named).map(Token).collect(),
+            end_tokens,
             template,
+            tool_template,
+            tool_format: options.tool_format.or(detected).unwrap_or(ToolFormat::Hermes),
             vocabulary: Vocabulary::new(&tokenizer)?,
             tokenizer,
+            defaults,
+            files: texts,
+            vocab,
+            grammars: OnceLock::new(),
         })
     }
 
@@ -66,11 +128,89 @@ impl Text {
     }
 
     /// The prompt for the assistant's next turn.
-    pub fn render(&self, messages: &[Value], variables: &Map<String, Value>) -> Result<String, Refusal> {
-        let refusal = |reason: &str| Refusal::invalid("messages", format!("{reason}; use /v1/completions"));
-        let template = self.template.as_ref().ok_or_else(|| refusal("this model has no chat template"))?;
+    pub fn render(&self, chat: &Chat) -> Result<String, Refusal> {
+        let refusal = |reason: &str| {
+            Refusal::invalid("messages", format!("{reason}; use /v1/completions, or serve with --chat-template"))
+        };
+        let has_tools = !chat.offered_tools().is_empty();
+        let template = self.tool_template.as_ref().filter(|_| has_tools).or(self.template.as_ref());
+        let template = template.ok_or_else(|| refusal("this model has no chat template"))?;
         let template = template.as_ref().map_err(|reason| refusal(reason))?;
-        template.render(messages, variables).map_err(|reason| Refusal::invalid("messages", reason))
+        if has_tools && !template.source.contains("tools") {
+            let problem = "this model's chat template doesn't show tools to it; serve with a --chat-template that does";
+            return Err(Refusal::invalid("tools", problem));
+        }
+        template.render(chat).map_err(|reason| Refusal::invalid("messages", reason))
+    }
+
+    /// How reasoning stands at the end of a rendered chat, if the model reasons.
+    pub fn thinking(&self, prompt: &str) -> Option<Thinking> {
+        let (source, prompt) = (&self.template.as_ref()?.as_ref().ok()?.source, prompt.trim_end());
+        let [open, close] = REASONING_MARKS.into_iter().find(|[_, close]| source.contains(close))?;
+        let phase = match () {
+            () if prompt.ends_with(open) => Phase::Within(0),
+            () if prompt.ends_with(close) => Phase::After,
+            // GLM begins with a newline.
+            () => Phase::Before(2),
+        };
+        Some(Thinking { open: self.token(open)?, close: self.token(close)?, phase, budget: None })
+    }
+
+    /// Tries a grammar, so that a bad one is refused before it reaches a stage. Returns what stages need to run it.
+    pub fn check_grammar(&self, grammar: &str) -> Result<Arc<Lexicon>, String> {
+        if grammar.len() > MAX_GRAMMAR_BYTES {
+            return Err(format!("it can have at most {MAX_GRAMMAR_BYTES} bytes"));
+        }
+        let (lexicon, factory) = self.grammars.get_or_init(|| self.grammars()).as_ref()?;
+        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(grammar.into())));
+        matcher.compute_mask_or_eos().map(|_| lexicon.clone()).map_err(|error| error.to_string())
+    }
+
+    fn grammars(&self) -> Result<(Arc<Lexicon>, ParserFactory), String> {
+        let spell = |token: Token| {
+            let is_marked = self.vocabulary.is_special(token) || self.end_tokens.contains(&token);
+            is_marked.then_some(TokTrie::SPECIAL_TOKEN_MARKER).into_iter().chain(self.bytes(token).to_vec()).collect()
+        };
+        let (tokens, ends): (Vec<_>, Vec<_>) =
+            ((0..self.vocab as u32).map(Token).map(spell).collect(), self.end_tokens.iter().map(|end| end.0).collect());
+        let sizes =
+            TokRxInfo::new(self.vocab as u32, *ends.first().ok_or("this model has no token to end an answer with")?);
+        let environment: TokEnv =
+            Arc::new(ApproximateTokEnv::new(TokTrie::from(&sizes, &tokens).with_eos_tokens(&ends)));
+        let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok((Arc::new(Lexicon { tokens, end_tokens: self.end_tokens.clone() }), factory))
+    }
+
+    /// The one token that the tokenizer spells so, if the model has it.
+    pub fn token(&self, spelling: &str) -> Option<Token> {
+        self.tokenizer.token_to_id(spelling).filter(|&id| (id as usize) < self.vocab).map(Token)
+    }
+
+    pub fn special(&self, spelling: &str) -> Option<Token> {
+        self.token(spelling).filter(|&token| self.vocabulary.is_special(token))
+    }
+
+    pub fn spelling(&self, token: Token) -> String {
+        self.tokenizer.id_to_token(token.0).unwrap_or_default()
+    }
+
+    /// Those whose text contains any of `parts`, in order.
+    pub fn tokens_with(&self, parts: &[String]) -> Vec<Token> {
+        let has = |token: &Token| {
+            parts.iter().any(|part| self.bytes(*token).windows(part.len().max(1)).any(|bytes| bytes == part.as_bytes()))
+        };
+        self.vocabulary.tokens().filter(has).collect()
+    }
+
+    /// With special tokens' text.
+    pub fn decode(&self, tokens: &[Token]) -> String {
+        let mut decoder = Decoder::new(true);
+        tokens.iter().map(|&token| decoder.push(self, token, true)).collect::<String>() + &decoder.finish()
+    }
+
+    pub fn file(&self, name: &str) -> Option<&str> {
+        self.files.iter().find(|(known, _)| *known == name).map(|(_, text)| text.as_str())
     }
 
     pub fn has_template(&self) -> bool {

@@ -3,13 +3,18 @@
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
+use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
-use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 use serde_json::{Map, Value};
 
+use super::json::to_json;
+use crate::Chat;
+
+/// Put after a message that is to be continued, to find where the template has its end.
+const CUT: &str = "BATON_CONTINUES_HERE ";
+
 pub struct Template {
+    pub source: String,
     environment: Environment<'static>,
     special_tokens: Map<String, Value>,
 }
@@ -20,15 +25,15 @@ pub fn token_text(token: &Value) -> Option<&str> {
 }
 
 impl Template {
-    /// From the text of `chat_template.jinja` if there is one, and `tokenizer_config.json`. `None` if neither has one.
-    pub fn find(file: Option<String>, settings: &Value) -> Option<Result<Self, String>> {
-        let listed =
-            settings["chat_template"].as_array().into_iter().flatten().find(|entry| entry["name"] == "default");
-        let inline = listed.map_or(&settings["chat_template"], |entry| &entry["template"]).as_str();
-        Some(Self::new(file.as_deref().or(inline)?, settings))
+    /// The one called `name` in `tokenizer_config.json`, where a single one is called "default".
+    pub fn listed<'a>(settings: &'a Value, name: &str) -> Option<&'a str> {
+        match &settings["chat_template"] {
+            Value::Array(all) => all.iter().find(|entry| entry["name"] == name)?["template"].as_str(),
+            single => single.as_str().filter(|_| name == "default"),
+        }
     }
 
-    fn new(source: &str, settings: &Value) -> Result<Self, String> {
+    pub fn new(source: &str, settings: &Value) -> Result<Self, String> {
         // Jinja reads every kind of line end as a newline.
         let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
         let broken = |error: Error| format!("this model's chat template can't be read: {error}");
@@ -41,27 +46,38 @@ impl Template {
             let mut text = String::new();
             write!(text, "{}", chrono::Local::now().format(&format)).map(|()| text).map_err(invalid)
         });
-        environment.add_template_owned("chat", source).map_err(broken)?;
+        environment.add_template_owned("chat", source.clone()).map_err(broken)?;
 
         let tokens = settings.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));
         let special_tokens =
             tokens.filter_map(|(name, token)| Some((name.clone(), token_text(token)?.into()))).collect();
-        Ok(Self { environment, special_tokens })
+        Ok(Self { source, environment, special_tokens })
     }
 
-    pub fn render(&self, messages: &[Value], variables: &Map<String, Value>) -> Result<String, String> {
-        let mut context = self.special_tokens.clone();
-        context.extend(
-            [("tools", Value::Null), ("documents", Value::Null), ("add_generation_prompt", true.into())]
-                .map(|(name, value)| (name.to_owned(), value)),
-        );
-        context.extend(variables.clone());
+    pub fn render(&self, chat: &Chat) -> Result<String, String> {
+        let (mut context, mut messages) = (self.special_tokens.clone(), chat.messages.clone());
+        let tools: Vec<_> = chat.offered_tools().iter().map(|tool| tool.definition.clone()).collect();
+        context.insert("tools".into(), (!tools.is_empty()).then_some(tools).into());
+        context.insert("documents".into(), Value::Null);
+        context.insert("add_generation_prompt".into(), (!chat.continues).into());
+        context.extend(chat.variables.clone());
+        if let Some(Value::String(content)) =
+            messages.last_mut().filter(|_| chat.continues).map(|last| &mut last["content"])
+        {
+            *content += CUT;
+        }
         context.insert("messages".into(), messages.into());
         let rendered = self
             .environment
             .get_template("chat")
             .and_then(|template| template.render(minijinja::Value::from(Serde(&context))));
-        rendered.map_err(|error| format!("the model's chat template refused them: {error}"))
+        let rendered = rendered.map_err(|error| format!("the model's chat template refused them: {error}"))?;
+        if !chat.continues {
+            return Ok(rendered);
+        }
+        let (text, after) = rendered.rsplit_once(CUT.trim_end()).ok_or("the chat template leaves out the last one")?;
+        // A template that trims messages would have trimmed this one.
+        Ok(if after.starts_with(' ') { text } else { text.trim_end() }.into())
     }
 }
 
@@ -79,38 +95,8 @@ fn without_generation_tags(source: &str) -> String {
     source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
 }
 
-fn invalid(reason: impl ToString) -> Error {
+pub fn invalid(reason: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, reason.to_string())
-}
-
-/// Python's `json.dumps`. Jinja's own filter escapes for HTML, which would change the prompt.
-fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let mut bytes = Vec::new();
-    match options.get::<Option<usize>>("indent")?.map(|indent| vec![b' '; indent.min(16)]) {
-        Some(indent) => {
-            value.serialize(&mut Serializer::with_formatter(&mut bytes, PrettyFormatter::with_indent(&indent)))
-        }
-        None => value.serialize(&mut Serializer::with_formatter(&mut bytes, Spaced)),
-    }
-    .map_err(invalid)?;
-    String::from_utf8(bytes).map_err(invalid)
-}
-
-/// A space after each comma and colon.
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + std::io::Write>(&mut self, writer: &mut W, first: bool) -> std::io::Result<()> {
-        writer.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + std::io::Write>(&mut self, writer: &mut W, first: bool) -> std::io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: ?Sized + std::io::Write>(&mut self, writer: &mut W) -> std::io::Result<()> {
-        writer.write_all(b": ")
-    }
 }
 
 #[cfg(test)]
@@ -122,9 +108,8 @@ mod tests {
     fn render(source: &str) -> Result<String, String> {
         let settings =
             json!({"bos_token": {"content": "<s>"}, "chat_template": [{"name": "default", "template": source}]});
-        Template::find(None, &settings)
-            .unwrap()?
-            .render(&[json!({"role": "user", "content": " <é> {{ 1 }}"})], &Map::new())
+        let chat = Chat { messages: vec![json!({"role": "user", "content": " <é> {{ 1 }}"})], ..Chat::default() };
+        Template::new(Template::listed(&settings, "default").unwrap(), &settings)?.render(&chat)
     }
 
     #[test]
@@ -140,6 +125,6 @@ mod tests {
     fn failures_say_why() {
         assert!(render("{{ raise_exception('roles must alternate') }}").unwrap_err().contains("roles must alternate"));
         assert!(render("{% if").unwrap_err().contains("can't be read"));
-        assert!(Template::find(None, &Value::Null).is_none());
+        assert!(Template::listed(&Value::Null, "default").is_none());
     }
 }

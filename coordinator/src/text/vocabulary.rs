@@ -70,6 +70,10 @@ impl Vocabulary {
         self.special.contains(&token)
     }
 
+    pub fn tokens(&self) -> impl Iterator<Item = Token> {
+        (0..self.tokens.len() as u32).map(Token)
+    }
+
     pub fn longest(&self) -> usize {
         self.longest
     }

@@ -5,7 +5,7 @@ use rand::seq::IndexedRandom;
 
 use super::cases::{Run, limits, rows_of};
 use super::data::Recipe;
-use crate::{Backend, Error, Pick};
+use crate::{Backend, Change, Error, Pick, Steer};
 
 impl<B: Backend> Run<'_, B> {
     /// Also embeds each token where it was sampled.
@@ -20,6 +20,20 @@ impl<B: Backend> Run<'_, B> {
         let tokens: Option<Vec<_>> =
             shortlisted.then(|| (0..vocab as u32).map(|column| column * 3 % vocab as u32).collect());
         let rng = &mut random.0;
+        // Some change every column, which takes several launches, and one allows none.
+        let steer = |index: usize| {
+            let columns = (0..vocab as u32).step_by([1, 1, 7, 500][index % 4]);
+            let change = |column| Change {
+                column,
+                bias: rng.random_range(-3.0..3.0),
+                repetition: rng.random_range(0.5..2.0),
+                penalty: *[0.0, 1.5, -1.0, f32::INFINITY].choose(rng).expect("a choice"),
+            };
+            let changes = columns.map(change).collect();
+            let word = |_| if index == 3 { 0 } else { rng.random::<u32>() & rng.random::<u32>() };
+            Steer { changes, allowed: (!index.is_multiple_of(5)).then(|| (0..vocab.div_ceil(32)).map(word).collect()) }
+        };
+        let steers: Vec<_> = (0..PICKS).map(steer).collect();
         let pick = |position: usize| Pick {
             forced: rng.random_ratio(1, 8).then(|| rng.random_range(0..vocab as u32)),
             temperature: [0.0, 0.3, 1.0, 1.0, 2.0, 1e-40][position % 6],
@@ -28,6 +42,10 @@ impl<B: Backend> Run<'_, B> {
             seed: rng.random(),
             position: position as u32,
             logprobs: *[None, Some(0), Some(5), Some(100)].choose(rng).expect("a choice"),
+            min_p: *[0.0, 0.0, 0.2].choose(rng).expect("a choice"),
+            top_n_sigma: *[0.0, 0.0, 0.3].choose(rng).expect("a choice"),
+            entropy: rng.random(),
+            steer: (position % 7 < 4).then(|| &steers[position]),
         };
         let picks: Vec<_> = (0..PICKS).map(pick).collect();
         let table = random.matrix(*backend, 4, vocab, Recipe::BF16)?;
@@ -43,7 +61,7 @@ impl<B: Backend> Run<'_, B> {
             self.results.push(sample.as_ref().map_or(-1.0, |sample| sample.token as f32));
             for sample in sample.into_iter() {
                 let top = sample.top.into_iter().flat_map(|(token, logprob)| [token as f32, logprob]);
-                self.results.extend(sample.logprob.into_iter().chain(top));
+                self.results.extend(sample.logprob.into_iter().chain(sample.entropy).chain(top));
             }
         }
         Ok(())

@@ -13,8 +13,7 @@ type Matrix = <Cuda as Backend>::Matrix;
 
 /// Enough for a graph to have been captured and used.
 const WARM_UPS: usize = 4;
-const GREEDY: Pick =
-    Pick { forced: None, temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0, position: 0, logprobs: None };
+const GREEDY: Pick = Pick::GREEDY;
 
 #[derive(Clone, Copy)]
 pub struct Shape {

@@ -1,5 +1,6 @@
 //! Picking and scoring a token from one row of logits.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 
 use super::math::{self, exp};
@@ -14,23 +15,60 @@ pub fn sample(logits: &[f32], tokens: Option<&[u32]>, pick: &Pick) -> Option<Sam
     let peak = math::max(logits);
     let column = match pick.forced {
         Some(column) => column as usize,
-        None if pick.temperature == 0.0 => logits.iter().position(|&logit| logit == peak)?,
-        None => {
-            let weights = weights(logits, peak, pick.temperature);
-            match shortlist(logits, &weights, pick) {
-                Some(columns) => race(columns, &weights, pick, token),
-                None => race(0..logits.len(), &weights, pick, token),
-            }
-        }
+        None => choose(Cow::Borrowed(logits), peak, pick, token)?,
     };
-    let mut sample = Sample { token: token(column), logprob: None, top: Vec::new() };
+    let mut sample = Sample { token: token(column), logprob: None, top: Vec::new(), entropy: None };
     if let Some(count) = pick.logprobs {
-        let log_total = libm::logf(math::sum(&weights(logits, peak, 1.0)));
+        let mut weights = weights(logits, peak, 1.0);
+        let total = math::sum(&weights);
+        let log_total = libm::logf(total);
         let logprob = |column: usize| logits[column] - peak - log_total;
         sample.logprob = Some(logprob(column));
         sample.top = best(logits, count).into_iter().map(|column| (token(column), logprob(column))).collect();
+        if pick.entropy {
+            weights.iter_mut().zip(logits).for_each(|(weight, logit)| *weight *= peak - logit);
+            sample.entropy = Some(log_total + math::sum(&weights) / total);
+        }
     }
     Some(sample)
+}
+
+/// A column that is ruled out gets a logit of minus infinity.
+#[inline(always)]
+fn choose(mut logits: Cow<[f32]>, mut peak: f32, pick: &Pick, token: impl Fn(usize) -> u32) -> Option<usize> {
+    if let Some(steer) = pick.steer {
+        let logits = logits.to_mut();
+        for change in &steer.changes {
+            logits[change.column as usize] = change.apply(logits[change.column as usize]);
+        }
+        for (logits, word) in logits.chunks_mut(32).zip(steer.allowed.iter().flatten()) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
+        }
+        peak = Some(math::max(logits)).filter(|peak| peak.is_finite())?;
+    }
+    if pick.temperature == 0.0 {
+        return logits.iter().position(|&logit| logit == peak);
+    }
+    if pick.top_n_sigma > 0.0 {
+        let floor = peak - pick.top_n_sigma * deviation(&logits, peak);
+        logits.to_mut().iter_mut().filter(|logit| **logit < floor).for_each(|logit| *logit = f32::NEG_INFINITY);
+    }
+    let weights = weights(&logits, peak, pick.temperature);
+    Some(match shortlist(&logits, &weights, pick) {
+        Some(columns) => race(columns, &weights, pick, token),
+        None => race(0..logits.len(), &weights, pick, token),
+    })
+}
+
+/// The standard deviation of the logits that are not ruled out.
+fn deviation(logits: &[f32], peak: f32) -> f32 {
+    let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
+    for gap in logits.iter().filter(|logit| logit.is_finite()).map(|logit| f64::from(peak - logit)) {
+        (count, sum, squares) = (count + 1.0, sum + gap, squares + gap * gap);
+    }
+    ((squares / count - (sum / count) * (sum / count)).max(0.0) as f32).sqrt()
 }
 
 /// Probabilities relative to the likeliest token's.
@@ -103,7 +141,7 @@ fn race(columns: impl IntoIterator<Item = usize>, weights: &[f32], pick: &Pick, 
         let uniform = ((bits >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
         let weight = f64::from(weights[column]);
         // The noise is at least `uniform`, which rules out nearly every token.
-        if weight > record * uniform {
+        if weight > record * uniform && weights[column] >= pick.min_p {
             let score = weight / -libm::log1p(-uniform);
             if score > record {
                 (winner, record) = (column, score);
@@ -124,9 +162,9 @@ fn mix(state: u64) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{Change, Steer};
 
-    const PLAIN: Pick =
-        Pick { forced: None, temperature: 1.0, top_k: 0, top_p: 1.0, seed: 3, position: 0, logprobs: None };
+    const PLAIN: Pick = Pick { temperature: 1.0, seed: 3, ..Pick::GREEDY };
     const SHARES: [f32; 5] = [0.15, 0.4, 0.05, 0.3, 0.1];
 
     fn assert_drawn_in_proportion(pick: Pick, expected: [f32; 5]) {
@@ -150,6 +188,37 @@ mod tests {
         assert_drawn_in_proportion(Pick { top_k: 3, top_p: 0.8, ..PLAIN }, [0.0, 0.4, 0.0, 0.3, 0.0]);
         assert_drawn_in_proportion(Pick { top_p: 1e-9, ..PLAIN }, [0.0, 1.0, 0.0, 0.0, 0.0]);
         assert_drawn_in_proportion(Pick { temperature: 1e-40, ..PLAIN }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn min_p_and_top_n_sigma_cut_where_they_are_defined_to() {
+        assert_drawn_in_proportion(Pick { min_p: 0.3, ..PLAIN }, [0.15, 0.4, 0.0, 0.3, 0.0]);
+        assert_drawn_in_proportion(Pick { min_p: 0.3, temperature: 0.5, ..PLAIN }, [0.0, 0.16, 0.0, 0.09, 0.0]);
+        assert_drawn_in_proportion(Pick { min_p: 1.0, ..PLAIN }, [0.0, 1.0, 0.0, 0.0, 0.0]);
+        // The logits' deviation is 0.749, and they lie 0.98, 0, 2.08, 0.29 and 1.39 under the highest.
+        assert_drawn_in_proportion(Pick { top_n_sigma: 1.3, ..PLAIN }, [0.0, 0.4, 0.0, 0.3, 0.0]);
+        assert_drawn_in_proportion(Pick { top_n_sigma: 1.32, ..PLAIN }, [0.15, 0.4, 0.0, 0.3, 0.0]);
+        let hot = Pick { top_n_sigma: 1.3, temperature: 1e6, ..PLAIN };
+        assert_drawn_in_proportion(hot, [0.0, 1.0, 0.0, 1.0, 0.0]);
+    }
+
+    #[test]
+    fn steering_changes_the_draw_and_not_the_scores() {
+        let changes = vec![
+            Change { bias: 2f32.ln(), ..Change::none(0) },
+            Change { repetition: 2.0, ..Change::none(1) },
+            Change { penalty: 4f32.ln(), ..Change::none(4) },
+        ];
+        let steer = Steer { changes, allowed: Some(vec![0b10111]) };
+        let pick = Pick { steer: Some(&steer), ..PLAIN };
+        assert_drawn_in_proportion(pick, [0.3, 0.16, 0.05, 0.0, 0.025]);
+        assert_drawn_in_proportion(Pick { top_k: 2, ..pick }, [0.3, 0.16, 0.0, 0.0, 0.0]);
+
+        let greedy = Pick { temperature: 0.0, logprobs: Some(1), entropy: true, ..pick };
+        let sample = sample(&SHARES.map(f32::ln), None, &greedy).unwrap();
+        let entropy: f32 = SHARES.iter().map(|share| -share * share.ln()).sum();
+        assert_eq!((sample.token, sample.top[0].0), (0, 1));
+        assert!((sample.logprob.unwrap() - 0.15f32.ln()).abs() + (sample.entropy.unwrap() - entropy).abs() < 1e-5);
     }
 
     #[test]

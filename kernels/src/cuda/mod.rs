@@ -240,8 +240,8 @@ impl Backend for Cuda {
         (self.inlet, self.scratch) = (None, Memory::unset(&self.queue.stream.context, 0)?);
         let Needs { operand_widths, heads, shapes, widest_rows } = self.needs.clone();
         let attention_tables = heads.keys().map(|&heads| attention::table_bytes(heads, rows, pages)).max();
-        // With room for a few rounds of drafts, each of which lists its tokens again.
-        let others = delta::table_bytes(rows) + 256 * rows + 4 * widest_rows + (1 << 20);
+        // With room for a few rounds of drafts, each of which lists its tokens again, or for a change to every logit.
+        let others = delta::table_bytes(rows) + 256 * rows + 25 * widest_rows + (1 << 20);
         self.queue.reserve(attention_tables.unwrap_or(0) + others)?;
 
         let stream = &self.queue.stream;

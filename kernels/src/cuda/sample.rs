@@ -1,17 +1,23 @@
 //! Picks on their way to the device, and their results on the way back.
 
 use super::Rows;
-use super::arguments::{self, COLUMN_BITS, Ptr, RESULT_WORDS, RowPick, SAMPLE_SHARED_BYTES, SAMPLE_THREADS, int};
+use super::arguments::{
+    self, COLUMN_BITS, Ptr, RESULT_WORDS, RowChange, RowPick, SAMPLE_SHARED_BYTES, SAMPLE_THREADS, int,
+};
 use super::driver::{Kernel, Memory, Module};
 use super::queue::{Lane, Queue};
-use crate::{Error, MAX_TOP_TOKENS, Pick, Sample};
+use crate::{Change, Error, MAX_TOP_TOKENS, Pick, Sample};
+
+/// A launch takes picks until their changes and masks come to this much, which the tables have room for.
+const STEERING_BYTES: usize = 512 << 10;
 
 pub struct Sampler {
     kernel: Kernel,
     results: Memory<u32>,
     lane: Lane,
-    /// For each pick not yet collected, where its result begins and how many top tokens it has, if it is scored.
-    pending: Vec<(usize, Option<usize>)>,
+    /// For each pick not yet collected, where its result begins, how many top tokens it has if it is scored, and
+    /// whether it has the entropy.
+    pending: Vec<(usize, Option<usize>, bool)>,
     words: usize,
 }
 
@@ -31,35 +37,63 @@ impl Sampler {
         assert!(
             picks.len() <= logits.length && width <= 1 << COLUMN_BITS && tokens.is_none_or(|all| all.len() == width)
         );
-        let describe = |pick: &Pick| {
-            assert!(pick.forced < Some(width as u32) && pick.logprobs <= Some(MAX_TOP_TOKENS));
-            let (result, top) = (self.words, pick.logprobs.map(|count| count.min(width)));
-            self.pending.push((result, top));
-            self.words += RESULT_WORDS + 2 * top.unwrap_or(0);
-            RowPick {
-                seed: pick.seed,
-                position: pick.position,
-                forced: pick.forced.map_or(-1, |column| column as i32),
-                top: top.map_or(-1, int),
-                top_k: int(pick.top_k.min(width)),
-                top_p: pick.top_p,
-                temperature: pick.temperature,
-                result: int(result),
-                spare: 0,
+        let mut done = 0;
+        while done < picks.len() {
+            let (mut rows, mut masks, mut changes) = (Vec::new(), Vec::new(), Vec::new());
+            for pick in &picks[done..] {
+                if size_of_val(&masks[..]) + size_of_val(&changes[..]) >= STEERING_BYTES {
+                    break;
+                }
+                rows.push(self.describe(pick, width, &mut masks, &mut changes));
             }
-        };
-        let picks: Vec<_> = picks.iter().map(describe).collect();
-        assert!(self.words <= self.results.length, "picks exceed the reserved limits");
-        queue.make_room(size_of_val(&picks[..]) + tokens.map_or(0, size_of_val));
-        let arguments = arguments::Sample {
-            logits: logits.ptr(),
-            tokens: tokens.map(|tokens| queue.table(tokens)).unwrap_or_default(),
-            picks: queue.table(&picks),
-            results: self.results.ptr(),
-            width: int(width),
+            assert!(self.words <= self.results.length, "picks exceed the reserved limits");
+            let steering = size_of_val(&masks[..]) + size_of_val(&changes[..]);
+            queue.make_room(size_of_val(&rows[..]) + tokens.map_or(0, size_of_val) + steering);
+            let arguments = arguments::Sample {
+                logits: logits.ptr().skip(done * width),
+                tokens: tokens.map(|tokens| queue.table(tokens)).unwrap_or_default(),
+                picks: queue.table(&rows),
+                masks: queue.table(&masks),
+                // Last, since its length varies most, and a graph holds the tables' addresses.
+                changes: queue.table(&changes),
+                results: self.results.ptr(),
+                width: int(width),
+                spare: 0,
+            };
+            queue.launch(self.kernel, [rows.len(), 1, 1], arguments);
+            done += rows.len();
+        }
+    }
+
+    fn describe(&mut self, pick: &Pick, width: usize, masks: &mut Vec<u32>, changes: &mut Vec<RowChange>) -> RowPick {
+        assert!(pick.forced < Some(width as u32) && pick.logprobs <= Some(MAX_TOP_TOKENS));
+        let (result, top) = (self.words, pick.logprobs.map(|count| count.min(width)));
+        self.pending.push((result, top, pick.entropy));
+        self.words += RESULT_WORDS + 2 * top.unwrap_or(0);
+        let (first_change, allowed) = (changes.len(), pick.steer.and_then(|steer| steer.allowed.as_ref()));
+        for &Change { column, bias, repetition, penalty } in pick.steer.iter().flat_map(|steer| &steer.changes) {
+            assert!((column as usize) < width);
+            changes.push(RowChange { column, bias, repetition, penalty, raw: 0.0 });
+        }
+        let mask = allowed.map_or(-1, |_| int(masks.len()));
+        masks.extend(allowed.iter().flat_map(|words| &words[..width.div_ceil(32)]));
+        RowPick {
+            seed: pick.seed,
+            position: pick.position,
+            forced: pick.forced.map_or(-1, |column| column as i32),
+            top: top.map_or(-1, int),
+            top_k: int(pick.top_k.min(width)),
+            top_p: pick.top_p,
+            temperature: pick.temperature,
+            result: int(result),
+            min_p: pick.min_p,
+            top_n_sigma: pick.top_n_sigma,
+            entropy: pick.entropy.into(),
+            mask,
+            first_change: int(first_change),
+            changes: int(changes.len() - first_change),
             spare: 0,
-        };
-        queue.launch(self.kernel, [picks.len(), 1, 1], arguments);
+        }
     }
 
     pub fn has_picks(&self) -> bool {
@@ -81,12 +115,13 @@ impl Sampler {
         queue.stream.record(&self.lane.copied)?;
         queue.wait(&self.lane.copied)?;
         let results = &*self.lane.host.values::<u32>();
-        let read = |(start, top): (usize, Option<usize>)| {
+        let read = |(start, top, has_entropy): (usize, Option<usize>, bool)| {
             let (head, tail) = results[start..].split_at(RESULT_WORDS);
             let pairs = &tail.as_chunks().0[..top.unwrap_or(0)];
             (head[1] == 1).then(|| Sample {
                 token: head[0],
                 logprob: top.map(|_| f32::from_bits(head[2])),
+                entropy: top.filter(|_| has_entropy).map(|_| f32::from_bits(head[3])),
                 top: pairs.iter().map(|&[token, logprob]| (token, f32::from_bits(logprob))).collect(),
             })
         };

@@ -12,7 +12,8 @@ shared! {
         /// Of a column of logits.
         COLUMN_BITS = 22,
         /// Of a pick's result, before its top tokens.
-        RESULT_WORDS = 3,
+        RESULT_WORDS = 4,
+        MAX_STEERED_LOGIT = crate::MAX_STEERED_LOGIT,
     }
 
     /// A `Pick`.
@@ -27,13 +28,32 @@ shared! {
         temperature: f32,
         /// Where it goes in the results.
         result: i32,
+        min_p: f32,
+        top_n_sigma: f32,
+        entropy: i32,
+        /// Where its words begin among the masks. Negative for none.
+        mask: i32,
+        first_change: i32,
+        changes: i32,
         spare: i32,
+    }
+
+    /// A `Change`.
+    RowChange {
+        column: u32,
+        bias: f32,
+        repetition: f32,
+        penalty: f32,
+        /// The kernel keeps the logit here while the changed one stands in its place.
+        raw: f32,
     }
 
     Sample {
         logits: Ptr<f32>,
         tokens: Ptr<u32>,
         picks: Ptr<RowPick>,
+        masks: Ptr<u32>,
+        changes: Ptr<RowChange>,
         results: Ptr<u32>,
         width: i32,
         spare: i32,

@@ -24,16 +24,25 @@ struct Logits {
   const float* values;
   int count;
   float peak;
+  // Columns whose bit is clear, and logits under the floor, are ruled out.
+  const unsigned* allowed;
+  float floor;
+
+  INLINE float at(int column) const {
+    float logit = values[column];
+    return logit < floor || (allowed && !(allowed[column / 32] >> column % 32 & 1)) ? minus_infinity() : logit;
+  }
 
   // Lower for higher logits, and for lower columns among equals. The first digit is linear in the logit, which spreads
   // a vocabulary over many bins.
   INLINE u64 rank(int column) const {
-    u64 coarse = (unsigned)fminf((peak - values[column]) * 16.0f, BINS - 1.0f);
-    return coarse << (32 + COLUMN_BITS) | (u64)~ordered(values[column]) << COLUMN_BITS | column;
+    float logit = at(column);
+    u64 coarse = (unsigned)fminf((peak - logit) * 16.0f, BINS - 1.0f);
+    return coarse << (32 + COLUMN_BITS) | (u64)~ordered(logit) << COLUMN_BITS | column;
   }
 
   // Its probability relative to the likeliest token's.
-  INLINE float weight(int column, float temperature) const { return expf((values[column] - peak) / temperature); }
+  INLINE float weight(int column, float temperature) const { return expf((at(column) - peak) / temperature); }
 };
 
 // The sum of the values of this thread and those before it, and in `total` that of all.
@@ -117,13 +126,59 @@ INLINE int race(const Sample& a, const Logits& logits, const RowPick& pick, int 
     if (limit != LAST_RANK && logits.rank(column) > limit) continue;
     u64 bits = noise_bits(column);
     float weight = logits.weight(column, pick.temperature);
-    if (weight <= bar * (float)(unsigned)(bits >> 40)) continue;
+    if (weight <= bar * (float)(unsigned)(bits >> 40) || weight < pick.min_p) continue;
     double score = score_of(weight, bits);
     if (score > record) record = score, winner = column, bar = (float)score * JUST_UNDER;
   }
   u64* room = shared<Room>()->warps;
   bool has_record = record == block_reduce<SAMPLE_THREADS>(record, Max(), (double*)room);
   return ~block_reduce<SAMPLE_THREADS>(has_record ? ~winner : 0u, Max(), (unsigned*)room);
+}
+
+// The standard deviation of the logits that are not ruled out.
+INLINE float deviation(const Logits& logits) {
+  double count = 0.0, sum = 0.0, squares = 0.0, *room = (double*)shared<Room>()->warps;
+  for (int column = threadIdx.x; column < logits.count; column += SAMPLE_THREADS) {
+    float logit = logits.at(column);
+    double gap = logits.peak - logit;
+    if (logit > minus_infinity()) count += 1.0, sum += gap, squares += gap * gap;
+  }
+  count = block_reduce<SAMPLE_THREADS>(count, Sum(), room);
+  double mean = block_reduce<SAMPLE_THREADS>(sum, Sum(), room) / count;
+  return sqrtf(fmaxf((float)(block_reduce<SAMPLE_THREADS>(squares, Sum(), room) / count - mean * mean), 0.0f));
+}
+
+// The column to take, or -1 if none is allowed. Changed logits stand in the row meanwhile, and are then put back.
+INLINE int choose(const Sample& a, Logits logits, const RowPick& pick, int likeliest) {
+  float* row = a.logits + (u64)blockIdx.x * a.width;
+  RowChange* changes = a.changes + pick.first_change;
+  if (pick.changes > 0 || pick.mask >= 0) {
+    __syncthreads();
+    for (int index = threadIdx.x; index < pick.changes; index += SAMPLE_THREADS) {
+      RowChange& change = changes[index];
+      float logit = (change.raw = row[change.column]) + change.bias, most = MAX_STEERED_LOGIT;
+      logit = (logit > 0.0f ? logit / change.repetition : logit * change.repetition) - change.penalty;
+      row[change.column] = fminf(fmaxf(logit, -most), most);
+    }
+    __syncthreads();
+    if (pick.mask >= 0) logits.allowed = a.masks + pick.mask;
+    u64 highest = 0;
+    for (int column = threadIdx.x; column < a.width; column += SAMPLE_THREADS)
+      highest = Max()(highest, (u64)ordered(logits.at(column)) << 32 | ~(unsigned)column);
+    likeliest = ~(unsigned)block_reduce<SAMPLE_THREADS>(highest, Max(), shared<Room>()->warps);
+    logits.peak = logits.at(likeliest);
+  }
+  int column = logits.peak > minus_infinity() ? likeliest : -1;
+  if (column >= 0 && pick.temperature > 0.0f) {
+    if (pick.top_n_sigma > 0.0f) logits.floor = logits.peak - pick.top_n_sigma * deviation(logits);
+    column = race(a, logits, pick, column);
+  }
+  if (pick.changes > 0) {
+    __syncthreads();
+    for (int index = threadIdx.x; index < pick.changes; index += SAMPLE_THREADS) row[changes[index].column] = changes[index].raw;
+    __syncthreads();
+  }
+  return column;
 }
 
 // Writes the likeliest tokens in order, each with its log-probability.
@@ -141,10 +196,10 @@ INLINE void list_top(const Sample& a, const Logits& logits, int count, float log
   out[2 * place] = token_of(a, column), out[2 * place + 1] = __float_as_uint(logits.values[column] - logits.peak - log_total);
 }
 
-// A result is the token, whether the logits were finite, its log-probability, and then the top tokens.
+// A result is the token, whether the logits were finite, its log-probability, the entropy, and then the top tokens.
 KERNEL(sample, Sample, SAMPLE_THREADS) {
   RowPick pick = a.picks[blockIdx.x];
-  Logits logits{a.logits + (u64)blockIdx.x * a.width, a.width, 0.0f};
+  Logits logits{a.logits + (u64)blockIdx.x * a.width, a.width, 0.0f, nullptr, minus_infinity()};
   unsigned* result = a.results + pick.result;
   u64* room = shared<Room>()->warps;
 
@@ -161,15 +216,22 @@ KERNEL(sample, Sample, SAMPLE_THREADS) {
   }
   int column = ~(unsigned)likeliest;
   logits.peak = logits.values[column];
-  if (pick.forced >= 0) column = pick.forced;
-  else if (pick.temperature > 0.0f) column = race(a, logits, pick, column);
-  if (threadIdx.x == 0) result[0] = token_of(a, column), result[1] = 1;
-  if (pick.top < 0) return;
+  column = pick.forced >= 0 ? pick.forced : choose(a, logits, pick, column);
+  if (threadIdx.x == 0) result[0] = token_of(a, max(column, 0)), result[1] = column >= 0;
+  if (pick.top < 0 || column < 0) return;
 
   float total = 0.0f;
 #pragma unroll 8
   for (int other = threadIdx.x; other < a.width; other += SAMPLE_THREADS) total += logits.weight(other, 1.0f);
-  float log_total = logf(block_reduce<SAMPLE_THREADS>(total, Sum(), (float*)room));
+  total = block_reduce<SAMPLE_THREADS>(total, Sum(), (float*)room);
+  float log_total = logf(total);
+  if (pick.entropy) {
+    float gaps = 0.0f;
+    for (int other = threadIdx.x; other < a.width; other += SAMPLE_THREADS)
+      gaps += logits.weight(other, 1.0f) * (logits.peak - logits.values[other]);
+    gaps = block_reduce<SAMPLE_THREADS>(gaps, Sum(), (float*)room);
+    if (threadIdx.x == 0) result[3] = __float_as_uint(log_total + gaps / total);
+  }
   if (threadIdx.x == 0) result[2] = __float_as_uint(logits.values[column] - logits.peak - log_total);
   if (pick.top > 0) list_top(a, logits, pick.top, log_total, result + RESULT_WORDS);
 }

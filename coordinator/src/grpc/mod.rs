@@ -1,0 +1,172 @@
+//! The SMG gateway's engine protocol: the service `mlx.grpc.engine.MlxEngine`.
+
+mod generate;
+mod messages;
+
+use std::io::{Cursor, Write};
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use futures_util::stream::{self, Stream};
+use generate::Calls;
+use messages::*;
+use prost::Message;
+use serde_json::Value;
+use tonic::Status;
+use tonic::server::Grpc;
+use tonic_prost::ProstCodec;
+use zip::ZipWriter;
+use zip::write::SimpleFileOptions;
+
+use crate::http::{Api, MAX_BODY_BYTES, labels};
+use crate::{Caller, Model, Refusal};
+
+const SERVICE: &str = "/mlx.grpc.engine.MlxEngine/";
+const ZIP_CHUNK_BYTES: usize = 512 << 10;
+
+#[derive(Clone)]
+struct Service {
+    api: Arc<Api>,
+    calls: Calls,
+    started: Instant,
+}
+
+pub fn router(api: Arc<Api>) -> Router {
+    Router::new().fallback(route).with_state(Service { api, calls: Calls::default(), started: Instant::now() })
+}
+
+async fn route(State(Service { api, calls, started }): State<Service>, request: Request) -> Response {
+    let (api, calls, headers) = (&*api, &calls, request.headers().clone());
+    let method = request.uri().path().strip_prefix(SERVICE).unwrap_or_default().to_owned();
+    let Some(namespace) = api.keys.admit(&headers).or((method == "HealthCheck").then_some(0)) else {
+        return Status::unauthenticated("send one of this server's API keys as `authorization: Bearer KEY`")
+            .into_http();
+    };
+    let caller = Caller { namespace, ..Caller::default() };
+    match method.as_str() {
+        "Generate" => {
+            let generate = async |call: GenerateRequest| {
+                let labels = labels(&headers, Some(call.request_id.as_bytes()))?;
+                calls.generate(api.engine()?, Caller { labels, ..caller }, call).await
+            };
+            streaming(request, generate).await
+        }
+        "Abort" => {
+            let abort = |call: AbortRequest| {
+                calls.abort(&caller, &call.request_ids);
+                Ok(Empty {})
+            };
+            unary(request, abort).await
+        }
+        "HealthCheck" => {
+            let problem =
+                api.engine().map_or_else(|refusal| Some(refusal.to_string()), |engine| engine.status().not_ready);
+            unary(request, |Empty {}| {
+                Ok(HealthCheckResponse { healthy: problem.is_none(), message: problem.unwrap_or("OK".into()) })
+            })
+            .await
+        }
+        "GetModelInfo" => unary(request, |Empty {}| model_info(api)).await,
+        "GetServerInfo" => {
+            let active_requests = api.engine().map_or(0, |engine| engine.choices_in_hand() as u32);
+            let uptime_seconds = started.elapsed().as_secs_f64();
+            unary(request, |Empty {}| {
+                Ok(GetServerInfoResponse { server_type: "baton".into(), active_requests, uptime_seconds })
+            })
+            .await
+        }
+        "GetTokenizer" => {
+            let chunks =
+                async |Empty {}| Ok(stream::iter(api.engine()?.off_thread(tokenizer_zip).await?.into_iter().map(Ok)));
+            streaming(request, chunks).await
+        }
+        _ => Status::unimplemented("there is no such method").into_http(),
+    }
+}
+
+/// On the wire, a unary reply is a stream of one.
+async fn unary<In, Out>(request: Request, answer: impl FnOnce(In) -> Result<Out, Refusal> + Send) -> Response
+where
+    In: Message + Default + 'static,
+    Out: Message + 'static,
+{
+    streaming(request, |call| {
+        std::future::ready(answer(call).map(|reply| stream::iter([Ok(reply)])).map_err(Status::from))
+    })
+    .await
+}
+
+async fn streaming<In, Out, Replies, Started>(request: Request, answer: impl FnOnce(In) -> Started + Send) -> Response
+where
+    In: Message + Default + 'static,
+    Out: Message + 'static,
+    Replies: Stream<Item = Result<Out, Status>> + Send + 'static,
+    Started: Future<Output = Result<Replies, Status>> + Send,
+{
+    let mut answer = Some(answer);
+    let service = tower::service_fn(|call: tonic::Request<In>| {
+        let started = answer.take().map(|answer| answer(call.into_inner()));
+        async { started.ok_or_else(|| Status::internal("a call was made twice"))?.await.map(tonic::Response::new) }
+    });
+    let mut grpc = Grpc::new(ProstCodec::<Out, In>::default()).max_decoding_message_size(MAX_BODY_BYTES);
+    grpc.server_streaming(service, request).await.into_response()
+}
+
+impl From<Refusal> for Status {
+    fn from(refusal: Refusal) -> Self {
+        let status = match refusal {
+            Refusal::Invalid { .. } | Refusal::TooLong(_) => Self::invalid_argument,
+            Refusal::Overloaded => Self::resource_exhausted,
+            Refusal::Unavailable(_) => Self::unavailable,
+            Refusal::TimedOut => Self::deadline_exceeded,
+            Refusal::Internal(_) => Self::internal,
+        };
+        status(refusal.to_string())
+    }
+}
+
+fn model_info(api: &Api) -> Result<GetModelInfoResponse, Refusal> {
+    let engine = api.engine()?;
+    let (text, context) = (&engine.model.text, engine.status().max_model_len as u32);
+    let config: Value = serde_json::from_str(text.file("config.json").unwrap_or_default()).unwrap_or_default();
+    let token = |name: &str| config[name].as_u64().or(config["text_config"][name].as_u64()).unwrap_or(0) as u32;
+    Ok(GetModelInfoResponse {
+        model_path: api.root.clone(),
+        is_generation: true,
+        max_context_length: context,
+        vocab_size: engine.model.config.vocab as u32,
+        served_model_name: api.name.clone(),
+        model_type: config["model_type"].as_str().unwrap_or_default().into(),
+        architectures: serde_json::from_value(config["architectures"].clone()).unwrap_or_default(),
+        eos_token_ids: text.end_tokens().iter().map(|token| token.0).collect(),
+        pad_token_id: token("pad_token_id"),
+        bos_token_id: token("bos_token_id"),
+        max_req_input_len: context.saturating_sub(1),
+    })
+}
+
+/// The last chunk has the whole file's digest.
+fn tokenizer_zip(model: &Model) -> Result<Vec<GetTokenizerChunk>, Refusal> {
+    let write = || {
+        let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
+        for (name, text) in &model.text.files {
+            zip.start_file(*name, SimpleFileOptions::default())?;
+            zip.write_all(text.as_bytes())?;
+        }
+        zip.finish()
+    };
+    let bytes = write().map_err(|error| Refusal::Internal(error.to_string()))?.into_inner();
+    let chunk = |data: &[u8]| GetTokenizerChunk { data: data.into(), sha256: String::new() };
+    let mut chunks: Vec<_> = bytes.chunks(ZIP_CHUNK_BYTES).map(chunk).collect();
+    if let Some(last) = chunks.last_mut() {
+        last.sha256 = ring::digest::digest(&ring::digest::SHA256, &bytes)
+            .as_ref()
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+    }
+    Ok(chunks)
+}

@@ -1,0 +1,152 @@
+//! Reading a request's JSON. A field that is known and can't be honoured is refused, and an unknown one is ignored.
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use schemars::JsonSchema;
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value, json};
+
+use super::error::ApiError;
+use super::{Api, MAX_BODY_BYTES};
+use crate::{Caller, Refusal};
+
+pub struct Body {
+    /// An object. Null means unset, so it has none.
+    fields: Value,
+    pub caller: Caller,
+}
+
+/// What any request may have.
+#[derive(Deserialize, JsonSchema)]
+pub struct Addressing {
+    /// The served model by default.
+    model: Option<String>,
+    /// Only requests with the same API key and salt share cached prefixes.
+    cache_salt: Option<String>,
+}
+
+impl FromRequest<std::sync::Arc<Api>> for Body {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, api: &std::sync::Arc<Api>) -> Result<Self, ApiError> {
+        let caller = request.extensions().get::<Caller>().cloned().unwrap_or_default();
+        let bytes = Bytes::from_request(request, api).await.map_err(|rejection| match rejection.status() {
+            status @ StatusCode::PAYLOAD_TOO_LARGE => {
+                ApiError::new(status, format!("a request can have at most {MAX_BODY_BYTES} bytes"))
+            }
+            status => ApiError::new(status, rejection.body_text()),
+        })?;
+        // Some editors begin a file with a byte order mark.
+        let json = if bytes.is_empty() { b"{}" } else { bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes) };
+        let invalid =
+            |error| Refusal::Invalid { param: None, message: format!("the body must be a JSON object: {error}") };
+        let mut fields: Map<String, Value> = serde_json::from_slice(json).map_err(invalid)?;
+        fields.retain(|_, value| !value.is_null());
+        if let Some((name, _)) = fields.iter().find(|(name, value)| is_beyond_us(name, value)) {
+            return Err(unsupported(name).into());
+        }
+        let mut body = Self { fields: fields.into(), caller };
+        let Addressing { model, cache_salt } = body.read()?;
+        model.iter().try_for_each(|model| api.check_name(model))?;
+        cache_salt.iter().for_each(|salt| body.caller.salt(salt.as_bytes()));
+        Ok(body)
+    }
+}
+
+impl Body {
+    /// Several types may each read their own fields of one body.
+    pub fn read<T: DeserializeOwned>(&self) -> Result<T, Refusal> {
+        serde_path_to_error::deserialize(&self.fields).map_err(|error| {
+            let (path, problem) = (error.path().to_string(), error.inner().to_string());
+            match problem.strip_prefix("missing field `").filter(|_| path == ".") {
+                Some(name) => Refusal::invalid(name.trim_end_matches('`'), "is required"),
+                None => Refusal::invalid(&path, problem),
+            }
+        })
+    }
+
+    /// Refuses those of `names` that ask for something. They belong to another route.
+    pub fn refuse(&self, names: &[&str]) -> Result<(), Refusal> {
+        let asks = |name: &&&str| self.fields.get(name).is_some_and(|value| !is_blank(value));
+        names.iter().find(asks).map_or(Ok(()), |name| Err(unsupported(name)))
+    }
+
+    pub fn get(&self, name: &str) -> Option<Value> {
+        self.fields.get(name).cloned()
+    }
+}
+
+pub fn unsupported(name: &str) -> Refusal {
+    Refusal::invalid(name, "is not supported here; leave it out")
+}
+
+fn is_blank(value: &Value) -> bool {
+    value.as_f64() == Some(0.0) || [json!(false), json!(""), json!([]), json!({})].contains(value)
+}
+
+/// Parameters of OpenAI, Anthropic, vLLM and llama.cpp. Many clients send the defaults of those that they don't use.
+fn is_beyond_us(name: &str, value: &Value) -> bool {
+    match name {
+        "best_of" | "length_penalty" | "typical_p" | "tfs_z" | "num_beams" => value.as_f64() != Some(1.0),
+        "prompt_logprobs" => true,
+        "modalities" => *value != json!(["text"]),
+        "function_call" => value != "none" && value != "auto",
+        "truncation" => value != "disabled",
+        "verbosity" => value != "medium",
+        "normalize" => value != true,
+        "allowed_token_ids"
+        | "audio"
+        | "background"
+        | "bad_words"
+        | "chat_template"
+        | "container"
+        | "conversation"
+        | "dynatemp_range"
+        | "functions"
+        | "logits_processors"
+        | "lora"
+        | "lora_path"
+        | "max_tool_calls"
+        | "mcp_servers"
+        | "mirostat"
+        | "moderation"
+        | "n_probs"
+        | "no_repeat_ngram_size"
+        | "prediction"
+        | "previous_response_id"
+        | "priority"
+        | "prompt_embeds"
+        | "return_token_ids"
+        | "return_tokens_as_token_ids"
+        | "structural_tag"
+        | "suffix"
+        | "top_a"
+        | "truncate_prompt_tokens"
+        | "use_beam_search"
+        | "xtc_probability" => !is_blank(value),
+        "web_search_options" => true,
+        _ => false,
+    }
+}
+
+/// A string, or a list.
+#[derive(JsonSchema)]
+#[serde(untagged)]
+#[schemars(inline)]
+pub enum TextOr<T> {
+    Text(String),
+    List(Vec<T>),
+}
+
+/// Unlike an untagged enum, it says what is wrong with an item.
+impl<'de, T: DeserializeOwned> Deserialize<'de> for TextOr<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Value::deserialize(deserializer)? {
+            Value::String(text) => Ok(Self::Text(text)),
+            list @ Value::Array(_) => serde_path_to_error::deserialize(list).map(Self::List).map_err(Error::custom),
+            _ => Err(Error::custom("must be a string or a list")),
+        }
+    }
+}

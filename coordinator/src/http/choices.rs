@@ -1,0 +1,109 @@
+//! The reply that chat and completions share: a list of choices, each with that route's own fields.
+
+use axum::response::sse::Event;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Api;
+use super::error::ApiError;
+use super::options::StreamOptions;
+use super::reply::{Confidence, Dialect, data, new_id};
+use super::usage::CompletionUsage;
+use crate::answers::Totals;
+use crate::trace::Report;
+use crate::{Ending, Piece};
+
+pub trait Content: Send + 'static {
+    const ID_PREFIX: &str;
+    /// Of a whole reply, and of a chunk.
+    const OBJECTS: [&str; 2];
+    type Fields: Serialize;
+
+    fn fields(&mut self, choice: usize, piece: &Piece, is_chunk: bool) -> Self::Fields;
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{T}Reply")]
+pub struct Reply<T> {
+    id: String,
+    object: &'static str,
+    created: i64,
+    model: String,
+    choices: Vec<Choice<T>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<CompletionUsage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace: Option<Report>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{T}Choice")]
+struct Choice<T> {
+    index: usize,
+    #[serde(flatten)]
+    fields: T,
+    /// `stop`, `length`, `tool_calls` or `repetition`.
+    finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    confidence: Option<Confidence>,
+}
+
+pub struct Choices<C> {
+    content: C,
+    id: String,
+    created: i64,
+    model: String,
+    stream: Option<StreamOptions>,
+}
+
+impl<C: Content> Choices<C> {
+    pub fn new(api: &Api, stream: Option<StreamOptions>, content: C) -> Self {
+        Self {
+            content,
+            id: new_id(C::ID_PREFIX),
+            created: chrono::Utc::now().timestamp(),
+            model: api.name.clone(),
+            stream,
+        }
+    }
+
+    fn reply(&mut self, pieces: impl IntoIterator<Item = (usize, Piece)>, usage: Option<&Totals>) -> Reply<C::Fields> {
+        let choice = |(index, piece): (usize, Piece)| Choice {
+            index,
+            fields: self.content.fields(index, &piece, self.stream.is_some()),
+            finish_reason: piece.ending.as_ref().map(Ending::name),
+            confidence: Confidence::of(&piece),
+        };
+        Reply {
+            choices: pieces.into_iter().map(choice).collect(),
+            id: self.id.clone(),
+            object: C::OBJECTS[usize::from(self.stream.is_some())],
+            created: self.created,
+            model: self.model.clone(),
+            usage: usage.map(|totals| totals.usage().into()),
+            trace: None,
+        }
+    }
+}
+
+impl<C: Content> Dialect for Choices<C> {
+    fn whole(mut self, answers: Vec<Piece>, totals: &Totals) -> impl Serialize {
+        Reply { trace: totals.trace(), ..self.reply(answers.into_iter().enumerate(), Some(totals)) }
+    }
+
+    fn piece(&mut self, choice: usize, piece: Piece, totals: &Totals) -> Vec<Event> {
+        let StreamOptions { include_usage, continuous_usage_stats } = self.stream.unwrap_or_default();
+        let counts = include_usage == Some(true) && continuous_usage_stats == Some(true);
+        vec![data(&self.reply([(choice, piece)], counts.then_some(totals)))]
+    }
+
+    fn end(mut self, totals: &Totals) -> Vec<Event> {
+        let (counts, trace) = (self.stream.is_some_and(|options| options.include_usage == Some(true)), totals.trace());
+        let last = (counts || trace.is_some()).then(|| data(&Reply { trace, ..self.reply([], Some(totals)) }));
+        last.into_iter().chain([Event::default().data("[DONE]")]).collect()
+    }
+
+    fn failure(self, error: ApiError) -> Event {
+        data(&error.body())
+    }
+}

@@ -1,0 +1,161 @@
+//! The fields that every generating route takes, whatever its dialect.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::body::{Body, TextOr, unsupported};
+use crate::{Prompt, Refusal, Request, Shape};
+
+const DEFAULT_CONFIDENCE_WINDOW: usize = 32;
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Generation {
+    /// Choices for each prompt.
+    n: Option<usize>,
+    max_tokens: Option<usize>,
+    /// Wins over `max_tokens`.
+    max_completion_tokens: Option<usize>,
+    stop: Option<TextOr<String>>,
+    include_stop_str_in_output: bool,
+    skip_special_tokens: Option<bool>,
+    response_format: Option<ResponseFormat>,
+    structured_outputs: Option<StructuredOutputs>,
+    /// A JSON schema that the answer must fit.
+    #[serde(alias = "guided_json")]
+    json_schema: Option<Value>,
+    /// A regular expression that the whole answer must match.
+    #[serde(alias = "guided_regex")]
+    regex: Option<String>,
+    /// A grammar in llguidance's Lark.
+    #[serde(alias = "guided_grammar")]
+    grammar: Option<String>,
+    guided_choice: Option<Vec<String>>,
+    /// The most tokens of reasoning.
+    #[serde(alias = "thinking_budget")]
+    thinking_token_budget: Option<u32>,
+    /// Report each token's entropy and margin.
+    confidence: bool,
+    /// How many of the latest tokens those are summed up over.
+    confidence_window: Option<usize>,
+    /// Seconds from arrival to the last token.
+    timeout: Option<f64>,
+    stream: bool,
+    stream_options: StreamOptions,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
+pub struct StreamOptions {
+    /// End a stream with a chunk of usage.
+    pub include_usage: Option<bool>,
+    /// And put the usage so far on every chunk.
+    pub continuous_usage_stats: Option<bool>,
+}
+
+/// Chat completions nest the schema in `json_schema`, and the other dialects don't.
+#[derive(Deserialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ResponseFormat {
+    Text,
+    JsonObject { schema: Option<Value> },
+    JsonSchema { json_schema: Option<NamedSchema>, schema: Option<Value> },
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct NamedSchema {
+    schema: Value,
+}
+
+/// As in vLLM. Only one may be set.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct StructuredOutputs {
+    json: Option<Value>,
+    json_object: Option<bool>,
+    regex: Option<String>,
+    choice: Option<Vec<String>>,
+    grammar: Option<String>,
+}
+
+fn any_object() -> Value {
+    json!({"type": "object"})
+}
+
+/// Some clients send a schema as a string.
+fn json_shape(schema: Value) -> Shape {
+    Shape::Json(schema.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(schema))
+}
+
+impl ResponseFormat {
+    /// Puts it on `request`, as what the field `param` asks for.
+    pub fn apply(self, param: &'static str, request: &mut Request) -> Result<(), Refusal> {
+        let schema = match self {
+            Self::Text => return Ok(()),
+            Self::JsonObject { schema } => schema.unwrap_or_else(any_object),
+            Self::JsonSchema { json_schema, schema } => json_schema
+                .map(|named| named.schema)
+                .or(schema)
+                .ok_or_else(|| Refusal::invalid(param, "has no schema"))?,
+        };
+        set_shape(request, param, json_shape(schema))
+    }
+}
+
+fn set_shape(request: &mut Request, param: &'static str, shape: Shape) -> Result<(), Refusal> {
+    match request.shape.replace((param, shape)) {
+        Some((other, _)) => Err(Refusal::invalid(param, format!("an answer has one shape, and {other} gives another"))),
+        None => Ok(()),
+    }
+}
+
+/// The request, and how to stream it if it is to be streamed.
+pub fn read(body: &Body, prompts: Vec<Prompt>) -> Result<(Request, Option<StreamOptions>), Refusal> {
+    let fields: Generation = body.read()?;
+    let mut request = Request {
+        caller: body.caller.clone(),
+        prompts,
+        n: fields.n,
+        max_tokens: fields.max_completion_tokens.or(fields.max_tokens),
+        sampler: body.read()?,
+        stop: match fields.stop {
+            Some(TextOr::Text(stop)) => vec![stop],
+            Some(TextOr::List(stops)) => stops,
+            None => Vec::new(),
+        },
+        include_stop: fields.include_stop_str_in_output,
+        keep_special_tokens: fields.skip_special_tokens == Some(false),
+        thinking_budget: fields.thinking_token_budget,
+        signals: fields.confidence_window.or(fields.confidence.then_some(DEFAULT_CONFIDENCE_WINDOW)),
+        timeout: fields.timeout.map(timeout).transpose()?,
+        ..Request::default()
+    };
+    let StructuredOutputs { json, json_object, regex, choice, grammar } = fields.structured_outputs.unwrap_or_default();
+    let json = json.or((json_object == Some(true)).then(any_object));
+    let nested = [json.map(json_shape), regex.map(Shape::Regex), choice.map(Shape::Choice), grammar.map(Shape::Lark)];
+    let flat = [
+        ("json_schema", fields.json_schema.map(json_shape)),
+        ("regex", fields.regex.map(Shape::Regex)),
+        ("grammar", fields.grammar.filter(|grammar| !grammar.is_empty()).map(Shape::Lark)),
+        ("guided_choice", fields.guided_choice.map(Shape::Choice)),
+    ];
+    for (param, shape) in nested.map(|shape| ("structured_outputs", shape)).into_iter().chain(flat) {
+        shape.into_iter().try_for_each(|shape| set_shape(&mut request, param, shape))?;
+    }
+    fields.response_format.into_iter().try_for_each(|format| format.apply("response_format", &mut request))?;
+    Ok((request, fields.stream.then_some(fields.stream_options)))
+}
+
+/// For the dialects whose replies have room for one answer and no scores.
+pub fn read_single(body: &Body, prompt: Prompt) -> Result<(Request, bool), Refusal> {
+    body.refuse(&["logprobs", "top_logprobs", "echo"])?;
+    let (request, stream) = read(body, vec![prompt])?;
+    if request.choices() == 1 { Ok((request, stream.is_some())) } else { Err(unsupported("n")) }
+}
+
+fn timeout(seconds: f64) -> Result<Duration, Refusal> {
+    let timeout = Duration::try_from_secs_f64(seconds).ok().filter(|timeout| !timeout.is_zero());
+    timeout.ok_or_else(|| Refusal::invalid("timeout", "must be a positive number of seconds"))
+}

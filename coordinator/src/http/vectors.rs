@@ -1,0 +1,221 @@
+//! Routes that read numbers off a prompt's end: `POST /v1/embeddings` and `POST /v1/rerank`.
+
+use axum::Json;
+use axum::extract::State;
+use base64::Engine as _;
+use baton_wire::Readout;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::body::Body;
+use super::completions::Prompts;
+use super::error::ApiError;
+use super::reply::new_id;
+use super::turns::{Role, turn};
+use super::{Api, Shared};
+use crate::answers::Answers;
+use crate::request::MAX_CHOICES;
+use crate::trace::Report;
+use crate::{Chat, Prompt, Refusal, Request};
+
+const MAX_INPUTS: usize = 2048;
+
+/// The wording that Qwen3's rerankers were trained on.
+const JUDGE: &str = "Judge whether the Document meets the requirements based on the Query and the Instruct provided. \
+                     Note that the answer can only be \"yes\" or \"no\".";
+const SEARCH: &str = "Given a web search query, retrieve relevant passages that answer the query";
+
+#[derive(Default, Serialize, JsonSchema)]
+struct PromptUsage {
+    prompt_tokens: usize,
+    total_tokens: usize,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
+struct Account {
+    model: String,
+    usage: PromptUsage,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace: Option<Report>,
+}
+
+/// The readout of each prompt, which came from the field `param`.
+async fn read_out(
+    api: &Api,
+    body: &Body,
+    param: &str,
+    mut prompts: impl ExactSizeIterator<Item = Prompt>,
+    readout: Readout,
+) -> Result<(Vec<Vec<f32>>, Account), Refusal> {
+    if !(1..=MAX_INPUTS).contains(&prompts.len()) {
+        return Err(Refusal::invalid(param, format!("must have from 1 to {MAX_INPUTS} items")));
+    }
+    let (mut readouts, mut account) = (Vec::new(), Account { model: api.name.clone(), ..Account::default() });
+    while prompts.len() > 0 {
+        let (prompts, caller, readout) =
+            (prompts.by_ref().take(MAX_CHOICES).collect(), body.caller.clone(), Some(readout.clone()));
+        let request = Request { caller, prompts, readout, max_tokens: Some(0), ..Request::default() };
+        let mut answers =
+            Answers::start(api.engine()?, request).await.map_err(|refusal| refusal.renamed("prompt", param))?;
+        readouts.extend(answers.wholes().await?.into_iter().map(|whole| whole.readout));
+        let tokens = account.usage.total_tokens + answers.totals.usage().prompt_tokens;
+        (account.usage, account.trace) =
+            (PromptUsage { prompt_tokens: tokens, total_tokens: tokens }, answers.totals.trace());
+    }
+    Ok((readouts, account))
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct EmbeddingsRequest {
+    input: Prompts,
+    #[serde(default)]
+    encoding_format: Encoding,
+    #[serde(default)]
+    pooling: Pooling,
+    /// Keep only so many leading dimensions, which suits models that were trained for it.
+    dimensions: Option<usize>,
+    add_special_tokens: Option<bool>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Encoding {
+    #[default]
+    Float,
+    Base64,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum Pooling {
+    #[default]
+    Last,
+    Mean,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Embeddings {
+    object: &'static str,
+    data: Vec<Embedding>,
+    #[serde(flatten)]
+    account: Account,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Embedding {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+/// Of length 1. Its base64 is of little-endian f32 values.
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+enum Vector {
+    Float(Vec<f32>),
+    Base64(String),
+}
+
+pub async fn embed(State(api): Shared, body: Body) -> Result<Json<Embeddings>, ApiError> {
+    let EmbeddingsRequest { input, encoding_format, pooling, dimensions, add_special_tokens } = body.read()?;
+    let width = api.engine()?.model.config.hidden;
+    if dimensions.is_some_and(|dimensions| !(1..=width).contains(&dimensions)) {
+        return Err(Refusal::invalid("dimensions", format!("must be from 1 to {width}")).into());
+    }
+    let readout = if matches!(pooling, Pooling::Last) { Readout::LastState } else { Readout::MeanState };
+    let (states, account) = read_out(&api, &body, "input", input.list(add_special_tokens).into_iter(), readout).await?;
+    let embedding = |(index, mut state): (usize, Vec<f32>)| {
+        state.truncate(dimensions.unwrap_or(width));
+        let length = state.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt().max(f64::MIN_POSITIVE);
+        let unit = state.into_iter().map(|value| (f64::from(value) / length) as f32);
+        let embedding = match encoding_format {
+            Encoding::Float => Vector::Float(unit.collect()),
+            Encoding::Base64 => {
+                Vector::Base64(base64::prelude::BASE64_STANDARD.encode(Vec::from_iter(unit.flat_map(f32::to_le_bytes))))
+            }
+        };
+        Embedding { object: "embedding", index, embedding }
+    };
+    Ok(Json(Embeddings { object: "list", data: states.into_iter().enumerate().map(embedding).collect(), account }))
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct RerankRequest {
+    query: String,
+    documents: Vec<InputDocument>,
+    /// What makes a document relevant. By default, that it answers a web search.
+    instruction: Option<String>,
+    /// Return only so many. 0 is all.
+    #[serde(default)]
+    top_n: usize,
+    return_documents: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "must be a string, or an object with `text`")]
+enum InputDocument {
+    Text(String),
+    Object(Document),
+}
+
+#[derive(Deserialize, Serialize, JsonSchema)]
+struct Document {
+    text: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Ranking {
+    id: String,
+    /// Best first.
+    results: Vec<Ranked>,
+    #[serde(flatten)]
+    account: Account,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Ranked {
+    index: usize,
+    /// The probability of "yes", between "yes" and "no".
+    relevance_score: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    document: Option<Document>,
+}
+
+pub async fn rerank(State(api): Shared, body: Body) -> Result<Json<Ranking>, ApiError> {
+    let RerankRequest { query, documents, instruction, top_n, return_documents } = body.read()?;
+    let text = &api.engine()?.model.text;
+    let verdicts = ["yes", "no"].iter().map(|word| text.token(word)).collect::<Option<_>>();
+    let verdicts = verdicts
+        .ok_or_else(|| Refusal::invalid("model", "has no tokens for \"yes\" and \"no\", so it can't rerank"))?;
+    let texts = |(InputDocument::Text(text) | InputDocument::Object(Document { text }))| text;
+    let documents: Vec<_> = documents.into_iter().map(texts).collect();
+    let lead = format!("<Instruct>: {}\n<Query>: {query}\n<Document>: ", instruction.as_deref().unwrap_or(SEARCH));
+    if lead.len() > super::MAX_BODY_BYTES / 16 {
+        return Err(Refusal::invalid("query", format!("can have at most {} bytes", super::MAX_BODY_BYTES / 16)).into());
+    }
+    let is_qwen3 = text.token("<|im_start|>").and(text.token("<think>")).is_some();
+    let prompt = |document: &String| match is_qwen3 {
+        // Their own templates differ from one release to the next, and not all give this.
+        true => Prompt::Exact(format!(
+            "<|im_start|>system\n{JUDGE}<|im_end|>\n<|im_start|>user\n{lead}{document}<|im_end|>\n\
+             <|im_start|>assistant\n<think>\n\n</think>\n\n"
+        )),
+        false => {
+            let messages = vec![turn(Role::System, JUDGE.into()), turn(Role::User, format!("{lead}{document}"))];
+            let mut chat = Chat { messages, ..Chat::default() };
+            super::turns::set_thinking(&mut chat, false);
+            Prompt::Chat(chat)
+        }
+    };
+    let (logprobs, account) =
+        read_out(&api, &body, "documents", documents.iter().map(prompt), Readout::Logprobs(verdicts)).await?;
+    let ranked = |(index, (text, logprobs)): (usize, (String, Vec<f32>))| {
+        let [yes, no] = logprobs[..] else { return Err(Refusal::Internal("the last stage gave no score".into())) };
+        let document = (return_documents != Some(false)).then_some(Document { text });
+        Ok(Ranked { index, relevance_score: 1.0 / (1.0 + f64::from(no - yes).exp()), document })
+    };
+    let mut results = documents.into_iter().zip(logprobs).enumerate().map(ranked).collect::<Result<Vec<_>, _>>()?;
+    results.sort_by(|a, b| b.relevance_score.total_cmp(&a.relevance_score));
+    results.truncate(if top_n == 0 { usize::MAX } else { top_n });
+    Ok(Json(Ranking { id: new_id("rerank-"), results, account }))
+}

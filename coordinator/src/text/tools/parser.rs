@@ -1,0 +1,284 @@
+//! Finding tool calls in text that arrives in pieces. What looks like a call and turns out not to be stays text.
+
+use std::sync::{Arc, LazyLock};
+
+use regex::Regex;
+use serde_json::Value;
+
+use super::pairs::{self, Pairs, Tags};
+use super::{DEEPSEEK_CALL, DEEPSEEK_CALLS, DEEPSEEK_SEPARATOR, Tool, ToolFormat};
+use crate::text::stops::unfinished;
+use crate::text::{Part, Parts};
+
+/// What has no name and no start of arguments within this many bytes is not a call.
+const LONGEST_HEAD: usize = 512;
+
+#[derive(Clone, Copy)]
+enum Body {
+    Json,
+    /// JSON, within an object that also has the name.
+    Enveloped,
+    Pairs(&'static Tags),
+}
+
+struct Syntax {
+    openers: &'static [&'static str],
+    /// From an opener to the arguments, which begin at the group `body` if there is one.
+    heads: Vec<(Regex, Body)>,
+    /// What may stand between an opener and an envelope, if the format has envelopes.
+    before_envelope: Option<Regex>,
+    /// Where a call is likely, an envelope needs no opener.
+    takes_bare: bool,
+    /// Dropped after a call.
+    fillers: &'static [&'static str],
+}
+
+fn syntax(format: ToolFormat) -> &'static Syntax {
+    const NAME: &str = r"(?<name>[\w.:-]{1,128})";
+    static ALL: LazyLock<[Syntax; 4]> = LazyLock::new(|| {
+        let regex = |pattern: String| Regex::new(&format!("^{pattern}")).expect("a fixed pattern");
+        let syntax = |openers, lead: Option<&str>, others: Vec<(String, Body)>, takes_bare, fillers| {
+            let named = format!(r#"\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"{NAME}"\s*,\s*"#);
+            let envelope = |lead| format!(r#"{lead}{named}"(?:arguments|parameters)"\s*:\s*(?<body>\{{)"#);
+            let heads = lead.map(|lead| (envelope(lead), Body::Enveloped)).into_iter().chain(others);
+            let heads = heads.map(|(pattern, body)| (regex(pattern), body)).collect();
+            let before_envelope = lead.map(|lead| regex(format!(r"{lead}\{{")));
+            Syntax { openers, heads, before_envelope, takes_bare, fillers }
+        };
+        let tagged = vec![
+            (format!(r"<tool_call>\s*<function={NAME}>"), Body::Pairs(&pairs::QWEN)),
+            (format!(r"<tool_call>\s*{NAME}\s*(?<body><arg_key>|</tool_call>)"), Body::Pairs(&pairs::GLM)),
+        ];
+        let mistral = format!(r"\[TOOL_CALLS\]\s*{NAME}(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*(?<body>\{{)");
+        let deepseek =
+            [format!(r"function{DEEPSEEK_SEPARATOR}{NAME}\s*```json"), format!("{NAME}{DEEPSEEK_SEPARATOR}")].map(
+                |head| (format!(r"(?:{}\s*)?{}{head}\s*(?<body>\{{)", DEEPSEEK_CALLS[0], DEEPSEEK_CALL[0]), Body::Json),
+            );
+        [
+            syntax(&["<tool_call>"], Some(r"<tool_call>\s*"), tagged, false, &["</tool_call>"]),
+            syntax(&["<|python_tag|>"], Some(r"(?:<\|python_tag\|>\s*)?"), Vec::new(), true, &[";", ","]),
+            syntax(
+                &["[TOOL_CALLS]"],
+                Some(r"(?:\[TOOL_CALLS\]\s*\[?\s*)?"),
+                vec![(mistral, Body::Json)],
+                true,
+                &[",", "]"],
+            ),
+            syntax(
+                &[DEEPSEEK_CALLS[0], DEEPSEEK_CALL[0]],
+                None,
+                deepseek.into(),
+                false,
+                &["```", DEEPSEEK_CALL[1], DEEPSEEK_CALLS[1]],
+            ),
+        ]
+    });
+    &ALL[match format {
+        ToolFormat::Hermes => 0,
+        ToolFormat::Llama => 1,
+        ToolFormat::Mistral | ToolFormat::MistralArgs => 2,
+        ToolFormat::DeepSeek | ToolFormat::DeepSeek31 => 3,
+    }]
+}
+
+enum State {
+    Text,
+    /// Where a call is likely: after another, or at the start of Llama's answer.
+    Between,
+    /// `held` begins with an opener.
+    Head,
+    Json {
+        nesting: Nesting,
+        is_enveloped: bool,
+    },
+    RestOfEnvelope(Nesting),
+    Pairs(Pairs),
+    /// The one call that was allowed is over.
+    Done,
+}
+
+pub struct CallParser {
+    syntax: &'static Syntax,
+    tools: Arc<[Tool]>,
+    is_parallel: bool,
+    state: State,
+    /// Text that can't be placed yet.
+    held: String,
+    /// White space before that, which is dropped if a call follows.
+    gap: String,
+    calls: usize,
+}
+
+impl CallParser {
+    pub fn new(format: ToolFormat, tools: Arc<[Tool]>, is_parallel: bool) -> Self {
+        let state = if format == ToolFormat::Llama { State::Between } else { State::Text };
+        Self { syntax: syntax(format), tools, is_parallel, state, held: String::new(), gap: String::new(), calls: 0 }
+    }
+
+    pub fn push(&mut self, text: &str, parts: &mut Parts) {
+        self.held += text;
+        while self.step(parts, false) {}
+    }
+
+    /// Arguments that were cut off are left so, and a client can tell from them and from the reason.
+    pub fn finish(&mut self, is_complete: bool, parts: &mut Parts) {
+        while self.step(parts, true) {}
+        match &mut self.state {
+            State::Pairs(pairs) if is_complete => pairs.close(&self.held, parts),
+            State::Text | State::Between if self.calls == 0 => parts.add(Part::Text(std::mem::take(&mut self.gap))),
+            _ => {}
+        }
+    }
+
+    pub fn has_calls(&self) -> bool {
+        self.calls > 0
+    }
+
+    pub fn is_done(&self) -> bool {
+        matches!(self.state, State::Done)
+    }
+
+    /// Places what it can of the held text. Returns whether it may now place more.
+    fn step(&mut self, parts: &mut Parts, is_last: bool) -> bool {
+        let Syntax { openers, fillers, takes_bare, .. } = *self.syntax;
+        self.state = match &mut self.state {
+            State::Text => {
+                let opener = openers.iter().filter_map(|opener| self.held.find(opener)).min();
+                self.release(
+                    opener.unwrap_or(if is_last { self.held.len() } else { unfinished(&self.held, openers) }),
+                    parts,
+                );
+                if opener.is_none() {
+                    return false;
+                }
+                State::Head
+            }
+            State::Between => {
+                self.release(self.held.len() - self.held.trim_start().len(), parts);
+                let fillers = if self.calls > 0 { fillers } else { &[] };
+                if let Some(filler) = fillers.iter().find(|filler| self.held.starts_with(**filler)) {
+                    self.gap.clear();
+                    self.held.drain(..filler.len());
+                    return true;
+                }
+                if self.held.is_empty() || unfinished(&self.held, fillers) == 0 {
+                    return false;
+                }
+                if takes_bare && self.held.starts_with('{') { State::Head } else { State::Text }
+            }
+            State::Head => match self.head(parts, is_last) {
+                Some(state) => state,
+                None => return false,
+            },
+            State::Json { nesting, is_enveloped } => {
+                let (end, is_enveloped) = (nesting.end(&self.held, false), *is_enveloped);
+                parts.add(Part::Arguments(self.held.drain(..end.unwrap_or(self.held.len())).collect()));
+                match end {
+                    None => return false,
+                    Some(_) if is_enveloped => State::RestOfEnvelope(Nesting { depth: 1, ..Nesting::default() }),
+                    Some(_) => self.after_call(),
+                }
+            }
+            State::RestOfEnvelope(nesting) => {
+                let end = nesting.end(&self.held, true);
+                self.held.drain(..end.unwrap_or(self.held.len()));
+                if end.is_none() {
+                    return false;
+                }
+                self.after_call()
+            }
+            State::Pairs(pairs) => {
+                if !pairs.read(&mut self.held, parts) {
+                    return false;
+                }
+                self.after_call()
+            }
+            State::Done => return false,
+        };
+        true
+    }
+
+    /// The state after the head that `held` begins with, or `None` if that can't be told yet.
+    fn head(&mut self, parts: &mut Parts, is_last: bool) -> Option<State> {
+        // With no opener, only a tool's name tells a call from an answer in JSON.
+        let is_call = |name: &str| !self.held.starts_with('{') || self.tools.iter().any(|tool| tool.name == name);
+        let found = self.syntax.heads.iter().find_map(|(head, body)| Some((head.captures(&self.held)?, *body)));
+        if let Some((head, body)) = found.filter(|(head, _)| is_call(&head["name"])) {
+            let (name, start) = (head["name"].to_owned(), head.name("body").map_or(head[0].len(), |body| body.start()));
+            let tool = self.tools.iter().find(|tool| tool.name == name);
+            let state = match body {
+                Body::Pairs(tags) => State::Pairs(Pairs::new(tags, tool.map(Tool::schema).unwrap_or_default())),
+                body => State::Json { nesting: Nesting::default(), is_enveloped: matches!(body, Body::Enveloped) },
+            };
+            self.begin(name, start, parts);
+            return Some(state);
+        }
+        // An envelope in another order, or without arguments, is read once it is whole.
+        let envelope = self.syntax.before_envelope.as_ref().and_then(|lead| Some(lead.find(&self.held)?.end() - 1));
+        let mut values =
+            serde_json::Deserializer::from_str(&self.held[envelope.unwrap_or(self.held.len())..]).into_iter::<Value>();
+        match values.next() {
+            Some(Ok(call)) => {
+                if let Some(name) = call["name"].as_str().filter(|name| is_call(name)) {
+                    let arguments = match call.get("arguments").or(call.get("parameters")) {
+                        Some(Value::String(json)) => json.clone(),
+                        None | Some(Value::Null) => "{}".into(),
+                        Some(arguments) => arguments.to_string(),
+                    };
+                    self.begin(name.into(), envelope? + values.byte_offset(), parts);
+                    parts.add(Part::Arguments(arguments));
+                    return Some(self.after_call());
+                }
+            }
+            Some(Err(error)) if error.is_eof() && !is_last => return None,
+            None if self.held.len() < LONGEST_HEAD && !is_last => return None,
+            _ => {}
+        }
+        self.release(self.held.ceil_char_boundary(1), parts);
+        Some(State::Text)
+    }
+
+    fn begin(&mut self, name: String, head_bytes: usize, parts: &mut Parts) {
+        self.calls += 1;
+        self.gap.clear();
+        self.held.drain(..head_bytes);
+        parts.add(Part::Call(name));
+    }
+
+    fn after_call(&self) -> State {
+        if self.is_parallel { State::Between } else { State::Done }
+    }
+
+    /// The first `length` bytes that are held are text.
+    fn release(&mut self, length: usize, parts: &mut Parts) {
+        self.gap.extend(self.held.drain(..length));
+        parts.add(Part::Text(self.gap.drain(..self.gap.trim_end().len()).collect()));
+    }
+}
+
+/// How deep in JSON the text so far is.
+#[derive(Default)]
+struct Nesting {
+    depth: usize,
+    in_string: bool,
+    is_escaped: bool,
+}
+
+impl Nesting {
+    /// Where the outermost value ends, if it does in `text`. With `or_at_tag`, a forgotten brace costs no later call.
+    fn end(&mut self, text: &str, or_at_tag: bool) -> Option<usize> {
+        for (index, byte) in text.bytes().enumerate() {
+            match byte {
+                _ if std::mem::take(&mut self.is_escaped) => {}
+                b'"' => self.in_string ^= true,
+                _ if self.in_string => self.is_escaped = byte == b'\\',
+                b'<' if or_at_tag => return Some(index),
+                b'{' | b'[' => self.depth += 1,
+                b'}' | b']' if self.depth == 1 => return Some(index + 1),
+                b'}' | b']' => self.depth -= 1,
+                _ => {}
+            }
+        }
+        None
+    }
+}

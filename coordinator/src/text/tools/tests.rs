@@ -1,0 +1,145 @@
+use std::sync::Arc;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::ToolFormat::*;
+use super::*;
+use crate::text::{Part, Parts};
+
+fn tools() -> Arc<[Tool]> {
+    let properties = json!({
+        "city": {"type": "string"}, "days": {"type": "integer"}, "exact": {"type": "boolean"}, "tags": {"type": "array"},
+        "zip": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    });
+    let tool = |name: &str| {
+        let definition = json!({"function": {"name": name, "parameters": {"properties": properties}}});
+        Tool { name: name.into(), definition, strict: false }
+    };
+    [tool("weather"), tool("now")].into()
+}
+
+fn parse(format: ToolFormat, text: &str, size: usize) -> Vec<Part> {
+    let (mut parser, mut parts) = (CallParser::new(format, tools(), true), Parts::default());
+    let letters: Vec<_> = text.chars().collect();
+    letters.chunks(size).for_each(|piece| parser.push(&String::from_iter(piece), &mut parts));
+    parser.finish(true, &mut parts);
+    parts.into_iter().collect()
+}
+
+/// Text as it is, and each call as its name and its parsed arguments, however the text is cut.
+fn read(format: ToolFormat, text: &str) -> Value {
+    let whole = parse(format, text, usize::MAX);
+    (1..6).for_each(|size| assert_eq!(parse(format, text, size), whole, "in pieces of {size}"));
+    let value = |part| match part {
+        Part::Arguments(json) => serde_json::from_str::<Value>(&json).unwrap(),
+        Part::Call(text) | Part::Text(text) | Part::Reasoning(text) => text.into(),
+    };
+    whole.into_iter().map(value).collect()
+}
+
+const ARGUMENTS: &str = r#"{"city": "S\"ão} <b>\nx", "days": 3, "exact": true, "tags": [{"a": "]"}], "zip": "123"}"#;
+
+#[test]
+fn each_family_s_calls_are_read_however_they_are_cut() {
+    let (a, values) = (ARGUMENTS, ["S\"ão} <b>\nx", "3", "True", r#"[{"a": "]"}]"#, "123"]);
+    let pairs = || ["city", "days", "exact", "tags", "zip"].into_iter().zip(values);
+    let qwen: String = pairs().map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n")).collect();
+    let glm: String =
+        pairs().map(|(key, value)| format!("<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n")).collect();
+    let ([calls, calls_end], [call, end], sep) = (DEEPSEEK_CALLS, DEEPSEEK_CALL, DEEPSEEK_SEPARATOR);
+    for (format, text) in [
+        (
+            Hermes,
+            format!(
+                "<tool_call>\n{{\"name\": \"weather\", \"arguments\": {a}}}\n</tool_call>\n<tool_call>\n{{\"name\": \"now\"}}\n</tool_call>"
+            ),
+        ),
+        (
+            Hermes,
+            format!(
+                "<tool_call>{{\"arguments\": {a}, \"name\": \"weather\"}}</tool_call><tool_call>{{\"name\": \"now\", \"arguments\": {{}}</tool_call>"
+            ),
+        ),
+        (
+            Hermes,
+            format!(
+                "<tool_call>\n<function=weather>\n{qwen}</function>\n</tool_call>\n<tool_call>\n<function=now>\n</function>\n</tool_call>"
+            ),
+        ),
+        (Hermes, format!("<tool_call>weather\n{glm}</tool_call>\n<tool_call>now\n</tool_call>")),
+        (
+            Llama,
+            format!(
+                "<|python_tag|>{{\"name\": \"weather\", \"parameters\": {a}}}; {{\"type\": \"function\", \"name\": \"now\", \"parameters\": {{}}}}"
+            ),
+        ),
+        (
+            Mistral,
+            format!(
+                "[TOOL_CALLS] [{{\"name\": \"weather\", \"arguments\": {a}, \"id\": \"a1b2c3d4e\"}}, {{\"name\": \"now\", \"arguments\": {{}}}}]"
+            ),
+        ),
+        (MistralArgs, format!("[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{a}[TOOL_CALLS]now[ARGS]{{}}")),
+        (
+            DeepSeek,
+            format!(
+                "{calls}{call}function{sep}weather\n```json\n{a}\n```{end}\n{call}function{sep}now\n```json\n{{}}\n```{end}{calls_end}"
+            ),
+        ),
+        (DeepSeek31, format!("{calls}{call}weather{sep}{a}{end}{call}now{sep}{{}}{end}{calls_end}")),
+    ] {
+        let arguments: Value = serde_json::from_str(a).unwrap();
+        assert_eq!(read(format, &text), json!(["weather", arguments, "now", {}]), "{text}");
+        assert_eq!(
+            read(format, &format!("Let me <see>.\n\n{text}\n")),
+            json!(["Let me <see>.", "weather", arguments, "now", {}])
+        );
+    }
+}
+
+#[test]
+fn what_is_not_a_call_stays_text() {
+    assert_eq!(read(Llama, r#" {"name": "now", "parameters": {}}"#), json!(["now", {}]));
+    for (format, text) in [
+        (Llama, r#" {"name": "Ann", "parameters": {"age": 3}} "#),
+        (Llama, "{ oops"),
+        (Hermes, "Write <tool_call> and then some JSON. \n"),
+        (Hermes, "a <tool_call>{\"name\": 5}</tool_call> <tool"),
+        (Mistral, r#"{"name": "now", "arguments": {}}"#),
+    ] {
+        assert_eq!(read(format, text), json!([text]));
+    }
+}
+
+#[test]
+fn arguments_go_out_as_they_come_and_a_second_call_can_be_refused() {
+    for start in [
+        "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Os",
+        "<tool_call>\n<function=weather>\n<parameter=city>\nOs",
+    ] {
+        let (mut parser, mut parts) = (CallParser::new(Hermes, tools(), false), Parts::default());
+        parser.push(start, &mut parts);
+        assert_eq!(*parts, [Part::Call("weather".into()), Part::Arguments("{\"city\": \"Os".into())]);
+        parser.push("\"}}\n</parameter></function></tool_call><tool_call>{\"name\": \"now\"}", &mut parts);
+        assert!(parser.is_done() && parts.len() == 2);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn any_text_is_read_alike_however_it_is_cut(
+        format in prop::sample::select(&[Hermes, Llama, Mistral][..]),
+        words in prop::collection::vec(prop::sample::select(&[
+            "<tool_call>", "</tool_call>", "{\"name\": \"now\", \"arguments\": ", "{", "}", "\"", "\\", "\n", " ", "é", ",", "]",
+            "<function=weather>", "<parameter=city>", "<parameter=days>", "</parameter>", "now", "<arg_key>", "</arg_key>",
+            "<arg_value>", "</arg_value>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "1",
+        ][..]), 0..14),
+        size in 1..4usize,
+    ) {
+        prop_assert_eq!(parse(format, &words.concat(), size), parse(format, &words.concat(), usize::MAX));
+    }
+}

@@ -1,0 +1,36 @@
+//! Compiling grammars against the model's vocabulary.
+
+use std::sync::Arc;
+
+use baton_wire::Lexicon;
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+use super::Stuck;
+use crate::{Error, require};
+
+pub struct Grammars(ParserFactory);
+
+impl Grammars {
+    pub fn new(Lexicon { tokens, end_tokens }: &Lexicon, vocab: usize) -> Result<Self, Error> {
+        let ends: Vec<_> = end_tokens.iter().map(|token| token.0).collect();
+        let fits = tokens.len() == vocab && !ends.is_empty() && ends.iter().all(|&end| (end as usize) < vocab);
+        require(fits, "a lexicon of another model")?;
+        let trie = TokTrie::from(&TokRxInfo::new(vocab as u32, ends[0]), tokens).with_eos_tokens(&ends);
+        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory =
+            ParserFactory::new_simple(&environment).map_err(|_| Error::Protocol("an unusable lexicon"))?;
+        // Its own reports quote the answer, which no log may hold.
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self(factory))
+    }
+
+    pub fn matcher(&self, grammar: &str) -> Matcher {
+        Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(grammar.into())))
+    }
+}
+
+pub fn reason(error: impl ToString) -> Stuck {
+    error.to_string().lines().next().unwrap_or_default().into()
+}

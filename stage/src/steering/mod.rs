@@ -1,0 +1,140 @@
+//! What a sequence's own tokens do to its next logits: bias, penalties, its least length, reasoning and its grammar.
+//!
+//! It is all a function of the brief and the committed tokens. Drafts are tried on a copy, so a window that is rejected
+//! leaves nothing behind, and a replay comes to the same state.
+
+mod dry;
+mod grammar;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use baton_kernels::{Change, Steer};
+use baton_wire::{Opening, Phase, Steering, Thinking, Token};
+pub use grammar::Grammars;
+use llguidance::Matcher;
+
+/// The grammar has no way on, or finding one took more than its limits allow. It says which.
+pub type Stuck = String;
+
+#[derive(Clone)]
+pub struct Course {
+    steering: Arc<Steering>,
+    vocab: usize,
+    tokens: Vec<Token>,
+    prompt_tokens: usize,
+    /// Every token so far, and how often the answer has it.
+    counts: BTreeMap<Token, u32>,
+    thinking: Option<Thinking>,
+    /// Once it has failed, it fails every call.
+    matcher: Option<Matcher>,
+}
+
+impl Course {
+    /// `matcher` is for the steering's grammar, if it has one.
+    pub fn new(steering: Steering, opening: &Opening, matcher: Option<Matcher>, vocab: usize) -> Self {
+        let (prompt, answer) = opening.tokens.split_at(opening.prompt_tokens as usize);
+        let mut course = Self {
+            thinking: steering.thinking,
+            steering: Arc::new(steering),
+            vocab,
+            tokens: prompt.to_vec(),
+            prompt_tokens: prompt.len(),
+            counts: prompt.iter().map(|&token| (token, 0)).collect(),
+            matcher,
+        };
+        answer.iter().for_each(|&token| course.advance(token));
+        course
+    }
+
+    pub fn advance(&mut self, token: Token) {
+        self.tokens.push(token);
+        *self.counts.entry(token).or_default() += 1;
+        let is_reasoning = self.thinking.as_mut().is_some_and(|thinking| thinking.advance(token));
+        if let Some(matcher) = self.matcher.as_mut().filter(|_| !is_reasoning) {
+            _ = matcher.consume_token(token.0);
+        }
+    }
+
+    /// For the next token, and for the one after each of `drafts` as far as they could be accepted.
+    pub fn steers(&mut self, drafts: &[Token]) -> Result<Vec<Steer>, Stuck> {
+        let (mut steers, mut ahead) = (vec![self.steer()?], None);
+        for &draft in drafts {
+            if !steers[steers.len() - 1].allows(draft.0 as usize) || self.steering.stop_tokens.contains(&draft) {
+                break;
+            }
+            let ahead = ahead.get_or_insert_with(|| self.clone());
+            ahead.advance(draft);
+            // If the draft holds, the next window starts here and reports it, as one without drafts would.
+            let Ok(steer) = ahead.steer() else { break };
+            steers.push(steer);
+        }
+        Ok(steers)
+    }
+
+    fn steer(&mut self) -> Result<Steer, Stuck> {
+        Ok(Steer { allowed: self.allowed()?, changes: self.changes() })
+    }
+
+    fn changes(&self) -> Vec<Change> {
+        let (Steering { bias, penalties, dry, .. }, mut changes) = (&*self.steering, BTreeMap::new());
+        for (&token, &count) in self.counts.iter().filter(|_| *penalties != Default::default()) {
+            let penalty = if count > 0 { penalties.presence + penalties.frequency * count as f32 } else { 0.0 };
+            if penalty != 0.0 || penalties.repetition != 1.0 {
+                changes.insert(token, Change { repetition: penalties.repetition, penalty, ..Change::none(token.0) });
+            }
+        }
+        for &(token, bias) in bias {
+            changes.entry(token).or_insert(Change::none(token.0)).bias = bias;
+        }
+        for (token, penalty) in dry.iter().flat_map(|dry| dry::penalties(dry, &self.tokens)) {
+            changes.entry(token).or_insert(Change::none(token.0)).penalty += penalty;
+        }
+        changes.into_values().collect()
+    }
+
+    fn allowed(&mut self) -> Result<Option<Vec<u32>>, Stuck> {
+        let (words, mut may_end) = (self.vocab.div_ceil(32), true);
+        let mut mask = match (self.thinking, &mut self.matcher) {
+            (Some(Thinking { phase: Phase::Within(count), budget: Some(budget), close, .. }), _) if count >= budget => {
+                let mut mask = vec![0; words];
+                set(&mut mask, close, true);
+                return Ok(Some(mask));
+            }
+            // The grammar is still to be met.
+            (Some(Thinking { phase: Phase::Within(_), .. }), matcher) => {
+                may_end = matcher.is_none();
+                None
+            }
+            (thinking, Some(matcher)) => {
+                let mut mask = matcher.compute_mask_or_eos().map_err(grammar::reason)?.as_slice().to_vec();
+                mask.resize(words, 0);
+                if let Some(Thinking { phase: Phase::Before(_), open, .. }) = thinking {
+                    set(&mut mask, open, true);
+                }
+                Some(mask)
+            }
+            (_, None) => None,
+        };
+        if !may_end || self.tokens.len() - self.prompt_tokens < self.steering.min_tokens as usize {
+            let mut going_on = mask.clone().unwrap_or_else(|| everything(self.vocab));
+            self.steering.stop_tokens.iter().for_each(|&token| set(&mut going_on, token, false));
+            // A grammar that has run its course wins over the least length.
+            if going_on.iter().any(|&word| word != 0) {
+                mask = Some(going_on);
+            }
+        }
+        Ok(mask)
+    }
+}
+
+fn everything(vocab: usize) -> Vec<u32> {
+    (0..vocab).step_by(32).map(|first| u32::MAX >> (first + 32).saturating_sub(vocab)).collect()
+}
+
+fn set(mask: &mut [u32], token: Token, allowed: bool) {
+    let (word, bit) = (&mut mask[token.0 as usize / 32], 1 << (token.0 % 32));
+    *word = if allowed { *word | bit } else { *word & !bit };
+}

@@ -1,0 +1,82 @@
+use baton_wire::{Dry, Lexicon, Penalties};
+
+use super::*;
+
+const END: u8 = 0;
+
+/// A token for each byte.
+fn tokens(text: &str) -> Vec<Token> {
+    text.bytes().map(|byte| Token(byte.into())).collect()
+}
+
+fn course(steering: Steering, prompt: &str, answer: &str) -> Course {
+    let spell = |byte| if byte == END { b"\xff<end>".to_vec() } else { vec![byte] };
+    let lexicon = Lexicon { tokens: (0..127).map(spell).collect(), end_tokens: vec![Token(END.into())] };
+    let matcher = steering.grammar.as_ref().map(|grammar| Grammars::new(&lexicon, 127).unwrap().matcher(grammar));
+    let opening = Opening {
+        tokens: tokens(&[prompt, answer].concat()),
+        prompt_tokens: prompt.len() as u32,
+        ..Opening::default()
+    };
+    Course::new(Steering { stop_tokens: lexicon.end_tokens, ..steering }, &opening, matcher, 127)
+}
+
+fn allowed(steer: &Steer) -> String {
+    (0..127)
+        .filter(|&byte| steer.allows(byte.into()))
+        .map(|byte: u8| if byte == END { '$' } else { byte.into() })
+        .collect()
+}
+
+#[test]
+fn repetition_counts_the_prompt_and_the_other_penalties_do_not() {
+    let penalties = Penalties { repetition: 1.5, presence: 0.25, frequency: 2.0 };
+    let steering = Steering { penalties, bias: vec![(Token(97), 7.0), (Token(100), -1.0)], ..Steering::default() };
+    let changes = course(steering, "ab", "bcc").changes();
+    let changes: Vec<_> = changes.iter().map(|it| (it.column, it.bias, it.repetition, it.penalty)).collect();
+    assert_eq!(changes, [(97, 7.0, 1.5, 0.0), (98, 0.0, 1.5, 2.25), (99, 0.0, 1.5, 4.25), (100, -1.0, 1.0, 0.0)]);
+}
+
+#[test]
+fn dry_penalises_what_would_extend_a_repeat_by_its_length() {
+    let penalties = |text: &str, window: u32| {
+        let dry = Dry { multiplier: 0.5, base: 2.0, allowed_length: 2, window, breakers: tokens(":") };
+        dry::penalties(&dry, &tokens(text)).map(|(token, penalty)| (token.0 as u8 as char, penalty)).collect::<Vec<_>>()
+    };
+    assert_eq!(penalties("abcdX bcdY cdZ dW cdX abcd", 99), [('X', 2.0), ('Y', 1.0), ('Z', 0.5)]);
+    assert_eq!(penalties("abcdX bcdY abcd", 8), [('Y', 0.5)]);
+    assert_eq!(penalties("ab:cdX cd: ab:cd", 99), [('X', 0.5)]);
+    assert_eq!(penalties("ab:X ab:", 99), []);
+    assert_eq!(penalties("aaaa", 99), [('a', 1.0)]);
+}
+
+#[test]
+fn an_answer_cannot_end_early_unless_its_grammar_has() {
+    let steering =
+        |grammar: Option<&str>| Steering { min_tokens: 3, grammar: grammar.map(Into::into), ..Steering::default() };
+    let may_end = |steer: &Steer| steer.allows(END.into());
+    let steers = course(steering(None), "prompt", "a").steers(&tokens("bc")).unwrap();
+    assert_eq!((steers.iter().map(may_end).collect(), allowed(&steers[0]).len()), (vec![false, false, true], 126));
+    let steers = course(steering(Some("start: /ab?/")), "prompt", "").steers(&tokens("ab")).unwrap();
+    assert_eq!(steers.iter().map(allowed).collect::<Vec<_>>(), ["a", "b", "$"]);
+}
+
+#[test]
+fn drafts_are_tried_only_while_the_grammar_allows_them_and_leave_no_trace() {
+    let mut course = course(Steering { grammar: Some("start: /[ab]c[de]/".into()), ..Steering::default() }, "x", "");
+    for (drafts, masks) in [("acd", &["ab", "c", "de", "$"][..]), ("bxd", &["ab", "c"]), ("", &["ab"])] {
+        assert_eq!(course.steers(&tokens(drafts)).unwrap().iter().map(allowed).collect::<Vec<_>>(), masks);
+    }
+    course.advance(Token(b'z'.into()));
+    assert!(course.steers(&[]).is_err());
+}
+
+#[test]
+fn reasoning_is_free_until_its_budget_and_then_the_grammar_begins() {
+    let thinking =
+        Thinking { open: Token(b'('.into()), close: Token(b')'.into()), phase: Phase::Before(1), budget: Some(2) };
+    let steering = Steering { grammar: Some("start: \"ok\"".into()), thinking: Some(thinking), ..Steering::default() };
+    let next = |answer: &str| allowed(&course(steering.clone(), "x", answer).steer().unwrap());
+    assert_eq!(["", "o", "(hm", "(hm)", "()ok"].map(next), ["(o", "k", ")", "o", "$"]);
+    assert!(next("(h").len() == 126 && !next("(h").starts_with('$'));
+}
