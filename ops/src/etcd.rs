@@ -17,7 +17,7 @@ pub struct EtcdArgs {
     /// Which of the clusters in that etcd to belong to
     #[arg(long, value_name = "NAME", default_value = "default", requires = "etcd", value_parser = parse_name)]
     cluster: String,
-    /// Log in as this user, with the password in BATON_ETCD_PASSWORD
+    /// Log in as this user, with the password in BATON_ETCD_PASSWORD or the file BATON_ETCD_PASSWORD_FILE
     #[arg(long, value_name = "NAME", requires = "etcd")]
     etcd_user: Option<String>,
     /// The authority to trust for https [default: the system's]
@@ -48,8 +48,10 @@ fn parse_name(text: &str) -> Result<String, &'static str> {
 impl EtcdArgs {
     /// `None` if etcd is not to be used.
     pub fn open(&self) -> Result<Option<Etcd>> {
-        let password =
-            || std::env::var(PASSWORD_VARIABLE).ok().with_context(|| format!("--etcd-user needs {PASSWORD_VARIABLE}"));
+        let password = || {
+            crate::host::secret(PASSWORD_VARIABLE)?
+                .with_context(|| format!("--etcd-user needs {PASSWORD_VARIABLE} or {PASSWORD_VARIABLE}_FILE"))
+        };
         let settings = EtcdSettings {
             endpoints: self.etcd.clone(),
             cluster: self.cluster.clone(),
@@ -58,6 +60,11 @@ impl EtcdArgs {
             identity: self.etcd_cert.clone().zip(self.etcd_key.clone()),
         };
         Ok((!self.etcd.is_empty()).then(|| Etcd::new(settings)).transpose()?)
+    }
+
+    /// Each member's `HOST:PORT`.
+    pub fn hosts(&self) -> impl Iterator<Item = &str> {
+        self.etcd.iter().filter_map(|url| authority(url))
     }
 
     /// For a stage that listens on every interface, the address from which it would reach etcd. Nothing is sent.
@@ -73,7 +80,7 @@ impl EtcdArgs {
         if !listening.ip().is_unspecified() {
             return Ok(listening);
         }
-        let mut members = self.etcd.iter().filter_map(|url| authority(url)?.to_socket_addrs().ok()).flatten();
+        let mut members = self.hosts().filter_map(|host| host.to_socket_addrs().ok()).flatten();
         members.find_map(towards).context("cannot tell this host's address; give --advertise HOST:PORT")
     }
 }

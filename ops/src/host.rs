@@ -2,15 +2,25 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use baton_wire::ClusterKey;
 use sysinfo::System;
 
 pub const KEY_VARIABLE: &str = "BATON_CLUSTER_KEY";
 
+/// The value of `variable`, or the text of the file that `variable_FILE` names, less its final line break.
+pub fn secret(variable: &str) -> Result<Option<String>> {
+    let value = std::env::var(variable).ok();
+    let Some(path) = std::env::var_os(format!("{variable}_FILE")) else { return Ok(value) };
+    ensure!(value.is_none(), "{variable} and {variable}_FILE are both set; keep one");
+    let text =
+        std::fs::read_to_string(&path).with_context(|| format!("cannot read {variable}_FILE, {}", path.display()))?;
+    Ok(Some(text.trim_end_matches(['\r', '\n']).into()))
+}
+
 pub fn cluster_key() -> Result<ClusterKey> {
-    let secret = std::env::var(KEY_VARIABLE).ok().with_context(|| {
-        format!("{KEY_VARIABLE} is not set; make a key with `openssl rand -hex 32` and give every stage and the coordinator the same one")
+    let secret = secret(KEY_VARIABLE)?.with_context(|| {
+        format!("{KEY_VARIABLE} is not set, nor {KEY_VARIABLE}_FILE; make a key with `openssl rand -hex 32` and give every stage and the coordinator the same one")
     })?;
     ClusterKey::new(&secret).context(KEY_VARIABLE)
 }

@@ -43,7 +43,18 @@ impl LocalStage {
     async fn start_at(address: &str, mut recipe: Recipe) -> Result<Self> {
         // After an upgrade the path is gone or leads to another release, but Linux still has this process's own file.
         let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
-        let mut child = Command::new(program)
+        let mut command = Command::new(program);
+        // What is set for this coordinator, or for a stage deployed beside it, is not meant for its own stages.
+        let is_foreign = |name: &str| {
+            ["BATON_ETCD", "BATON_CLUSTER", "BATON_ADVERTISE", "BATON_METRICS"]
+                .iter()
+                .any(|start| name.starts_with(start))
+        };
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_foreign)) {
+            command.env_remove(name);
+        }
+        let mut child = command
+            .envs(crate::cli::log_variables())
             .args(["stage", "--supervised", "--listen", address])
             .args(["--threads", &recipe.threads.to_string(), "--memory", &recipe.memory])
             .args(["--device", &recipe.device.to_string()])

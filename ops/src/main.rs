@@ -1,6 +1,7 @@
 //! The `baton` command line.
 
 mod bench;
+mod cli;
 mod device;
 mod doctor;
 mod etcd;
@@ -8,21 +9,30 @@ mod host;
 mod local;
 mod pipeline;
 mod plan;
+mod remote;
 mod replan;
 mod run;
 mod serve;
 mod stage;
+mod status;
 mod supervise;
 
-use std::io::IsTerminal;
+use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
-use tracing_subscriber::EnvFilter;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// Serves one large language model from several hosts.
 #[derive(Parser)]
 #[command(version, max_term_width = 120)]
+struct Line {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    log: cli::LogArgs,
+}
+
+#[derive(Subcommand)]
 enum Command {
     /// Stream one answer, or chat, through a local pipeline
     Run(run::Args),
@@ -32,41 +42,50 @@ enum Command {
     Stage(stage::Args),
     /// Show how a model would be split over some hosts, without downloading it
     Plan(plan::Args),
+    /// Show a running pipeline's stages, links, load and bottleneck
+    Status(status::Args),
     /// Have a running coordinator plan again, with its spares
     Replan(replan::Args),
     /// Measure any OpenAI-compatible server
     Bench(bench::Args),
-    /// Check that this machine's GPUs are found, right and fast
+    /// Check that this machine's GPUs are found, right and fast, or that a cluster's links work
     Doctor(doctor::Args),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
-    let command = Command::parse();
+    let matches = cli::with_variables(Line::command()).get_matches();
+    let Line { command, log } = Line::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let level = match &command {
         Command::Stage(args) if args.supervised => "warn",
         Command::Run(_) => "warn,baton_topology=info",
         _ => "warn,baton=info",
     };
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| level.into()))
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .init();
+    log.start(level);
     let outcome = match command {
         Command::Run(args) => run::main(args),
         Command::Serve(args) => serve::main(args),
         Command::Stage(args) => stage::main(args),
         Command::Plan(args) => plan::main(args),
+        Command::Status(args) => status::main(args),
         Command::Replan(args) => replan::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Doctor(args) => doctor::main(args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Line::command(), "baton", &mut script);
+            std::io::stdout().write_all(&script).map_err(Into::into)
+        }
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if cli::logs_json() => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
         Err(error) => {
-            // Parts of a message come from files and peers, and must not break the line or steer the terminal.
-            eprintln!("error: {}", format!("{error:#}").replace(char::is_control, " "));
+            eprintln!("error: {}", cli::plain(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }

@@ -24,10 +24,10 @@ pub struct EngineArgs {
     #[arg(long, value_name = "N", conflicts_with = "etcd", value_parser = parse_count::<4096>)]
     stages: Option<usize>,
     /// auto, cpu, cuda:N, or cuda:N,M,... to shard a stage over several GPUs; repeat it for each local stage
-    #[arg(long, default_value = "auto", env = "BATON_DEVICE")]
+    #[arg(long, default_value = "auto", env = "BATON_DEVICE", value_delimiter = ';')]
     device: Vec<Choice>,
     /// Use the running stage at this address; repeat it for each, in order. Needs BATON_CLUSTER_KEY
-    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["stages", "threads", "etcd"], value_parser = parse_address)]
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', conflicts_with_all = ["stages", "threads", "etcd"], value_parser = parse_address)]
     stage: Vec<String>,
     /// With --etcd, wait for this many stages at first, and use at least as many while they are there [default: 1]
     #[arg(long, value_name = "N", requires = "etcd", value_parser = parse_count::<4096>)]

@@ -1,37 +1,22 @@
 //! `baton replan`: has a running coordinator bring its spares into the plan.
 
-use std::time::Duration;
-
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
+
+use crate::remote::Target;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The coordinator
-    #[arg(default_value = "http://127.0.0.1:8000")]
-    url: String,
+    #[command(flatten)]
+    target: Target,
     /// Let layers move to another kind of device, which changes the answers' rounding
     #[arg(long)]
     any_device: bool,
-    /// The coordinator's bearer token
-    #[arg(long, value_name = "KEY", env = "BATON_API_KEY", hide_env_values = true)]
-    api_key: Option<String>,
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let config = ureq::Agent::config_builder().tls_config(baton_topology::https()).http_status_as_error(false);
-    let agent = ureq::Agent::from(config.timeout_global(Some(Duration::from_secs(60))).build());
-    let request = agent.post(format!("{}/cluster/replan", args.url.trim_end_matches('/')));
-    let request =
-        args.api_key.iter().fold(request, |request, key| request.header("authorization", format!("Bearer {key}")));
-    let mut reply = request
-        .send_json(json!({"any_device": args.any_device}))
-        .with_context(|| format!("cannot reach {}", args.url))?;
-    let reply: Value =
-        reply.body_mut().read_json().with_context(|| format!("{} is not a Baton coordinator", args.url))?;
-    let Some(stages) = reply["stages"].as_array() else {
-        bail!("{}", reply["error"]["message"].as_str().unwrap_or("no plan was given"))
-    };
+    let reply: Value = args.target.open()?.post("/cluster/replan", json!({"any_device": args.any_device}))?;
+    let stages = reply["stages"].as_array().context("no plan was given")?;
     for stage in stages {
         let [first, end] = [0, 1].map(|index| stage["layers"][index].as_u64().unwrap_or(1));
         println!(

@@ -1,9 +1,12 @@
 //! `baton stage`.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use axum::Router;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::get;
 use baton_kernels::Backend;
 use baton_stage::{Device, Stage};
 use baton_topology::Store;
@@ -42,6 +45,9 @@ pub struct Args {
     /// The address to register in etcd [default: --listen, or this host's on the way to etcd]
     #[arg(long, value_name = "HOST:PORT", requires = "etcd", value_parser = host::parse_address)]
     advertise: Option<String>,
+    /// Serve /metrics and /live over HTTP here, to anyone [default: metrics go through the coordinator]
+    #[arg(long, value_name = "HOST:PORT")]
+    metrics: Option<String>,
     /// Print the address and the memory on standard output, and exit when standard input ends
     #[arg(long, hide = true)]
     pub supervised: bool,
@@ -86,6 +92,7 @@ fn serve<B: Backend>(
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         let (listener, signals) = (Listener::bind(address, &key)?, Signals::new()?);
+        let http = args.metrics.as_deref().map(listen_for_http).transpose()?;
         let speed = info.speed.map(|Speed { bytes_per_second, flops: [plain, quantised] }| {
             format!(", {:.1}GB/s, {:.0}GFLOPS ({:.0} in Q8_0)", bytes_per_second / 1e9, plain / 1e9, quantised / 1e9)
         });
@@ -104,7 +111,11 @@ fn serve<B: Backend>(
                 std::process::exit(0);
             });
         }
-        let stage = Stage::new(key, device, store, None);
+        let stage = Stage::new(key, device, store, http.as_ref().map(|http| http.local_addr()).transpose()?);
+        if let Some(http) = http {
+            tracing::info!("metrics at http://{}/metrics", http.local_addr()?);
+            tokio::spawn(axum::serve(http, routes(stage.clone())).into_future());
+        }
         let mut broken = None;
         let run = async {
             tokio::select! {
@@ -126,4 +137,16 @@ fn serve<B: Backend>(
     });
     runtime.shutdown_background();
     outcome
+}
+
+fn listen_for_http(address: &str) -> Result<tokio::net::TcpListener> {
+    let listener = TcpListener::bind(address)
+        .with_context(|| format!("cannot serve --metrics on {address:?}; give a free address such as 0.0.0.0:7001"))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener.try_into()?)
+}
+
+fn routes(stage: Stage) -> Router {
+    let metrics = move || async move { ([(CONTENT_TYPE, "text/plain; version=0.0.4")], stage.metrics()) };
+    Router::new().route("/metrics", get(metrics)).route("/live", get(|| async { "alive\n" }))
 }

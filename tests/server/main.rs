@@ -10,6 +10,7 @@ mod gpu;
 mod harness;
 mod lifecycle;
 mod network;
+mod operations;
 mod plan;
 mod smollm2;
 mod startup;

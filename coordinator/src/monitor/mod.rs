@@ -5,6 +5,7 @@
 mod bottleneck;
 mod catalog;
 mod discovery;
+mod page;
 mod record;
 mod trace;
 pub mod view;
@@ -39,6 +40,7 @@ pub(crate) fn routes() -> std::io::Result<Router<Arc<Api>>> {
         (PROMETHEUS_TEXT, handle.render())
     };
     Ok(Router::new()
+        .route("/", get(page::serve))
         .route("/cluster/status", get(status))
         .route("/metrics", get(metrics))
         .route("/metrics/targets", get(targets))

@@ -74,6 +74,20 @@ impl Etcd {
         Ok(Self { endpoints, options, prefix: format!("/baton/{cluster}/"), lease, turn, is_standing_by })
     }
 
+    /// The addresses that are registered now, from the first of etcd's members that answers.
+    pub async fn stages(self) -> Result<Vec<String>, Error> {
+        loop {
+            let Trouble(reason) = match async { self.members(&mut self.connect().await?).await }.await {
+                Ok((members, _)) => return Ok(members.into_iter().map(|member| member.address).collect()),
+                Err(trouble) => trouble,
+            };
+            let problem = format!("cannot use etcd at {}: {reason}", self.endpoint());
+            if self.turn.fetch_add(1, Relaxed) + 1 == self.endpoints.len() {
+                return Err(Error::Etcd(problem));
+            }
+        }
+    }
+
     /// Keeps a stage registered until `leave`.
     pub async fn register(self, address: &str, device: &DeviceInfo, leave: impl Future<Output = ()>) {
         let speed = device.speed.map(|speed| json!({"bytes_per_second": speed.bytes_per_second, "flops": speed.flops}));

@@ -59,6 +59,10 @@ mod absent {
             Err(Error::Etcd(format!("this build has no etcd support; {advice}, or list the stages with --stage")))
         }
 
+        pub async fn stages(self) -> Result<Vec<String>, Error> {
+            match self {}
+        }
+
         pub async fn register(self, _: &str, _: &baton_wire::DeviceInfo, _: impl Future<Output = ()>) {}
 
         pub async fn lead(self, _: tokio::sync::watch::Sender<Roster>, _: impl Future<Output = ()>) {}

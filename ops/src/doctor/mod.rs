@@ -1,4 +1,6 @@
-//! `baton doctor`: whether this machine's GPUs are found, give right answers, and are used well.
+//! `baton doctor`: whether this machine's GPUs are found, give right answers, and are used well; or its `links`.
+
+mod links;
 
 use anyhow::{Result, ensure};
 use baton_kernels::check::{self, Shape};
@@ -11,7 +13,7 @@ use crate::host::{self, gibibytes};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The GPUs to check, which must then be there [default: all]
+    /// The GPUs to check, which must then be there [default: all, or none when links are checked]
     #[arg(long, value_name = "DEVICE", default_value = "auto", hide_default_value = true)]
     device: Choice,
     /// Check the answers, and skip the timings, which need an idle card
@@ -20,6 +22,8 @@ pub struct Args {
     /// Time a model too small to mean anything
     #[arg(long, hide = true)]
     tiny: bool,
+    #[command(flatten)]
+    links: links::LinkArgs,
 }
 
 fn show(name: &str, found: Result<impl std::fmt::Display, Error>) {
@@ -29,6 +33,12 @@ fn show(name: &str, found: Result<impl std::fmt::Display, Error>) {
 pub fn main(args: Args) -> Result<()> {
     let (isa, cores, memory) = (device::isa()?.name(), host::cores(), gibibytes(host::available_memory()));
     show("CPU", Ok(format!("{isa}, {cores} cores, {memory} available")));
+    let buffers = baton_wire::socket_buffer_bytes()?;
+    show("UDP", Ok(links::buffer_advice(buffers).unwrap_or(format!("socket buffers of {} MiB", buffers >> 20))));
+    // A cluster's GPUs may be serving.
+    if links::check(&args.links)? && args.device == Choice::Auto {
+        return Ok(());
+    }
     show("Driver", cuda::driver().map(|version| format!("for CUDA {version}")));
     if cuda::has_driver() {
         show("NVRTC", cuda::nvrtc());

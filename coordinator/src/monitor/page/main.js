@@ -1,0 +1,100 @@
+// Asking for the live state, and drawing it.
+
+const REFRESH_MS = 1000;
+const PATIENCE_MS = 5000;
+
+/** The newest state, and the one whose steps the timeline shows while it is paused. */
+let [latest, paused, timer] = [null, null, null];
+
+function setState(kind, text, notice) {
+  Object.assign(byId("state"), { className: `pill ${kind}`, textContent: text });
+  Object.assign(byId("notice"), { hidden: !notice, textContent: notice ?? "" });
+  byId("main").classList.toggle("stale", kind === "unreachable");
+}
+
+function drawFigures({ rates, occupancy }) {
+  const figures = {
+    "Tokens a second": number(rates.generated_per_second),
+    "Running / waiting": `${occupancy.running} / ${occupancy.waiting}`,
+    "First token": millis(rates.first_token_ms),
+    "Between tokens": millis(rates.inter_token_ms),
+    "Drafts accepted": percent(rates.acceptance),
+    "KV cache used": percent(occupancy.kv_usage),
+  };
+  const tile = ([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value));
+  show(byId("figures"), Object.entries(figures).map(tile));
+}
+
+function drawEvents({ events }) {
+  const time = (event) => html("time", {}, new Date(event.unix_millis).toLocaleTimeString([], { hourCycle: "h23" }));
+  show(byId("events"), events.toReversed().map((event) => html("li", {}, time(event), html("span", { class: event.level }, event.text))));
+}
+
+function draw() {
+  if (!latest) return;
+  document.title = `${latest.model} · Baton`;
+  byId("model").textContent = latest.model;
+  byId("about").textContent = `plan ${latest.generation} · version ${latest.version}`;
+  [drawFigures, drawPipeline, drawCharts, drawEvents].forEach((part) => part(latest));
+  drawTimeline(paused ?? latest);
+}
+
+function askForKey() {
+  if (sessionStorage.getItem("baton-key")) byId("login-note").textContent = "The server refused that key.";
+  sessionStorage.removeItem("baton-key");
+  [byId("login").hidden, byId("main").hidden] = [false, true];
+  setState("waiting", "locked");
+  byId("key").focus();
+}
+
+async function refresh() {
+  let view = null;
+  try {
+    const reply = await ask("cluster/status", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    if (reply.status === 401) return askForKey();
+    if (!reply.ok) throw new Error(`status ${reply.status}`);
+    view = await reply.json();
+  } catch (error) {
+    setState("unreachable", "unreachable", `The coordinator doesn't answer (${error.message}). Trying again.`);
+  }
+  clearTimeout(timer);
+  // A tab that nobody looks at costs the server nothing.
+  if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
+  if (!view) return;
+  [latest, byId("login").hidden, byId("main").hidden] = [view, true, false];
+  setState(...(view.ready ? ["ready", "ready"] : ["waiting", "not ready", `Not ready: ${view.reason}`]));
+  draw();
+}
+
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  // A header holds bytes, and the server compares the key's UTF-8.
+  sessionStorage.setItem("baton-key", String.fromCharCode(...new TextEncoder().encode(byId("key").value.trim())));
+  byId("key").value = "";
+  refresh();
+});
+byId("try").addEventListener("submit", (event) => {
+  event.preventDefault();
+  tryPrompt(latest.can_chat);
+});
+byId("prompt").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  if (!stopper) byId("try").requestSubmit();
+});
+byId("pause").addEventListener("click", ({ target }) => {
+  paused = paused ? null : latest;
+  [target.textContent, target.ariaPressed] = paused ? ["Resume", "true"] : ["Pause", "false"];
+  draw();
+});
+byId("theme").addEventListener("click", () => {
+  const { dataset } = document.documentElement;
+  const isDark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  localStorage.setItem("baton-theme", (dataset.theme = isDark ? "light" : "dark"));
+});
+byId("zoom").addEventListener("change", draw);
+addEventListener("resize", draw);
+document.addEventListener("visibilitychange", () => document.hidden || refresh());
+
+document.documentElement.dataset.theme = localStorage.getItem("baton-theme") ?? "";
+refresh();

@@ -1,0 +1,91 @@
+// The pipeline as hosts and links, in the order that a step meets them.
+
+const isMarked = (view, part, index) => view.bottleneck?.part === part && view.bottleneck.index === index;
+const flag = (view) => html("span", { class: "flag" }, view.bottleneck.stands_out ? "bottleneck" : "slowest");
+
+const bar = (kind, share, from = 0) =>
+  html("div", { class: `bar ${kind}` }, html("div", { style: { marginLeft: `${100 * from}%`, width: `${100 * share}%` } }));
+
+const caption = (left, right) => html("div", { class: "row quiet" }, html("span", {}, left), html("span", {}, right));
+
+function hostCard(stage, mark, details) {
+  const isLost = ["absent", "hung", "faulty"].includes(stage.state);
+  const task = stage.bytes_to_fetch ? `fetching, ${bytes(stage.bytes_to_fetch)} to go` : "loading weights";
+  return html(
+    "li",
+    { class: `host${isLost ? " lost" : ""}${mark ? " bottleneck" : ""}`, "data-address": stage.address },
+    mark,
+    html("div", { class: "row" }, html("b", {}, stage.address), html("span", { class: `pill ${stage.state}` }, stage.state)),
+    html("p", { class: "quiet" }, stage.device),
+    details,
+    stage.progress != null && [caption(task, percent(stage.progress)), bar("progress", stage.progress)],
+    isLost && html("p", { class: "problem" }, stage.problem),
+  );
+}
+
+function stageCard(view, index) {
+  const stage = view.stages[index];
+  const [[first, end], total] = [stage.layers, view.stages.at(-1).layers[1]];
+  const figures = { step: millis(stage.step_ms), queued: millis(stage.wait_ms), rows: number(stage.rows_per_step) };
+  const memory = html("span", { title: `Planned, of ${bytes(stage.memory_bytes)}` }, bytes(stage.planned_bytes));
+  const load = [
+    caption("busy", percent(stage.busy)),
+    bar("busy", stage.busy),
+    html("dl", {}, ...Object.entries(figures).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
+  ];
+  return hostCard(stage, isMarked(view, "stage", index) && flag(view), [
+    caption(`layers ${first}–${end - 1}`, memory),
+    bar("layers", (end - first) / total, first / total),
+    ...(["serving", "draining"].includes(stage.state) ? load : []),
+  ]);
+}
+
+function linkArrow(view, index) {
+  const link = view.links[index];
+  const isLost = [index - 1, index].some((end) => view.stages[end]?.state === "absent");
+  const marked = isMarked(view, "link", index);
+  const lines = link.round_trip_ms == null || isLost ? [] : [
+    `RTT ${millis(link.round_trip_ms)}`,
+    `${bytes(link.bytes_per_second)}/s`,
+    ...(link.loss >= 0.001 ? [`${(100 * link.loss).toFixed(1)}% lost`] : []),
+  ];
+  return html(
+    "li",
+    { class: `link${isLost ? " lost" : ""}${marked ? " bottleneck" : ""}`, title: `${link.from} → ${link.to}` },
+    html("b", {}, marked && flag(view), isLost ? "down" : millis(link.transit_ms)),
+    html("div", { class: "arrow" }),
+    html("span", { class: "quiet" }, lines.join("\n")),
+  );
+}
+
+/** One bar, divided as a step's time is. */
+function tripBar(view) {
+  const parts = view.links.flatMap((link, index) => [
+    ["transit", "link", link.transit_ms, isMarked(view, "link", index)],
+    ["compute", `stage ${index + 1}`, view.stages[index]?.step_ms, isMarked(view, "stage", index)],
+  ]).filter(([, , time]) => time != null);
+  const total = parts.reduce((sum, [, , time]) => sum + time, 0);
+  const piece = ([kind, name, time, marked]) => {
+    const text = `${name}, ${percent(time / total)}`;
+    const style = { flex: `${(100 * time) / total} 1 0` };
+    return html("div", { class: marked ? "marked" : kind, title: text, style }, time > total / 10 && text);
+  };
+  return total ? [html("span", { class: "quiet" }, `A step's trip, less queues: ${millis(total)}`), parts.map(piece)] : [];
+}
+
+function verdict({ bottleneck: found, ready }) {
+  if (!found) return [html("span", {}, ready ? "Idle. Send a prompt to see where the time goes." : "")];
+  const age = found.age_seconds > 5 ? `, ${found.age_seconds} s ago` : "";
+  const name = found.stands_out ? `Bottleneck: ${found.name}` : `Slowest, with others close behind: ${found.name}`;
+  return [html("strong", {}, name), html("span", {}, ` (${found.reason})${age}`)];
+}
+
+function drawPipeline(view) {
+  const end = () => html("li", { class: "end" }, "coordinator");
+  const chain = view.links.flatMap((_, index) => [linkArrow(view, index), view.stages[index] && stageCard(view, index)]);
+  show(byId("pipeline"), chain.length ? [end(), chain, end()] : [html("li", { class: "quiet" }, "There is no plan yet.")]);
+  show(byId("bottleneck"), verdict(view));
+  show(byId("trip"), tripBar(view));
+  show(byId("spares"), view.spares.map((spare) => hostCard(spare)));
+  byId("spares-box").hidden = !view.spares.length;
+}

@@ -1,0 +1,57 @@
+// The box to try a prompt in.
+
+/** Stops the answer that is streaming, if one is. */
+let stopper = null;
+
+/** The data of each server-sent event. */
+async function* eventsOf(reply) {
+  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
+    const lines = (rest + piece.value).split("\n");
+    rest = lines.pop();
+    yield* lines.filter((line) => line.startsWith("data: ")).map((line) => line.slice("data: ".length));
+  }
+}
+
+/** Returns a line about the answer. */
+async function streamAnswer(canChat, signal) {
+  const [content, answer, start] = [byId("prompt").value, byId("answer"), performance.now()];
+  const body = JSON.stringify({
+    ...(canChat ? { messages: [{ role: "user", content }] } : { prompt: content }),
+    max_tokens: byId("max-tokens").valueAsNumber,
+    temperature: 0.3,
+    stream: true,
+    stream_options: { include_usage: true },
+  });
+  const headers = { "content-type": "application/json" };
+  const reply = await ask(canChat ? "v1/chat/completions" : "v1/completions", { method: "POST", headers, body, signal });
+  if (!reply.ok) throw new Error((await reply.json().catch(() => null))?.error?.message ?? `status ${reply.status}`);
+  let [first, tokens] = [null, 0];
+  for await (const data of eventsOf(reply)) {
+    if (data === "[DONE]") return `${tokens} tokens in ${millis(performance.now() - start)}, the first after ${millis(first)}`;
+    const { error, choices, usage } = JSON.parse(data);
+    if (error) throw new Error(error.message);
+    const { text, delta } = choices[0] ?? {};
+    first ??= performance.now() - start;
+    tokens = usage?.completion_tokens ?? tokens;
+    answer.append(text ?? delta?.content ?? delta?.reasoning_content ?? "");
+    answer.scrollTop = answer.scrollHeight;
+  }
+  throw new Error("the answer was cut off");
+}
+
+async function tryPrompt(canChat) {
+  if (stopper) return stopper.abort();
+  const [send, outcome] = [byId("send"), byId("outcome")];
+  stopper = new AbortController();
+  [send.textContent, outcome.textContent, byId("answer").textContent] = ["Stop", "", ""];
+  outcome.classList.remove("failed");
+  try {
+    outcome.textContent = await streamAnswer(canChat, stopper.signal);
+  } catch (error) {
+    outcome.textContent = stopper.signal.aborted ? "stopped" : error.message;
+    outcome.classList.toggle("failed", !stopper.signal.aborted);
+  }
+  [stopper, send.textContent] = [null, "Send"];
+}

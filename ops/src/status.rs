@@ -1,0 +1,211 @@
+//! `baton status`: the live page, in a terminal.
+
+use std::fmt::Write as _;
+use std::io::{ErrorKind, IsTerminal, Write};
+use std::time::Duration;
+
+use anyhow::Result;
+use baton_coordinator::State;
+use baton_coordinator::monitor::view::{Link, Part, Rates, Stage, View};
+
+use crate::cli::plain;
+use crate::host::gibibytes;
+use crate::remote::Target;
+
+const REFRESH: Duration = Duration::from_secs(1);
+const SHOWN_EVENTS: usize = 5;
+
+/// Of the timeline and the charts, in characters.
+const WIDTH: usize = 60;
+const TIMELINE_STEPS: usize = 12;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Show it again every second
+    #[arg(long)]
+    watch: bool,
+    /// Print it all as JSON, on one line each time
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    let (remote, mut out) = (args.target.open()?, std::io::stdout());
+    let clear = if args.watch && !args.json && out.is_terminal() { "\x1b[H\x1b[2J" } else { "" };
+    let mut view = remote.get::<View>("/cluster/status").map(Some)?;
+    loop {
+        if let Some(view) = &view {
+            let text = if args.json { serde_json::to_string(view)? } else { render(view)? };
+            match writeln!(out, "{clear}{text}") {
+                // The reader has seen enough, as with `| head`.
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
+                outcome => outcome?,
+            }
+        }
+        if !args.watch {
+            return Ok(());
+        }
+        std::thread::sleep(REFRESH);
+        // A coordinator that restarts is what one may be watching for.
+        view = remote
+            .get("/cluster/status")
+            .inspect_err(|error| eprintln!("{clear}{}", plain(&format!("{error:#}"))))
+            .ok();
+    }
+}
+
+fn millis(time: Option<f64>) -> String {
+    time.map_or("-".into(), |time| format!("{time:.*} ms", if time < 1.0 { 2 } else { usize::from(time < 100.0) }))
+}
+
+fn percent(share: Option<f64>) -> String {
+    share.map_or("-".into(), |share| format!("{:.0}%", 100.0 * share))
+}
+
+fn render(view: &View) -> Result<String> {
+    let (View { occupancy, rates, .. }, mut text) = (view, String::new());
+    let state = view.reason.as_ref().map_or("ready".into(), |reason| format!("not ready: {}", plain(reason)));
+    writeln!(text, "{}, plan {}: {state}", plain(&view.model), view.generation)?;
+    let usage = percent(Some(occupancy.kv_usage));
+    writeln!(text, "{} running, {} waiting, KV cache {usage} used", occupancy.running, occupancy.waiting)?;
+    match &view.bottleneck {
+        None => writeln!(text, "Bottleneck: unknown, since no step has run lately")?,
+        Some(found) => {
+            let doubt = if found.stands_out { "" } else { "; others are close behind" };
+            let age = if found.age_seconds > 5 { format!(", {} s ago", found.age_seconds) } else { String::new() };
+            writeln!(text, "Bottleneck: {} ({}{doubt}){age}", plain(&found.name), plain(&found.reason))?;
+        }
+    }
+    if !view.stages.is_empty() || !view.spares.is_empty() {
+        writeln!(text, "\n{}", table(&rows(view)))?;
+    }
+
+    let chart =
+        |figure: &dyn Fn(&Rates) -> Option<f64>| sparkline(&view.history.iter().map(figure).collect::<Vec<_>>());
+    let charts = [
+        (
+            "Generated",
+            format!("{:.1} tokens/s", rates.generated_per_second),
+            chart(&|it| Some(it.generated_per_second)),
+        ),
+        ("Prefill", format!("{:.1} tokens/s", rates.prefill_per_second), chart(&|it| Some(it.prefill_per_second))),
+        ("First token", millis(rates.first_token_ms), chart(&|it| it.first_token_ms)),
+        ("Between tokens", millis(rates.inter_token_ms), chart(&|it| it.inter_token_ms)),
+        ("Drafts accepted", percent(rates.acceptance), chart(&|it| it.acceptance)),
+    ];
+    let heading = vec![String::new(), "NOW".into(), "LAST MINUTE".into()];
+    let charts = charts.into_iter().map(|(name, now, chart)| vec![name.into(), now, chart]);
+    writeln!(text, "\n{}", table(&[heading].into_iter().chain(charts).collect::<Vec<_>>()))?;
+    text += &timeline(view).unwrap_or_default();
+
+    let now = std::time::UNIX_EPOCH.elapsed()?.as_millis() as i64;
+    for event in &view.events[view.events.len().saturating_sub(SHOWN_EVENTS)..] {
+        write!(text, "\n{:>5} s ago  {}", now.saturating_sub(event.unix_millis).max(0) / 1000, plain(&event.text))?;
+    }
+    Ok(text)
+}
+
+/// Links and stages in the order that a step meets them, then the spares.
+fn rows(view: &View) -> Vec<Vec<String>> {
+    let mark = |part, index| {
+        let is_it = view.bottleneck.as_ref().is_some_and(|found| (found.part, found.index) == (part, index));
+        if is_it { "  <- bottleneck" } else { "" }
+    };
+    let mut rows = vec![["PART", "STATE", "LAYERS", "BUSY", "TIME", "WAIT", "DETAILS"].map(String::from).to_vec()];
+    for (index, link) in view.links.iter().enumerate() {
+        rows.push(link_row(link, mark(Part::Link, index)));
+        rows.extend(view.stages.get(index).map(|stage| stage_row("stage", stage, mark(Part::Stage, index))));
+    }
+    rows.extend(view.spares.iter().map(|spare| stage_row("spare", spare, "")));
+    rows
+}
+
+fn link_row(link: &Link, mark: &str) -> Vec<String> {
+    let details = match (link.bytes_per_second, link.loss) {
+        (Some(bytes), Some(loss)) => {
+            format!("round trip {}, {:.2} MB/s, {:.1}% lost", millis(link.round_trip_ms), bytes / 1e6, 100.0 * loss)
+        }
+        _ => "down".into(),
+    };
+    let blank = String::new;
+    vec![format!("  link to {}", link.to), blank(), blank(), blank(), millis(link.transit_ms), blank(), details + mark]
+}
+
+fn stage_row(role: &str, stage: &Stage, mark: &str) -> Vec<String> {
+    let (device, done) = (stage.device.as_deref().unwrap_or_default(), percent(stage.progress.map(f64::from)));
+    let details = match (&stage.problem, stage.progress, stage.rows_per_step) {
+        (Some(problem), ..) if stage.state != State::Serving => problem.clone(),
+        _ if stage.bytes_to_fetch > 0 => format!("fetched {done}, {} to go", gibibytes(stage.bytes_to_fetch)),
+        (_, Some(_), _) => format!("loaded {done}"),
+        (_, _, Some(rows)) => format!("{device}, {rows:.1} rows a step"),
+        _ => device.into(),
+    };
+    let [first, end] = stage.layers;
+    vec![
+        format!("{role} {}", stage.address),
+        stage.state.name(),
+        if end > first { format!("{first}-{}", end - 1) } else { "-".into() },
+        percent(Some(stage.busy)),
+        millis(stage.step_ms),
+        millis(stage.wait_ms),
+        details + mark,
+    ]
+}
+
+fn table(rows: &[Vec<String>]) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().enumerate().map(|(column, cell)| format!("{:1$}", plain(cell), width(column)));
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+fn sparkline(values: &[Option<f64>]) -> String {
+    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let values = &values[values.len().saturating_sub(WIDTH)..];
+    let most = values.iter().flatten().copied().fold(0.0, f64::max);
+    let bar = |value: &Option<f64>| {
+        value.filter(|value| *value > 0.0).map_or(' ', |value| BARS[(7.0 * value / most) as usize])
+    };
+    values.iter().map(bar).collect()
+}
+
+fn timeline(view: &View) -> Option<String> {
+    let steps = &view.steps[view.steps.len().saturating_sub(TIMELINE_STEPS)..];
+    let (start, end) = (steps.first()?.sent, steps.last()?.returned);
+    let cell = |time: f64| (((time - start) / (end - start) * WIDTH as f64) as usize).min(WIDTH - 1);
+    let lane = |(index, stage): (usize, &Stage)| {
+        let mut cells = ['·'; WIDTH];
+        for (step, visit) in steps.iter().filter_map(|step| Some((step, step.visits.get(index)?))) {
+            let mark = if visit.void_rows > 0 { 'x' } else { ['█', '▒'][usize::from(step.prefill_rows > 0)] };
+            (cell(visit.started)..=cell(visit.finished)).for_each(|index| cells[index] = mark);
+        }
+        vec![stage.address.clone(), cells.iter().collect()]
+    };
+    let lanes = table(&view.stages.iter().enumerate().map(lane).collect::<Vec<_>>());
+    Some(format!(
+        "\nThe last steps, over {} (█ decode, ▒ prefill, x void, · idle)\n{lanes}\n",
+        millis(Some(end - start))
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_cannot_steer_the_terminal() {
+        let evil = "a\x1b[2J\r\u{9b}b";
+        let stage = serde_json::json!({
+            "address": evil, "state": "absent", "problem": evil, "layers": [0, 2], "busy": 0, "sequences": 0,
+            "planned_bytes": 0, "memory_bytes": 0, "bytes_to_fetch": 0,
+        });
+        let spares = vec![serde_json::from_value(stage).unwrap()];
+        let text = render(&View { model: evil.into(), reason: Some(evil.into()), spares, ..View::default() }).unwrap();
+        assert_eq!(text.matches("a [2J  b").count(), 4, "{text}");
+        assert!(!text.contains(|c: char| c.is_control() && c != '\n'));
+    }
+}
