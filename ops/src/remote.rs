@@ -20,7 +20,7 @@ pub struct Target {
 
 #[derive(clap::Args)]
 pub struct ApiKey {
-    /// The coordinator's API key
+    /// The coordinator's API key, or its list of them with commas
     #[arg(long, value_name = "KEY", env = "BATON_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
     /// A file of keys, one on each line, whose first is used
@@ -45,10 +45,14 @@ impl Remote {
         let key = match (&key.api_key, &key.api_key_file) {
             (None, Some(path)) => {
                 let keys = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-                let first = keys.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+                let first = keys
+                    .trim_start_matches('\u{feff}')
+                    .lines()
+                    .map(str::trim)
+                    .find(|line| !line.is_empty() && !line.starts_with('#'));
                 Some(first.with_context(|| format!("{} has no key in it", path.display()))?.into())
             }
-            (key, _) => key.clone(),
+            (keys, _) => keys.as_deref().and_then(|keys| keys.split(',').next()).map(|key| key.trim().into()),
         };
         let config = ureq::Agent::config_builder().tls_config(baton_topology::https()).http_status_as_error(false);
         let url = format!("{}{}", if url.contains("://") { "" } else { "http://" }, url.trim_end_matches('/'));

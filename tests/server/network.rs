@@ -83,4 +83,9 @@ fn inside(prefix: &str) {
     streams.assert_finish_as(&expected);
     // All three can still serve, with the third between the other two.
     assert_eq!(server.stages("address")[1], "10.77.0.3:7000");
+
+    let doctor = baton(&format!("doctor {listed} --stage 127.0.0.1:7000"), &[]).output().unwrap();
+    let report = String::from_utf8_lossy(&doctor.stdout);
+    let findings = ["Let UDP pass from the host of 10.77.0.1:7000", "this is a loopback address"];
+    assert!(!doctor.status.success() && findings.iter().all(|finding| report.contains(finding)), "{report}");
 }

@@ -96,6 +96,17 @@ fn status_shows_the_stages_and_each_steps_way_through_them() {
 }
 
 #[test]
+fn status_takes_the_servers_own_keys_and_asks_for_one() {
+    let (server, keys) =
+        (Server::start(&fixture("tiny/llama"), "--api-key a,b"), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&keys, "# rotated weekly\n\nb\n").unwrap();
+    let (passed, text) = run(&mut baton("status", &[&server.url]));
+    assert!(!passed && text.contains("give --api-key"), "{text}");
+    assert!(run(baton("status", &[&server.url]).env("BATON_API_KEY", "a,b")).0);
+    assert!(run(baton("status", &[]).env("BATON_URL", &server.url).env("BATON_API_KEY_FILE", keys.path())).0);
+}
+
+#[test]
 fn doctor_times_each_link_and_says_what_to_fix() {
     let stages = [0, 1].map(|_| Process::stage("127.0.0.1:0", ""));
     let [first, second] = [&stages[0].1, &stages[1].1];
@@ -151,11 +162,21 @@ fn a_cluster_runs_from_variables_and_a_key_file() {
     assert!(run(command.env("BATON_CLUSTER_KEY_FILE", folder.path().join("absent"))).1.contains("cannot read"));
 }
 
+/// For a process whose log the test reads itself.
+struct KillOnDrop(std::process::Child);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+    }
+}
+
 #[test]
 fn the_log_can_be_json_and_has_no_prompt_in_it() {
     let mut command = Server::command(&fixture("tiny/llama"), "--stages 2 --log-format json --log-level debug");
     // Meant for a stage of this host that is deployed by itself, and not for the coordinator's own two.
-    let mut child = command.env("BATON_METRICS", "not an address").stderr(Stdio::piped()).spawn().unwrap();
+    let KillOnDrop(child) =
+        &mut KillOnDrop(command.env("BATON_METRICS", "not an address").stderr(Stdio::piped()).spawn().unwrap());
     let messages = BufReader::new(child.stderr.take().unwrap()).lines().map(|line| {
         let line = line.unwrap();
         let entry: Value = serde_json::from_str(&line).unwrap_or_else(|_| panic!("not JSON: {line}"));

@@ -56,7 +56,7 @@ function drawTimeline(view) {
   ]));
   const interval = roundUp(((end - start || 1) * 90) / width);
   const ticks = Array.from({ length: Math.ceil((end - start) / interval - 0.4) }, (_, index) =>
-    label(x(start + index * interval), y(view.stages.length) + 1, index ? "middle" : "start", millis(index * interval)));
+    label(x(start + index * interval), y(view.stages.length) + 1, index ? "middle" : "start", `${+(index * interval).toFixed(3)} ms`));
   show(chart, [lanes, marks, ticks]);
 }
 
@@ -85,6 +85,7 @@ function drawChart(chart, series, ceiling) {
 function drawCharts({ history }) {
   const of = (name) => history.map((second) => second[name]);
   drawChart(byId("throughput"), [["prefill", of("prefill_per_second")], ["decode", of("generated_per_second")]]);
-  drawChart(byId("latency"), [["prefill", of("first_token_ms")], ["decode", of("inter_token_ms")]]);
+  drawChart(byId("first-token"), [["prefill", of("first_token_ms")]]);
+  drawChart(byId("between"), [["decode", of("inter_token_ms")]]);
   drawChart(byId("acceptance"), [["decode", of("acceptance").map((share) => share && 100 * share)]], 100);
 }

@@ -8,7 +8,7 @@ const bar = (kind, share, from = 0) =>
 
 const caption = (left, right) => html("div", { class: "row quiet" }, html("span", {}, left), html("span", {}, right));
 
-function hostCard(stage, mark, details) {
+function hostCard(stage, { place, mark, details } = {}) {
   const isLost = ["absent", "hung", "faulty"].includes(stage.state);
   const task = stage.bytes_to_fetch ? `fetching, ${bytes(stage.bytes_to_fetch)} to go` : "loading weights";
   return html(
@@ -16,7 +16,7 @@ function hostCard(stage, mark, details) {
     { class: `host${isLost ? " lost" : ""}${mark ? " bottleneck" : ""}`, "data-address": stage.address },
     mark,
     html("div", { class: "row" }, html("b", {}, stage.address), html("span", { class: `pill ${stage.state}` }, stage.state)),
-    html("p", { class: "quiet" }, stage.device),
+    html("p", { class: "quiet" }, [place, stage.device].filter(Boolean).join(" · ")),
     details,
     stage.progress != null && [caption(task, percent(stage.progress)), bar("progress", stage.progress)],
     isLost && html("p", { class: "problem" }, stage.problem),
@@ -33,11 +33,12 @@ function stageCard(view, index) {
     bar("busy", stage.busy),
     html("dl", {}, ...Object.entries(figures).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
   ];
-  return hostCard(stage, isMarked(view, "stage", index) && flag(view), [
+  const details = [
     caption(`layers ${first}–${end - 1}`, memory),
     bar("layers", (end - first) / total, first / total),
     ...(["serving", "draining"].includes(stage.state) ? load : []),
-  ]);
+  ];
+  return hostCard(stage, { place: `stage ${index + 1}`, mark: isMarked(view, "stage", index) && flag(view), details });
 }
 
 function linkArrow(view, index) {

@@ -1,0 +1,181 @@
+"""The live page in Chromium. Screenshots go to target/screenshots."""
+
+import re
+import shutil
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import chdir
+
+import pytest
+from harness import API_KEY, BATON, ROOT, TINY, Cluster, eventually, repeating, run
+from playwright.sync_api import Browser, Page, expect, sync_playwright
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MARKUP = "<img src=x onerror=alert(1)>"
+
+expect.set_options(timeout=120_000)
+
+
+@pytest.fixture(scope="module")
+def browser() -> Iterator[Browser]:
+    with sync_playwright() as playwright:
+        program = shutil.which("chromium")
+        assert program, "chromium is not on PATH"
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser: Browser, cluster: Cluster) -> Iterator[Page]:
+    """It must raise no error, break no security policy, and ask nothing of any other server."""
+    page = browser.new_page(viewport={"width": 1280, "height": 900})
+    faults: list[object] = []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("console", lambda line: faults.extend([] if "Failed to load resource" in line.text else [line.text]))
+    page.on("request", lambda request: faults.extend([] if request.url.startswith(cluster.url) else [request.url]))
+    yield page
+    page.close()
+    assert faults == []
+
+
+def log_in(page: Page, cluster: Cluster) -> None:
+    page.goto(cluster.url)
+    page.get_by_label("API key").fill(API_KEY)
+    page.get_by_role("button", name="Open").click()
+    expect(page.locator("#main")).to_be_visible()
+
+
+def send(page: Page, prompt: str, tokens: int) -> None:
+    page.locator("#max-tokens").fill(str(tokens))
+    page.get_by_label("Prompt").fill(prompt)
+    page.get_by_role("button", name="Send").click()
+
+
+def screenshot(page: Page, name: str) -> None:
+    page.screenshot(path=ROOT / f"target/screenshots/{name}.png", full_page=True)
+
+
+def assert_blamed(page: Page, cluster: Cluster, name: str, mark: str) -> None:
+    expect(page.locator("#bottleneck strong")).to_have_text(f"Bottleneck: {name}")
+    expect(page.locator(f"#pipeline .bottleneck{mark}")).to_be_visible()
+    eventually("the same in a terminal", lambda: f"Bottleneck: {name} (" in run(BATON, "status", cluster.url))
+
+
+def test_an_answer_goes_on_while_a_killed_stage_goes_and_the_pipeline_recovers(page: Page, cluster: Cluster) -> None:
+    stages = [cluster.stage() for _ in range(3)]
+    cluster.serve(SMOLLM2, stages, "--quantization=q8_0", "--speculate=ngram")
+    log_in(page, cluster)
+    expect(page.locator("#pipeline .host b")).to_have_text(stages)
+    send(page, "What is the capital of France?", 16)
+    expect(page.locator("#outcome")).to_contain_text("tokens in")
+    expect(page.locator("#answer")).to_contain_text("Paris")
+    expect(page.locator("#timeline rect.decode").first).to_be_visible()
+
+    # Frozen first, so that the request is certainly in hand when it dies.
+    cluster.stages[stages[1]].send_signal(signal.SIGSTOP)
+    send(page, "What is the capital of Italy?", 16)
+    cluster.stages[stages[1]].kill()
+    expect(page.locator("#pipeline .host b")).to_have_text([stages[0], stages[2]])
+    expect(page.locator("#spares .lost b")).to_have_text(stages[1])
+    expect(page.locator("#state")).to_have_text("ready")
+    expect(page.locator("#outcome")).to_contain_text("tokens in")
+    expect(page.locator("#answer")).to_contain_text("Rome")
+    expect(page.locator("#events")).to_contain_text(re.compile(f"serving again.*stage {stages[1]} was lost"))
+    screenshot(page, "recovered")
+
+    cluster.processes[-1].kill()
+    expect(page.locator("#state")).to_have_text("unreachable")
+
+
+def test_a_delayed_link_is_named(page: Page, cluster: Cluster) -> None:
+    stages = [cluster.stage(), cluster.delayed(cluster.stage(), 40), cluster.stage()]
+    head = f"--mtp-head={TINY / 'mtp.safetensors'}"
+    cluster.serve(TINY, stages, "--speculate=mtp", "--num-speculative-tokens=20", head)
+    log_in(page, cluster)
+    with repeating(lambda: cluster.complete(40)):
+        assert_blamed(page, cluster, f"link {stages[0]} → {stages[1]}", f'[title="{stages[0]} → {stages[1]}"]')
+        # The random head's long drafts fail early, so the windows behind the first are void.
+        expect(page.locator("#timeline rect.void").first).to_be_visible()
+        screenshot(page, "delayed-link")
+        eventually("the delay", lambda: (cluster.status()["links"][1]["transit_ms"] or 0) > 35)
+    report = run(BATON, "doctor", "--coordinator", cluster.url)
+    assert float(re.findall(r"round trip ([\d.]+) ms", report.split("\nLink ")[1])[0]) >= 80, report
+
+
+def test_a_stage_that_computes_slowly_is_named(page: Page, cluster: Cluster) -> None:
+    stages = [cluster.stage(), cluster.stage(BATON_CPU_ISA="portable"), cluster.stage()]
+    cluster.serve(SMOLLM2, stages, "--split=12,12,6", "--max-num-batched-tokens=4")
+    log_in(page, cluster)
+    send(page, "Why is the sky blue?", 128)
+    assert_blamed(page, cluster, f"stage {stages[1]}", f'[data-address="{stages[1]}"]')
+    screenshot(page, "slow-stage")
+
+
+def test_a_stage_that_keeps_being_paused_is_named_and_not_its_link(page: Page, cluster: Cluster) -> None:
+    stages = [cluster.stage() for _ in range(3)]
+    cluster.serve(TINY, stages)
+    log_in(page, cluster)
+
+    def throttle() -> None:
+        for name, seconds in [(signal.SIGSTOP, 0.11), (signal.SIGCONT, 0.02)]:
+            cluster.stages[stages[2]].send_signal(name)
+            time.sleep(seconds)
+
+    with repeating(cluster.complete), repeating(throttle):
+        assert_blamed(page, cluster, f"stage {stages[2]}", f'[data-address="{stages[2]}"]')
+        expect(page.locator("#bottleneck")).to_contain_text("being paused")
+
+
+def test_the_page_needs_the_key_and_keeps_names_and_answers_as_text(page: Page, cluster: Cluster) -> None:
+    # With a space in it, the name is refused without a look-up.
+    cluster.serve(TINY, [cluster.stage(), f"{MARKUP}:7000"], f"--served-model-name={MARKUP}", wait=False)
+    assert MARKUP not in page.request.get(cluster.url).text()
+    page.goto(cluster.url)
+    page.get_by_label("API key").fill("wrong")
+    page.get_by_role("button", name="Open").click()
+    expect(page.locator("#login")).to_contain_text("refused")
+    log_in(page, cluster)
+    for place in ["#model", "#spares", "#notice", "#events"]:
+        expect(page.locator(place)).to_contain_text(MARKUP)
+    send(page, "Hi", 4)
+    expect(page.locator("#outcome.failed")).to_contain_text(MARKUP)
+
+    # No model can be relied on to write markup, so this answer is made up.
+    event = f'data: {{"choices": [{{"delta": {{"content": "{MARKUP}"}}}}]}}\n\n'
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=event))
+    send(page, "Hi", 4)
+    expect(page.locator("#answer")).to_have_text(MARKUP)
+    expect(page.locator("#outcome.failed")).to_contain_text("cut off")
+    expect(page.locator("img")).to_have_count(0)
+
+
+def test_a_fetch_shows_its_progress(page: Page, cluster: Cluster) -> None:
+    # The path leads the stage to another folder, so it fetches each tensor from the coordinator, over a long link.
+    with chdir(cluster.folder):
+        far = cluster.delayed(cluster.stage(), 150)
+    with chdir(TINY):
+        cluster.serve("/proc/self/cwd", [far], wait=False)
+    log_in(page, cluster)
+    expect(page.locator("#pipeline .host")).to_contain_text(re.compile(r"fetching, .* to go[1-9]\d?%"))
+    screenshot(page, "loading")
+
+
+def test_the_page_follows_the_theme_and_fits_a_phone(page: Page, cluster: Cluster) -> None:
+    cluster.serve(TINY, [cluster.stage(), cluster.stage()])
+    cluster.complete()
+    page.set_viewport_size({"width": 360, "height": 740})
+    log_in(page, cluster)
+
+    def is_dark() -> bool:
+        return int(re.findall(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0]) < 128
+
+    assert not is_dark()
+    page.emulate_media(color_scheme="dark")
+    assert is_dark()
+    screenshot(page, "narrow-dark")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.evaluate("[...document.querySelectorAll('.host')].every(it => it.getBoundingClientRect().right <= 360)")
+    page.get_by_role("button", name="Light / dark").click()
+    page.reload()
+    expect(page.locator("#main")).to_be_visible()
+    assert not is_dark()
