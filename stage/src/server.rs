@@ -89,8 +89,10 @@ impl Stage {
 
 impl Shared {
     pub fn heartbeat(&self) -> Heartbeat {
+        let coordinator_link = self.claim.borrow().as_ref().map(|(_, link, _)| link.traffic());
         let inbox = self.inbox.borrow();
         Heartbeat {
+            coordinator_link,
             counts: inbox.as_ref().map(|inbox| inbox.ledger.counts()).unwrap_or_default(),
             next_link: inbox.as_ref().and_then(|inbox| inbox.next.get()).map(Link::traffic),
             draining: *self.draining.borrow(),
@@ -101,7 +103,7 @@ impl Shared {
     fn metrics(&self) -> String {
         let heartbeat = self.heartbeat();
         self.meter.link(Peer::Next, heartbeat.next_link);
-        self.meter.link(Peer::Coordinator, self.claim.borrow().as_ref().map(|(_, link, _)| link.traffic()));
+        self.meter.link(Peer::Coordinator, heartbeat.coordinator_link);
         let holdings = self.inbox.borrow().as_ref().map(Inbox::holdings).unwrap_or_default();
         self.meter.render(&heartbeat, &holdings)
     }

@@ -83,6 +83,10 @@ fn status_shows_the_stages_and_each_steps_way_through_them() {
     let is_shown = |address: &Value| text.contains(&format!("stage {}", address.as_str().unwrap()));
     assert!(server.stages("address").iter().all(is_shown) && text.matches("<- bottleneck").count() == 1, "{text}");
 
+    eventually("a heartbeat's figures for each link", || {
+        let has_traffic = |link: &Value| link["bytes_per_second"].as_f64() > Some(0.0);
+        server.get("/cluster/status").1["links"].as_array().unwrap().iter().all(has_traffic).then_some(())
+    });
     let mut watcher = Process::start(baton("status --watch --json", &[&server.url]).stdout(Stdio::piped()));
     let second = BufReader::new(watcher.child.stdout.take().unwrap()).lines().nth(1).unwrap().unwrap();
     let view: Value = serde_json::from_str(&second).unwrap();

@@ -121,7 +121,8 @@ pub struct Heartbeat {
     pub progress: Option<f32>,
     /// How late this heartbeat is, which shows that the process is being kept from running.
     pub late_micros: u32,
-    /// Of its link to the next stage.
+    /// Of its links, as it counts them: only a sender knows what was lost.
+    pub coordinator_link: Option<Traffic>,
     pub next_link: Option<Traffic>,
     /// The stage has been asked to end, and waits to be dismissed.
     pub draining: bool,

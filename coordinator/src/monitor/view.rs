@@ -233,18 +233,19 @@ impl Stage {
 
 fn links(past: &Past, stages: &[StageStatus], trips: &Trips) -> Vec<Link> {
     let link = |(index, (from, to)): (usize, (&str, &str))| {
-        let (is_first, is_last) = (index == 0, index == stages.len());
-        // The links at either end are the coordinator's own.
-        let counter = stages.get(index.saturating_sub(1)).filter(|stage| stage.state != State::Absent);
-        let flow =
-            counter.and_then(|stage| if is_first || is_last { Some(stage.vitals.control) } else { stage.vitals.next });
+        let stage = stages.get(index.saturating_sub(1)).filter(|stage| stage.state != State::Absent);
+        let flow = stage.and_then(|stage| match index {
+            0 => Some(stage.vitals.control),
+            _ if index == stages.len() => Some(stage.vitals.back),
+            _ => stage.vitals.next,
+        });
         let loss = |flow: Flow| (flow.lost_packets / flow.sent_packets.max(f64::MIN_POSITIVE)).min(1.0);
         Link {
             from: from.into(),
             to: to.into(),
             transit_ms: trips.links.get(index).and_then(|times| times.mean()).map(millis),
             round_trip_ms: flow.map(|flow| f64::from(flow.total.round_trip_micros) / 1e3),
-            bytes_per_second: flow.map(|flow| if is_last { flow.received_bytes } else { flow.sent_bytes }),
+            bytes_per_second: flow.map(|flow| flow.sent_bytes),
             loss: flow.map(loss),
         }
     };

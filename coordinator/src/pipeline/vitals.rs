@@ -18,8 +18,9 @@ pub struct Vitals {
     pub progress: Option<f32>,
     /// How late its timers fire, in seconds.
     pub lateness: f64,
-    /// On the coordinator's link to it, and on its own to the next stage.
+    /// On the coordinator's link to it, on that link's way back, and on its own to the next stage.
     pub control: Flow,
+    pub back: Flow,
     pub next: Option<Flow>,
 }
 
@@ -28,7 +29,6 @@ pub struct Flow {
     pub total: Traffic,
     /// Each per second.
     pub sent_bytes: f64,
-    pub received_bytes: f64,
     pub sent_packets: f64,
     pub lost_packets: f64,
 }
@@ -42,7 +42,6 @@ impl Flow {
     fn update(&mut self, total: Traffic, seconds: f64) -> Traffic {
         let more = total.since(std::mem::replace(&mut self.total, total));
         smooth(&mut self.sent_bytes, more.sent_bytes as f64 / seconds, seconds);
-        smooth(&mut self.received_bytes, more.received_bytes as f64 / seconds, seconds);
         smooth(&mut self.sent_packets, more.sent_packets as f64 / seconds, seconds);
         smooth(&mut self.lost_packets, more.lost_packets as f64 / seconds, seconds);
         more
@@ -68,6 +67,7 @@ impl Vitals {
             flow.update(traffic, seconds);
             flow
         });
+        self.back.update(heartbeat.coordinator_link.unwrap_or_default(), seconds);
         let more = self.control.update(self.link.as_ref().map(Link::traffic).unwrap_or_default(), seconds);
         let count = |name: &'static str, more: u64| counter!(name, "stage" => address.to_owned()).increment(more);
         count("baton_coordinator_link_sent_packets_total", more.sent_packets);
