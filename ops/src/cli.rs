@@ -45,7 +45,6 @@ const LEVEL_VARIABLE: &str = "BATON_LOG_LEVEL";
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
     Text,
-    /// One object on each line
     Json,
 }
 
