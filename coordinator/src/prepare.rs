@@ -48,7 +48,11 @@ pub fn prepare(
             }
         }
         let steered = thinking.filter(|it| it.phase != Phase::After && (it.budget.is_some() || grammar.is_some()));
-        let steering = Steering { grammar, thinking: steered, ..request.sampler.steering(text) };
+        let mut steering = Steering { grammar, thinking: steered, ..request.sampler.steering(text) };
+        // The model isn't shown the tools then, but it may know them from earlier calls.
+        let forbids_calls = chat.is_some_and(|chat| chat.tool_choice == ToolChoice::None && !chat.tools.is_empty());
+        let opener = text.token(text.tool_format.frame().opener).filter(|_| forbids_calls);
+        steering.bias.extend(opener.map(|opener| (opener, f32::MIN)));
         let steering = (steering != Steering::default() && request.max_tokens != Some(0))
             .then(|| Steering { stop_tokens: request.sampler.stop_tokens(text), ..steering });
         let brief = Brief { labels: request.caller.labels.clone(), steering, readout: request.readout.clone() };
@@ -111,9 +115,7 @@ fn grammar(
     if request.sampler.ignore_eos {
         return Err(Refusal::invalid("ignore_eos", "a structured answer can't go on past its end"));
     }
-    let lexicon = text
-        .check_grammar(&grammar)
-        .map_err(|reason| Refusal::invalid(param, format!("can't be enforced: {reason}")))?;
+    let lexicon = text.try_grammar(param, &grammar)?;
     Ok(Some((grammar, lexicon)))
 }
 

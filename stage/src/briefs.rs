@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use baton_wire::{Command, Opening, Readout, SequenceId, Span, SpanKind, Step, Token};
+use baton_wire::{Command, MAX_GRAMMAR_BYTES, Opening, Readout, SequenceId, Span, SpanKind, Step, Token};
 
 use crate::steering::{Course, Grammars};
 use crate::{Error, require};
@@ -62,6 +62,7 @@ impl Briefs {
         if let Some(steering) = &brief.steering {
             require(*prompt_tokens as usize <= tokens.len(), "a prompt longer than its sequence")?;
             require(steering.grammar.is_none() || self.grammars.is_some(), "a grammar before any lexicon")?;
+            require(steering.grammar.as_ref().map_or(0, String::len) <= MAX_GRAMMAR_BYTES, "too long a grammar")?;
             named.extend(steering.bias.iter().map(|(token, _)| token).chain(&steering.stop_tokens));
             named.extend(steering.thinking.iter().flat_map(|thinking| [thinking.open, thinking.close]));
         }

@@ -49,14 +49,16 @@ pub struct Compute(SyncSender<Job>);
 impl Compute {
     pub fn start<B: Backend>(device: Device<B>, pulse: Pulse) -> Self {
         let (jobs, queue) = sync_channel::<Job>(QUEUE_JOBS);
-        std::thread::spawn(move || {
+        let work = move || {
             let mut shards = None;
             for job in queue.into_iter().filter(|job| !job.loaded.is_closed()) {
                 // A panic costs the weights and the job, whose channels then close, but not the stage.
                 shards = catch_unwind(AssertUnwindSafe(|| job.run(shards.take(), &device, &pulse))).ok().flatten();
                 pulse.rest();
             }
-        });
+        };
+        // If it can't be started its queue closes, and every job then says so.
+        _ = std::thread::Builder::new().stack_size(baton_wire::GRAMMAR_STACK_BYTES).spawn(work);
         Self(jobs)
     }
 

@@ -11,7 +11,10 @@ mod step;
 mod transport;
 mod weights;
 
-pub use brief::{Brief, Dry, Labels, Lexicon, Opening, Penalties, Phase, Readout, Steering, Thinking};
+pub use brief::{
+    Brief, Dry, GRAMMAR_STACK_BYTES, Labels, Lexicon, MAX_GRAMMAR_BYTES, Opening, Penalties, Phase, Readout, Steering,
+    Thinking, grammar_problem,
+};
 pub use control::{
     Assignment, Claimant, DeviceInfo, Fault, FromStage, Heartbeat, Purpose, Quantization, Speed, StageCounts,
     StageInfo, ToStage,

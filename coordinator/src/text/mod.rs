@@ -1,11 +1,12 @@
 //! Text in and out: the tokenizer, the chat template, grammars, and reading an answer as its tokens arrive.
 
 pub mod grammar;
-mod json;
+mod python;
 mod reader;
 mod stops;
 mod template;
 mod tools;
+mod trial;
 mod vocabulary;
 
 use std::path::PathBuf;
@@ -13,21 +14,17 @@ use std::sync::{Arc, OnceLock};
 
 use baton_topology::{Error, ModelFiles};
 use baton_wire::{Lexicon, Phase, Thinking, Token};
-use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::toktrie::TokTrie;
 pub use reader::{Part, Parts, Reader};
 use serde_json::Value;
 pub use stops::Stops;
 use template::Template;
 use tokenizers::Tokenizer;
 pub use tools::{CallParser, Tool, ToolFormat};
+use trial::Trials;
 use vocabulary::Vocabulary;
 
 use crate::{Chat, Refusal, Sampler};
-
-/// Of a schema, a regex or a grammar, or of all the schemas of tools that a grammar enforces.
-const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 
 const REASONING_MARKS: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
 
@@ -52,7 +49,7 @@ pub struct Text {
     pub files: Vec<(&'static str, String)>,
     /// The model's, which may be more than the tokenizer's.
     vocab: usize,
-    grammars: OnceLock<Result<(Arc<Lexicon>, ParserFactory), String>>,
+    trials: OnceLock<Result<Trials, String>>,
 }
 
 impl Text {
@@ -110,7 +107,7 @@ impl Text {
             defaults,
             files: texts,
             vocab,
-            grammars: OnceLock::new(),
+            trials: OnceLock::new(),
         })
     }
 
@@ -156,30 +153,16 @@ impl Text {
         Some(Thinking { open: self.token(open)?, close: self.token(close)?, phase, budget: None })
     }
 
-    /// Tries a grammar, so that a bad one is refused before it reaches a stage. Returns what stages need to run it.
-    pub fn check_grammar(&self, grammar: &str) -> Result<Arc<Lexicon>, String> {
-        if grammar.len() > MAX_GRAMMAR_BYTES {
-            return Err(format!("it can have at most {MAX_GRAMMAR_BYTES} bytes"));
-        }
-        let (lexicon, factory) = self.grammars.get_or_init(|| self.grammars()).as_ref()?;
-        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(grammar.into())));
-        matcher.compute_mask_or_eos().map(|_| lexicon.clone()).map_err(|error| error.to_string())
-    }
-
-    fn grammars(&self) -> Result<(Arc<Lexicon>, ParserFactory), String> {
+    /// Blocks. Returns what stages need to run the grammar, which came from the field `param`.
+    pub fn try_grammar(&self, param: &str, grammar: &str) -> Result<Arc<Lexicon>, Refusal> {
         let spell = |token: Token| {
             let is_marked = self.vocabulary.is_special(token) || self.end_tokens.contains(&token);
             is_marked.then_some(TokTrie::SPECIAL_TOKEN_MARKER).into_iter().chain(self.bytes(token).to_vec()).collect()
         };
-        let (tokens, ends): (Vec<_>, Vec<_>) =
-            ((0..self.vocab as u32).map(Token).map(spell).collect(), self.end_tokens.iter().map(|end| end.0).collect());
-        let sizes =
-            TokRxInfo::new(self.vocab as u32, *ends.first().ok_or("this model has no token to end an answer with")?);
-        let environment: TokEnv =
-            Arc::new(ApproximateTokEnv::new(TokTrie::from(&sizes, &tokens).with_eos_tokens(&ends)));
-        let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
-        factory.quiet().limits_mut().verbose_errors = false;
-        Ok((Arc::new(Lexicon { tokens, end_tokens: self.end_tokens.clone() }), factory))
+        let tokens = || (0..self.vocab as u32).map(Token).map(spell).collect();
+        let trials =
+            self.trials.get_or_init(|| Trials::new(Lexicon { tokens: tokens(), end_tokens: self.end_tokens.clone() }));
+        trials.as_ref().map_err(|problem| Refusal::invalid(param, problem))?.run(param, grammar)
     }
 
     /// The one token that the tokenizer spells so, if the model has it.

@@ -3,11 +3,11 @@
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
-use super::json::to_json;
+use super::python::{to_json, to_text};
 use crate::Chat;
 
 /// Put after a message that is to be continued, to find where the template has its end.
@@ -41,6 +41,12 @@ impl Template {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(broken)?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", to_json);
+        environment.add_filter("string", to_text);
+        environment.set_formatter(|out, _, value| out.write_str(&to_text(value)).map_err(invalid));
+        environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
+        environment.add_test("sequence", |value: &minijinja::Value| {
+            matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map | ValueKind::Undefined)
+        });
         environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         environment.add_function("strftime_now", |format: String| {
             let mut text = String::new();

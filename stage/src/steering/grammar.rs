@@ -7,7 +7,6 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use super::Stuck;
 use crate::{Error, require};
 
 pub struct Grammars(ParserFactory);
@@ -29,8 +28,4 @@ impl Grammars {
     pub fn matcher(&self, grammar: &str) -> Matcher {
         Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(grammar.into())))
     }
-}
-
-pub fn reason(error: impl ToString) -> Stuck {
-    error.to_string().lines().next().unwrap_or_default().into()
 }

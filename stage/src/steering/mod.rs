@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use baton_kernels::{Change, Steer};
-use baton_wire::{Opening, Phase, Steering, Thinking, Token};
+use baton_wire::{Opening, Phase, Steering, Thinking, Token, grammar_problem};
 pub use grammar::Grammars;
 use llguidance::Matcher;
 
@@ -109,7 +109,7 @@ impl Course {
                 None
             }
             (thinking, Some(matcher)) => {
-                let mut mask = matcher.compute_mask_or_eos().map_err(grammar::reason)?.as_slice().to_vec();
+                let mut mask = matcher.compute_mask_or_eos().map_err(grammar_problem)?.as_slice().to_vec();
                 mask.resize(words, 0);
                 if let Some(Thinking { phase: Phase::Before(_), open, .. }) = thinking {
                     set(&mut mask, open, true);

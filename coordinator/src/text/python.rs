@@ -1,9 +1,9 @@
-//! The `tojson` of transformers, which is Python's `json.dumps`. Jinja's own escapes for HTML, and would change prompts.
+//! Values as Python writes them, for chat templates: `json.dumps`, which is the `tojson` of transformers, and `str`.
 
 use std::fmt::Write;
 
 use minijinja::Error;
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, ValueKind};
 use serde_json::Value;
 
 use super::template::invalid;
@@ -16,6 +16,7 @@ struct Style {
     after_key: String,
 }
 
+/// Jinja's own filter escapes for HTML, which would change the prompt.
 pub fn to_json(value: minijinja::Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(16));
     let usual = [if indent.is_some() { "," } else { ", " }, ": "].map(String::from);
@@ -69,6 +70,23 @@ impl Style {
                 out.push(letter);
             }
         }
+    }
+}
+
+/// minijinja differs only in its floats, which may be anywhere in a value.
+pub fn to_text(value: &minijinja::Value) -> String {
+    let inner = |value: &minijinja::Value| {
+        if value.kind() == ValueKind::String { format!("{value:?}") } else { to_text(value) }
+    };
+    let items = || value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::Number if !value.is_integer() => float(f64::try_from(value.clone()).unwrap_or_default()),
+        ValueKind::Seq => format!("[{}]", Vec::from_iter(items().map(|item| inner(&item))).join(", ")),
+        ValueKind::Map => {
+            let entry = |key| format!("{}: {}", inner(&key), inner(&value.get_item(&key).unwrap_or_default()));
+            format!("{{{}}}", Vec::from_iter(items().map(entry)).join(", "))
+        }
+        _ => value.to_string(),
     }
 }
 

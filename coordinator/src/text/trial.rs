@@ -1,0 +1,58 @@
+//! Trying a grammar, so that a bad or a slow one is refused before it holds up a stage.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_wire::{GRAMMAR_STACK_BYTES, Lexicon, MAX_GRAMMAR_BYTES, grammar_problem};
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+
+use crate::Refusal;
+
+/// Usual grammars take milliseconds. llguidance's own limits let some of those that fit take minutes.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// A trial can't be stopped, so those that were given up count until they end.
+const MAX_TRIALS: usize = 4;
+
+pub struct Trials {
+    lexicon: Arc<Lexicon>,
+    /// Each trial holds it.
+    factory: Arc<ParserFactory>,
+}
+
+impl Trials {
+    pub fn new(lexicon: Lexicon) -> Result<Self, String> {
+        let ends: Vec<_> = lexicon.end_tokens.iter().map(|end| end.0).collect();
+        let sizes = TokRxInfo::new(lexicon.tokens.len() as u32, *ends.first().ok_or("this model has no end token")?);
+        let environment: TokEnv =
+            Arc::new(ApproximateTokEnv::new(TokTrie::from(&sizes, &lexicon.tokens).with_eos_tokens(&ends)));
+        let mut factory = ParserFactory::new_simple(&environment).map_err(grammar_problem)?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self { lexicon: lexicon.into(), factory: factory.into() })
+    }
+
+    /// Blocks. Returns what stages need to run the grammar, which came from the field `param`.
+    pub fn run(&self, param: &str, grammar: &str) -> Result<Arc<Lexicon>, Refusal> {
+        if grammar.len() > MAX_GRAMMAR_BYTES {
+            return Err(Refusal::invalid(param, format!("can have at most {MAX_GRAMMAR_BYTES} bytes as a grammar")));
+        } else if Arc::strong_count(&self.factory) > MAX_TRIALS {
+            return Err(Refusal::Overloaded);
+        }
+        let (factory, grammar) = (self.factory.clone(), TopLevelGrammar::from_lark(grammar.into()));
+        let (report, outcome) = std::sync::mpsc::channel();
+        let attempt = move || {
+            let mut matcher = Matcher::new(factory.create_parser(grammar));
+            let mask = matcher.compute_mask_or_eos().map_err(grammar_problem);
+            drop(factory);
+            _ = report.send(mask);
+        };
+        std::thread::Builder::new().stack_size(GRAMMAR_STACK_BYTES).spawn(attempt).map_err(|_| Refusal::Overloaded)?;
+        match outcome.recv_timeout(PATIENCE).unwrap_or_else(|_| Err(format!("it did not compile within {PATIENCE:?}")))
+        {
+            Ok(_) => Ok(self.lexicon.clone()),
+            Err(problem) => Err(Refusal::invalid(param, format!("can't be enforced: {problem}"))),
+        }
+    }
+}
