@@ -13,7 +13,7 @@ use crate::harness::{Device, Seen, Setup, fixture, run};
 /// The events without the counts that may differ. Distinct floats print differently, so this compares bits.
 pub fn answer(events: &[Event]) -> Vec<String> {
     let show = |event: &Event| match event {
-        Event::Started { prompt_scores, .. } => format!("{prompt_scores:?}"),
+        Event::Started { prompt_scores, readout, .. } => format!("{prompt_scores:?} {readout:?}"),
         Event::Token { scored, .. } => format!("{scored:?}"),
         other => format!("{other:?}"),
     };
@@ -59,7 +59,7 @@ fn workload(plain: &Setup, rng: &mut StdRng) -> Vec<Job> {
     jobs
 }
 
-fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
+pub fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
     let is_llama = plain.model.ends_with("llama");
     let has_head = is_llama || plain.model.ends_with("qwen3_5");
     let speculate = *[Speculate::Off, Speculate::Ngram, Speculate::Auto, Speculate::Mtp][..3 + usize::from(has_head)]

@@ -198,6 +198,7 @@ fn bad_requests_get_an_error_that_names_the_fault_and_disturb_nobody() {
         (json!({"json_schema": {"$ref": "elsewhere.json"}}), "json_schema"),
         (json!({"json_schema": {"type": "array", "uniqueItems": true}}), "uniqueItems"),
         (json!({"json_schema": {"const": "x".repeat(300_000)}}), "at most"),
+        (json!({"grammar": "start: a\na: a"}), "no token can come next"),
         (json!({"response_format": {"type": "yaml"}}), "response_format"),
         (json!({"suffix": "end"}), "suffix"),
         (json!({"use_beam_search": true}), "use_beam_search"),

@@ -24,6 +24,25 @@ pub fn read_json(path: impl AsRef<Path>) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }
 
+/// One part of what transformers gives for the tests of the client APIs.
+pub fn expected(part: &str) -> Value {
+    read_json(fixture("clients/expected.json"))[part].take()
+}
+
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap()
+}
+
+pub fn numbers(value: &Value) -> Vec<f64> {
+    list(value).iter().map(|number| number.as_f64().unwrap()).collect()
+}
+
+#[track_caller]
+pub fn assert_close(got: &[f64], want: &[f64], limit: f64) {
+    let is_close = got.len() == want.len() && got.iter().zip(want).all(|(got, want)| (got - want).abs() <= limit);
+    assert!(is_close, "{got:?} is not within {limit} of {want:?}");
+}
+
 /// A copy of a tiny checkpoint with changes to its config.
 pub fn altered(name: &str, changes: Value) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
@@ -205,6 +224,13 @@ impl Server {
         let reply = reply.read_json().unwrap();
         assert_eq!(status, 200, "{reply}");
         reply
+    }
+
+    /// The field that a request's 400 names.
+    pub fn refusal(&self, path: &str, body: Value) -> Value {
+        let reply = self.call(path, &[], Some(&body));
+        assert_eq!(reply.status(), 400, "{}", reply.body());
+        reply.into_body()["error"]["param"].take()
     }
 
     pub fn text(&self, body: Value) -> String {

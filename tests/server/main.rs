@@ -2,6 +2,7 @@
 
 mod access;
 mod api;
+mod chat;
 #[cfg(feature = "etcd")]
 mod etcd;
 mod failover;
@@ -12,6 +13,8 @@ mod lifecycle;
 mod network;
 mod operations;
 mod plan;
+mod sampling;
+mod scoring;
 mod smollm2;
 mod startup;
 mod streams;

@@ -14,10 +14,6 @@ fn start(flags: &str) -> Server {
     Server::listening(Server::command(MODEL, flags).args(["--mtp-head", HEAD])).ready()
 }
 
-fn list(value: &Value) -> &[Value] {
-    value.as_array().unwrap()
-}
-
 /// Greedy tokens are compared up to the first margin under `tie`, where rounding may rightly pick the other token.
 fn matches_transformers(server: &Server, mean_limit: f64, largest_limit: f64, tie: f64) {
     let mut compared = 0;

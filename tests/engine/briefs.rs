@@ -1,0 +1,93 @@
+//! Steered jobs and readouts keep the same-answer promise too.
+
+use std::sync::Arc;
+
+use baton_coordinator::scheduler::{Event, Job};
+use baton_wire::{Brief, Dry, Lexicon, Penalties, Phase, Readout, Sampling, Steering, Thinking, Token};
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+
+use crate::families::VOCAB;
+use crate::harness::{Seen, Setup, fixture, run};
+use crate::same_answer::{answer, random_setup, tokens};
+
+/// Each is there twice, with two seeds and one prompt, so that the second may start from the cache.
+fn jobs(max_tokens: usize) -> Vec<Job> {
+    let spell = |id: usize| {
+        if (3..128).contains(&id) { vec![id as u8] } else { format!("\u{ff}{id}").chars().map(|it| it as u8).collect() }
+    };
+    let lexicon = Arc::new(Lexicon { tokens: (0..VOCAB).map(spell).collect(), end_tokens: vec![Token(2)] });
+    let steering = Steering { stop_tokens: vec![Token(2)], ..Steering::default() };
+    let grammar = Some(r#"start: ("key: " /[ab]{1,3}/ "; ")+"#.to_owned());
+    let thinking = Some(Thinking { open: Token(200), close: Token(201), phase: Phase::Within(0), budget: Some(5) });
+    let dry = Some(Dry { multiplier: 0.3, base: 1.2, allowed_length: 2, window: 40, breakers: vec![Token(9)] });
+    let penalties = Penalties { repetition: 1.1, presence: -0.5, frequency: 0.1 };
+    let steered = [
+        Steering { grammar: grammar.clone(), min_tokens: 60, ..steering.clone() },
+        Steering { grammar, thinking, penalties, min_tokens: 30, ..steering.clone() },
+        Steering { penalties, dry, bias: vec![(Token(5), 9.0), (Token(6), 9.0)], ..steering },
+    ];
+    let steered = steered.map(|steering| Brief { steering: Some(steering), ..Brief::default() });
+    let readouts = [Readout::LastState, Readout::MeanState, Readout::Logprobs(vec![Token(7), Token(8)])];
+    let briefs =
+        steered.into_iter().chain(readouts.map(|readout| Brief { readout: Some(readout), ..Brief::default() }));
+    let job = |(seed, brief): (u64, Brief)| Job {
+        prompt: (0..37).map(|index| Token(3 + index % 7)).collect(),
+        max_tokens: if brief.readout.is_some() { 0 } else { max_tokens },
+        sampling: Sampling {
+            temperature: (seed % 2) as f32,
+            min_p: 0.05,
+            seed,
+            logprobs: Some(2),
+            entropy: true,
+            ..Sampling::GREEDY
+        },
+        stop_tokens: [Token(2)].into(),
+        lexicon: brief.steering.as_ref().and_then(|steering| steering.grammar.as_ref()).map(|_| lexicon.clone()),
+        brief: Some(brief.into()),
+        ..Job::default()
+    };
+    (0..).zip(briefs.flat_map(|brief| [brief.clone(), brief])).map(job).collect()
+}
+
+/// The grammar was followed, and each readout has its length.
+fn assert_obeyed(answers: &[Vec<Event>]) {
+    assert_eq!(tokens(&answers[0]).take(5).map(|token| token.0 as u8).collect::<Vec<_>>(), b"key: ");
+    assert_eq!(tokens(&answers[2]).skip(5).take(2).collect::<Vec<_>>(), [Token(201), Token(b'k'.into())]);
+    let length = |events: &Vec<Event>| if let Event::Started { readout, .. } = &events[0] { readout.len() } else { 0 };
+    assert_eq!(answers[6..].iter().map(length).collect::<Vec<_>>(), [40, 40, 40, 40, 2, 2]);
+}
+
+#[test]
+fn no_split_chunk_cache_draft_or_preemption_changes_a_steered_answer_or_a_readout() {
+    let (jobs, mut seen, mut accepted) = (jobs(90), Seen::default(), 0);
+    for family in ["llama", "qwen3_5"] {
+        let plain = Setup::plain(fixture(family));
+        let expected = run(&plain, &jobs, &[], 0, &mut Seen::default());
+        assert_obeyed(&expected);
+        for seed in 0..16 {
+            let setup = random_setup(&plain, &jobs, &mut StdRng::seed_from_u64(seed));
+            for (got, want) in run(&setup, &jobs, &[], seed, &mut seen).iter().zip(&expected) {
+                assert_eq!(answer(got), answer(want), "seed {seed}, {setup:?}");
+                accepted += got.iter().filter(|event| matches!(event, Event::Token { drafted: true, .. })).count();
+            }
+        }
+    }
+    assert!(accepted > 0 && seen.preemptions > 0 && seen.void_windows > 0 && seen.restores > 0, "{accepted}, {seen:?}");
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn on_a_gpu_neither_drafts_nor_timing_each_kernel_change_a_steered_answer() {
+    let (plain, mut jobs) =
+        (Setup { device: crate::harness::Device::Cuda, ..Setup::plain(fixture("llama")) }, jobs(12));
+    let expected = run(&plain, &jobs, &[], 0, &mut Seen::default());
+    assert_obeyed(&expected);
+    let mut setup = Setup { stages: 2, ..plain };
+    (setup.settings.speculate, setup.settings.mtp_head) = (baton_coordinator::scheduler::Speculate::Mtp, true);
+    (setup.settings.max_sequences, setup.settings.prefix_cache) = (12, true);
+    jobs.iter_mut().for_each(|job| job.is_timed = true);
+    for (got, want) in run(&setup, &jobs, &[], 1, &mut Seen::default()).iter().zip(&expected) {
+        assert_eq!(answer(got), answer(want));
+    }
+}
