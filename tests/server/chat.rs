@@ -178,12 +178,15 @@ fn a_schema_bound_answer_is_valid_and_the_same_with_drafts_and_across_a_kill() {
         let (_model, server) =
             talker(&[], &format!("--speculate {mode} --mtp-head {}", fixture("tiny/llama/mtp.safetensors")));
         let (mut got, mut usage) = (String::new(), Value::Null);
-        let events = server.events(CHAT, merged(ask.clone(), json!({"stream_options": {"include_usage": true}})));
         let terminal = server.stages("pid").remove(1);
+        let mut events = server.events(CHAT, merged(ask.clone(), json!({"stream_options": {"include_usage": true}})));
+        // So that the replay has an answer to rebuild the grammar's state from.
+        let begun: Vec<_> = events.by_ref().take(40).collect();
         signal("STOP", &terminal);
         assert!(server.metric("baton_generation_tokens_total") < 15.0 * ITEMS as f64, "it ended before the kill");
         signal("KILL", &terminal);
-        for mut chunk in events.filter_map(|event| serde_json::from_str::<Value>(&event).ok()) {
+        for mut chunk in begun.into_iter().chain(events).filter_map(|event| serde_json::from_str::<Value>(&event).ok())
+        {
             got += chunk["choices"][0]["delta"]["content"].as_str().unwrap_or_default();
             usage = chunk["usage"]["completion_tokens_details"].take();
         }

@@ -79,13 +79,14 @@ impl Course {
     }
 
     fn changes(&self) -> Vec<Change> {
-        let (Steering { bias, penalties, dry, .. }, mut changes) = (&*self.steering, BTreeMap::new());
-        for (&token, &count) in self.counts.iter().filter(|_| *penalties != Default::default()) {
+        let Steering { bias, penalties, dry, .. } = &*self.steering;
+        let penalise = |(&token, &count): (&Token, &u32)| {
             let penalty = if count > 0 { penalties.presence + penalties.frequency * count as f32 } else { 0.0 };
-            if penalty != 0.0 || penalties.repetition != 1.0 {
-                changes.insert(token, Change { repetition: penalties.repetition, penalty, ..Change::none(token.0) });
-            }
-        }
+            let change = Change { repetition: penalties.repetition, penalty, ..Change::none(token.0) };
+            (change != Change::none(token.0)).then_some((token, change))
+        };
+        let counts = self.counts.iter().take_while(|_| *penalties != Default::default());
+        let mut changes: BTreeMap<_, _> = counts.filter_map(penalise).collect();
         for &(token, bias) in bias {
             changes.entry(token).or_insert(Change::none(token.0)).bias = bias;
         }
