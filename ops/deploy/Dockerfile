@@ -1,13 +1,14 @@
 # From the repository's root:
 #   docker build -f ops/deploy/Dockerfile -t baton .
-#   docker build -f ops/deploy/Dockerfile -t baton:cuda --build-arg BASE=nvidia/cuda:12.8.1-runtime-ubuntu24.04 .
+#   docker build -f ops/deploy/Dockerfile -t baton:cuda --build-arg BASE=nvidia/cuda:12.9.1-runtime-ubuntu24.04 .
 ARG BASE=debian:bookworm-slim
 
 FROM rust:1.95-bookworm AS build
+# libprotobuf-dev has the google/protobuf/*.proto files that etcd's import.
 # Debian keeps only a package's newest version, so a pinned one would soon stop the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
- && apt-get install -y --no-install-recommends protobuf-compiler \
+ && apt-get install -y --no-install-recommends protobuf-compiler libprotobuf-dev \
  && rm -rf /var/lib/apt/lists/*
 WORKDIR /src
 COPY . .
@@ -18,7 +19,7 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,targe
 FROM ${BASE}
 # hadolint ignore=DL3008
 RUN apt-get update \
- && apt-get install -y --no-install-recommends ca-certificates curl \
+ && apt-get install -y --no-install-recommends ca-certificates curl tini \
  && rm -rf /var/lib/apt/lists/* \
  && install -d -o 10001 -g 10001 /cache
 COPY --from=build /baton /usr/local/bin/baton
@@ -26,5 +27,6 @@ USER 10001:10001
 ENV HOME=/cache BATON_CACHE=/cache/baton HF_HOME=/cache/huggingface
 ENV BATON_HOST=0.0.0.0 BATON_LISTEN=0.0.0.0:7000 BATON_METRICS=0.0.0.0:7001
 EXPOSE 8000/tcp 7000/udp 7001/tcp
-ENTRYPOINT ["baton"]
+# Process 1 ignores signals that it has no handler for, and Baton has none while it downloads or compiles kernels.
+ENTRYPOINT ["tini", "--", "baton"]
 CMD ["--help"]

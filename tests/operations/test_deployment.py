@@ -1,5 +1,6 @@
 """The deployment files: validators check their form, and their settings are tried on real processes."""
 
+import json
 import re
 import subprocess
 import sys
@@ -19,6 +20,26 @@ Settings = tuple[list[str], dict[str, str]]
 
 def test_the_dockerfile_passes_hadolint() -> None:
     run(TOOLS / "hadolint", DEPLOY / "Dockerfile")
+
+
+def test_the_image_installs_what_the_etcd_client_is_built_with() -> None:
+    """Debian's protoc only recommends the package that has its standard imports."""
+    packages = json.loads(
+        run(
+            "cargo",
+            "metadata",
+            "--format-version=1",
+            "--features=etcd",
+            f"--manifest-path={ROOT}/Cargo.toml",
+            "--filter-platform=host-tuple",
+        )
+    )["packages"]
+    [folder] = [Path(it["manifest_path"]).parent / "proto" for it in packages if it["name"] == "etcd-client"]
+    imports = {name for file in folder.rglob("*.proto") for name in re.findall(r'import "(.+)";', file.read_text())}
+    needed = ["/usr/bin/protoc", *(f"/usr/include/{name}" for name in imports if not (folder / name).exists())]
+    owners = {line.split(":")[0] for line in run("dpkg", "--search", *needed).splitlines()}
+    installed = re.findall(r"apt-get install (.*)", (DEPLOY / "Dockerfile").read_text())[0]
+    assert owners <= set(installed.split())
 
 
 def test_the_compose_file_fits_its_schema_and_mounts_files_that_exist() -> None:
@@ -63,6 +84,11 @@ def of_systemd(role: str) -> Settings:
     text = "".join((DEPLOY / "systemd" / name).read_text() for name in [f"baton-{role}.service", f"{role}.env"])
     text = re.sub(r"(?m)^#.*", "", text)
     return re.findall(r"ExecStart=\S+ (\w+)", text), dict(re.findall(r"(BATON_\w+)=(\S+)", text))
+
+
+def test_a_pods_weight_cache_fits_its_volume() -> None:
+    [volume] = re.findall(r"storage: (\d+)Gi", (DEPLOY / "kubernetes/stage.yaml").read_text())
+    assert int(of_kubernetes("stage")[1]["BATON_CACHE_SIZE"].removesuffix("GiB")) < int(volume)
 
 
 @pytest.mark.parametrize("settings", [of_compose, of_kubernetes, of_systemd])

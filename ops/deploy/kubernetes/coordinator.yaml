@@ -53,6 +53,8 @@ spec:
             - {name: BATON_ETCD, value: "http://etcd:2379"}
             - {name: BATON_CLUSTER_KEY_FILE, value: /run/secrets/baton/cluster-key}
             - {name: BATON_LOG_FORMAT, value: json}
+            # NVIDIA's base image asks for all of a node's GPUs.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: baton, key: hf-token, optional: true}
