@@ -1,5 +1,6 @@
-//! What this machine offers, and how flags give amounts of it: cores, memory, addresses, times and the cluster key.
+//! What this machine offers, and how flags give amounts of it: cores, memory, addresses, times and keys.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -23,6 +24,22 @@ pub fn cluster_key() -> Result<ClusterKey> {
         format!("{KEY_VARIABLE} is not set, nor {KEY_VARIABLE}_FILE; make a key with `openssl rand -hex 32` and give every stage and the coordinator the same one")
     })?;
     ClusterKey::new(&secret).context(KEY_VARIABLE)
+}
+
+/// Those of `--api-key`, then those of `--api-key-file`.
+pub fn api_keys(mut keys: Vec<String>, file: Option<PathBuf>) -> Result<Vec<String>> {
+    if let Some(file) = file {
+        let text =
+            std::fs::read_to_string(&file).with_context(|| format!("cannot read --api-key-file {}", file.display()))?;
+        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+        let listed: Vec<_> =
+            lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect();
+        ensure!(!listed.is_empty(), "--api-key-file {} has no key", file.display());
+        keys.extend(listed);
+    }
+    let keys: Vec<_> = keys.iter().map(|key| key.trim().to_owned()).collect();
+    ensure!(keys.iter().all(|key| !key.is_empty()), "--api-key can't be empty");
+    Ok(keys)
 }
 
 /// Physical cores that this process may use. A second thread on a core only competes for its vector units.

@@ -21,8 +21,8 @@ pub struct Target {
 #[derive(clap::Args)]
 pub struct ApiKey {
     /// The coordinator's API key, or its list of them with commas
-    #[arg(long, value_name = "KEY", env = "BATON_API_KEY", hide_env_values = true)]
-    api_key: Option<String>,
+    #[arg(long, value_name = "KEY", env = "BATON_API_KEY", hide_env_values = true, value_delimiter = ',')]
+    api_key: Vec<String>,
     /// A file of keys, one on each line, whose first is used
     #[arg(long, value_name = "FILE", env = "BATON_API_KEY_FILE")]
     api_key_file: Option<PathBuf>,
@@ -42,18 +42,8 @@ impl Target {
 
 impl Remote {
     pub fn new(url: &str, key: &ApiKey) -> Result<Self> {
-        let key = match (&key.api_key, &key.api_key_file) {
-            (None, Some(path)) => {
-                let keys = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-                let first = keys
-                    .trim_start_matches('\u{feff}')
-                    .lines()
-                    .map(str::trim)
-                    .find(|line| !line.is_empty() && !line.starts_with('#'));
-                Some(first.with_context(|| format!("{} has no key in it", path.display()))?.into())
-            }
-            (keys, _) => keys.as_deref().and_then(|keys| keys.split(',').next()).map(|key| key.trim().into()),
-        };
+        let file = key.api_key_file.clone().filter(|_| key.api_key.is_empty());
+        let key = crate::host::api_keys(key.api_key.clone(), file)?.into_iter().next();
         let config = ureq::Agent::config_builder().tls_config(baton_topology::https()).http_status_as_error(false);
         let url = format!("{}{}", if url.contains("://") { "" } else { "http://" }, url.trim_end_matches('/'));
         Ok(Self { agent: config.timeout_global(Some(PATIENCE)).build().into(), url, key })
@@ -76,6 +66,7 @@ impl Remote {
         let stranger = || format!("{} is not a Baton coordinator of this version", self.url);
         match reply.status().as_u16() {
             200 => reply.body_mut().read_json().with_context(stranger),
+            401 if self.key.is_some() => bail!("{} refused that API key", self.url),
             401 => bail!("{} wants its API key; give --api-key or set BATON_API_KEY", self.url),
             404 => bail!(stranger()),
             _ => {

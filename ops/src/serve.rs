@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use baton_coordinator::http::{self, Api, Keys};
 
-use crate::host::{cores, parse_seconds};
+use crate::host::{api_keys, cores, parse_seconds};
 use crate::pipeline::{EngineArgs, Load, describe_split};
 
 /// The work is light, and the cores are often a stage's too.
@@ -49,21 +49,6 @@ pub struct Args {
     engine: EngineArgs,
 }
 
-fn keys(mut keys: Vec<String>, file: Option<PathBuf>) -> Result<Vec<String>> {
-    if let Some(file) = file {
-        let text =
-            std::fs::read_to_string(&file).with_context(|| format!("cannot read --api-key-file {}", file.display()))?;
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
-        let listed: Vec<_> =
-            lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect();
-        ensure!(!listed.is_empty(), "--api-key-file {} has no key", file.display());
-        keys.extend(listed);
-    }
-    let keys: Vec<_> = keys.iter().map(|key| key.trim().to_owned()).collect();
-    ensure!(keys.iter().all(|key| !key.is_empty()), "--api-key can't be empty");
-    Ok(keys)
-}
-
 fn listen(host: &str, port: u16, flag: &str) -> Result<TcpListener> {
     let listener = TcpListener::bind((host, port))
         .map_err(|error| anyhow!("cannot listen on {host}:{port}: {error}; choose another {flag} or --host"))?;
@@ -84,7 +69,7 @@ pub fn main(args: Args) -> Result<()> {
         drain_timeout,
         engine,
     } = args;
-    let keys = keys(api_key, api_key_file)?;
+    let keys = api_keys(api_key, api_key_file)?;
     // First, so that a port in use doesn't come to light only after a long download.
     let (listener, grpc) =
         (listen(&host, port, "--port")?, grpc_port.map(|port| listen(&host, port, "--grpc-port")).transpose()?);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use baton_coordinator::State;
-use baton_coordinator::monitor::view::{Link, Part, Rates, Stage, View};
+use baton_coordinator::monitor::view::{Download, Link, Part, Rates, Stage, View};
 
 use crate::cli::plain;
 use crate::host::gibibytes;
@@ -37,7 +37,7 @@ pub fn main(args: Args) -> Result<()> {
     let mut view = remote.get::<View>("/cluster/status").map(Some)?;
     loop {
         if let Some(view) = &view {
-            let text = if args.json { serde_json::to_string(view)? } else { render(view)? };
+            let text = if args.json { json(view)? } else { render(view)? };
             match writeln!(out, "{clear}{text}") {
                 // The reader has seen enough, as with `| head`.
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
@@ -56,6 +56,12 @@ pub fn main(args: Args) -> Result<()> {
     }
 }
 
+/// JSON lets DEL and the C1 controls through as they are, and terminals obey some of those.
+fn json(view: &View) -> Result<String> {
+    let escaped = |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    Ok(serde_json::to_string(view)?.chars().map(escaped).collect())
+}
+
 fn millis(time: Option<f64>) -> String {
     time.map_or("-".into(), |time| format!("{time:.*} ms", if time < 1.0 { 2 } else { usize::from(time < 100.0) }))
 }
@@ -68,6 +74,10 @@ fn render(view: &View) -> Result<String> {
     let (View { occupancy, rates, .. }, mut text) = (view, String::new());
     let state = view.reason.as_ref().map_or("ready".into(), |reason| format!("not ready: {}", plain(reason)));
     writeln!(text, "{}, plan {}: {state}", plain(&view.model), view.generation)?;
+    if let Some(Download { file, progress, bytes_to_fetch }) = &view.download {
+        let (done, rest) = (percent(Some(*progress)), gibibytes(*bytes_to_fetch));
+        return Ok(format!("{text}{}: fetched {done}, {rest} to go", plain(file)));
+    }
     let usage = percent(Some(occupancy.kv_usage));
     writeln!(text, "{} running, {} waiting, KV cache {usage} used", occupancy.running, occupancy.waiting)?;
     match &view.bottleneck {
@@ -127,7 +137,8 @@ fn link_row(link: &Link, mark: &str) -> Vec<String> {
         (Some(bytes), Some(loss)) => {
             format!("round trip {}, {:.2} MB/s, {:.1}% lost", millis(link.round_trip_ms), bytes / 1e6, 100.0 * loss)
         }
-        _ => "down".into(),
+        _ if link.is_down => "down".into(),
+        _ => "not connected yet".into(),
     };
     let blank = String::new;
     vec![format!("  link to {}", link.to), blank(), blank(), blank(), millis(link.transit_ms), blank(), details + mark]
@@ -204,8 +215,16 @@ mod tests {
             "planned_bytes": 0, "memory_bytes": 0, "bytes_to_fetch": 0,
         });
         let spares = vec![serde_json::from_value(stage).unwrap()];
-        let text = render(&View { model: evil.into(), reason: Some(evil.into()), spares, ..View::default() }).unwrap();
+        let view = View { model: evil.into(), reason: Some(evil.into()), spares, ..View::default() };
+        let text = render(&view).unwrap();
         assert_eq!(text.matches("a [2J  b").count(), 4, "{text}");
         assert!(!text.contains(|c: char| c.is_control() && c != '\n'));
+
+        let line = json(&view).unwrap();
+        assert!(!line.contains(char::is_control));
+        assert_eq!(serde_json::from_str::<View>(&line).unwrap().model, evil);
+
+        let download = Some(Download { file: evil.into(), progress: 0.25, bytes_to_fetch: 3 << 30 });
+        assert!(render(&View { download, ..view }).unwrap().ends_with("\na [2J  b: fetched 25%, 3.00 GiB to go"));
     }
 }

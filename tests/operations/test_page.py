@@ -3,9 +3,11 @@
 import re
 import shutil
 import signal
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import chdir
+from contextlib import chdir, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from harness import API_KEY, BATON, ROOT, TINY, Cluster, eventually, repeating, run
@@ -158,6 +160,48 @@ def test_a_fetch_shows_its_progress(page: Page, cluster: Cluster) -> None:
     log_in(page, cluster)
     expect(page.locator("#pipeline .host")).to_contain_text(re.compile(r"fetching, .* to go[1-9]\d?%"))
     screenshot(page, "loading")
+
+
+@contextmanager
+def stalling_hub(go_on: threading.Event) -> Iterator[str]:
+    """It has the tiny model, and stops halfway through the weights until it is told to go on."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self) -> None:
+            file = TINY / self.path.rsplit("/", 1)[1]
+            self.body = file.read_bytes() if file.is_file() else b""
+            self.send_response(200 if self.body else 404)
+            for name, value in {"x-repo-commit": "c0", "etag": file.name, "content-length": len(self.body)}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+
+        def do_GET(self) -> None:
+            self.do_HEAD()
+            half = len(self.body) // 2
+            self.wfile.write(self.body[:half])
+            if self.path.endswith(".safetensors"):
+                go_on.wait()
+            self.wfile.write(self.body[half:])
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            go_on.set()
+            server.shutdown()
+
+
+def test_a_local_pipelines_download_shows_its_progress(page: Page, cluster: Cluster) -> None:
+    with stalling_hub(go_on := threading.Event()) as hub:
+        variables = {"HF_ENDPOINT": hub, "HF_HUB_CACHE": str(cluster.folder / "hub"), "HF_HUB_OFFLINE": "0"}
+        cluster.url = cluster.listen("serve", "tiny/llama", "--port=0", BATON_API_KEY=API_KEY, **variables)
+        log_in(page, cluster)
+        expect(page.locator("#pipeline .host")).to_have_text(re.compile(r"\.safetensorsfetching, .* to go50%"))
+        assert ".safetensors: fetched 50%" in run(BATON, "status", cluster.url)
+        screenshot(page, "download")
+        go_on.set()
+        expect(page.locator("#pipeline .host .pill")).to_have_text("serving")
 
 
 def test_the_page_follows_the_theme_and_fits_a_phone(page: Page, cluster: Cluster) -> None:

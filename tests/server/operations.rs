@@ -47,6 +47,14 @@ fn draft_counts_agree_with_what_the_client_was_told() {
 }
 
 #[test]
+fn a_label_keeps_quotes_backslashes_and_line_breaks_as_text() {
+    let mut command = Server::command(&fixture("tiny/llama"), "");
+    let server = Server::listening(command.env("BATON_SERVED_MODEL_NAME", "a\\\"} 1\nb\\\\"));
+    let series = scrape(&server, &format!("{}/metrics", server.url));
+    assert_eq!(sum(&series, r#"baton_info{model_name="a\\\"} 1\nb\\\\","#), 1.0, "{series:?}");
+}
+
+#[test]
 fn each_stage_is_discovered_and_counts_the_rows_that_it_computed() {
     let ((mut direct, first), (_relayed, second)) =
         (Process::stage("127.0.0.1:0", "--metrics 127.0.0.1:0"), Process::stage("127.0.0.1:0", ""));
@@ -106,6 +114,8 @@ fn status_takes_the_servers_own_keys_and_asks_for_one() {
     std::fs::write(&keys, "# rotated weekly\n\nb\n").unwrap();
     let (passed, text) = run(&mut baton("status", &[&server.url]));
     assert!(!passed && text.contains("give --api-key"), "{text}");
+    let (passed, text) = run(&mut baton("status --api-key c", &[&server.url]));
+    assert!(!passed && text.contains("refused that API key"), "{text}");
     assert!(run(baton("status", &[&server.url]).env("BATON_API_KEY", "a,b")).0);
     assert!(run(baton("status", &[]).env("BATON_URL", &server.url).env("BATON_API_KEY_FILE", keys.path())).0);
 }

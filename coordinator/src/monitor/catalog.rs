@@ -84,14 +84,19 @@ pub fn install() -> std::io::Result<PrometheusHandle> {
     Ok(handle)
 }
 
+/// The exporter takes a backslash for the start of an escape, so it would drop some and make two names one.
+pub fn label(text: &str) -> String {
+    text.replace('\\', r"\\")
+}
+
 pub fn plan_changed(old: &Route, new: &Route) {
-    let planned = |address: &String| gauge!("baton_stage_planned_memory_bytes", "stage" => address.clone());
+    let planned = |address: &String| gauge!("baton_stage_planned_memory_bytes", "stage" => label(address));
     old.addresses.iter().for_each(|address| planned(address).set(0));
     new.addresses.iter().zip(&new.bytes).for_each(|(address, bytes)| planned(address).set(*bytes as f64));
 }
 
 pub fn refresh(model: &str, engine: Option<&Engine>) {
-    gauge!("baton_info", "model_name" => model.to_owned(), "version" => env!("CARGO_PKG_VERSION")).set(1);
+    gauge!("baton_info", "model_name" => label(model), "version" => env!("CARGO_PKG_VERSION")).set(1);
     let status = engine.map(Engine::status);
     gauge!("baton_ready").set(u8::from(status.as_ref().is_some_and(|status| status.not_ready.is_none())));
     let (Some(engine), Some(status)) = (engine, status) else { return };

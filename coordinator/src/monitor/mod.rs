@@ -19,6 +19,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use baton_wire::{Finding, Question};
+pub(crate) use catalog::label;
 pub(crate) use record::{Record, Route};
 use serde_json::Value;
 pub use trace::{StepTrace, Visit};

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use metrics::{Histogram, histogram};
 
 use super::StepTrace;
+use super::catalog::label;
 use super::view::{Event, Level, Occupancy};
 use crate::scheduler::Origin;
 
@@ -170,7 +171,7 @@ impl Record {
 
     /// A new plan begins, to which the last one's timings don't apply.
     pub fn begin(&self, route: Route) {
-        let transit = |(from, to): (&str, &str)| histogram!("baton_link_transit_seconds", "from" => from.to_owned(), "to" => to.to_owned());
+        let transit = |(from, to): (&str, &str)| histogram!("baton_link_transit_seconds", "from" => label(from), "to" => label(to));
         let mut past = self.write();
         past.steps.clear();
         past.seconds.iter_mut().for_each(|second| second.trips = Trips::default());

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use baton_topology::ModelFiles;
 use serde::{Deserialize, Serialize};
 
 use super::bottleneck;
@@ -20,6 +21,8 @@ pub struct View {
     pub ready: bool,
     /// Why not.
     pub reason: Option<String>,
+    /// By the coordinator itself, before it has any stages.
+    pub download: Option<Download>,
     pub generation: u64,
     pub occupancy: Occupancy,
     pub rates: Rates,
@@ -32,6 +35,13 @@ pub struct View {
     pub history: Vec<Rates>,
     pub steps: Vec<Step>,
     pub events: Vec<Event>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Download {
+    pub file: String,
+    pub progress: f64,
+    pub bytes_to_fetch: u64,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -94,6 +104,8 @@ pub struct Stage {
 pub struct Link {
     pub from: String,
     pub to: String,
+    /// Whether a stage at either end is absent. A link that is still to be made has no figures, but is not down.
+    pub is_down: bool,
     /// From the end of a step on one side to its arrival on the other.
     pub transit_ms: Option<f64>,
     pub round_trip_ms: Option<f64>,
@@ -140,7 +152,8 @@ impl View {
     pub(super) fn new(model: &str, engine: Option<&Engine>) -> Self {
         let (model, version) = (model.into(), env!("CARGO_PKG_VERSION").into());
         let Some(engine) = engine else {
-            return Self { model, version, reason: Some("the model is being fetched".into()), ..Self::default() };
+            let (reason, download) = (Some("the model is being fetched".into()), Download::current());
+            return Self { model, version, reason, download, ..Self::default() };
         };
         let (status, past, now) = (engine.status(), engine.record.read(), Instant::now());
         let (current, into_second) = (second_number(now), (baton_wire::clock(now) % 1_000_000) as f64 / 1e6);
@@ -165,6 +178,7 @@ impl View {
             version,
             can_chat: engine.can_chat(),
             ready: status.not_ready.is_none(),
+            download: None,
             generation: status.generation,
             occupancy: past.occupancy,
             rates: Rates::new(&counts, seconds),
@@ -194,6 +208,17 @@ fn window(past: &Past, last: u64) -> (Counts, Trips) {
 
 fn millis(seconds: f64) -> f64 {
     (seconds * 1e6).round() / 1e3
+}
+
+impl Download {
+    fn current() -> Option<Self> {
+        let (file, arrived, size) = ModelFiles::downloading().filter(|(.., size)| *size > 0)?;
+        Some(Self {
+            file,
+            progress: (arrived as f64 / size as f64).min(1.0),
+            bytes_to_fetch: size.saturating_sub(arrived),
+        })
+    }
 }
 
 impl Rates {
@@ -233,7 +258,9 @@ impl Stage {
 
 fn links(past: &Past, stages: &[StageStatus], trips: &Trips) -> Vec<Link> {
     let link = |(index, (from, to)): (usize, (&str, &str))| {
-        let stage = stages.get(index.saturating_sub(1)).filter(|stage| stage.state != State::Absent);
+        let ends = [index.saturating_sub(1), index].map(|end| stages.get(end));
+        let is_down = ends.iter().flatten().any(|stage| stage.state == State::Absent);
+        let stage = ends[0].filter(|_| !is_down);
         let flow = stage.and_then(|stage| match index {
             0 => Some(stage.vitals.control),
             _ if index == stages.len() => Some(stage.vitals.back),
@@ -243,6 +270,7 @@ fn links(past: &Past, stages: &[StageStatus], trips: &Trips) -> Vec<Link> {
         Link {
             from: from.into(),
             to: to.into(),
+            is_down,
             transit_ms: trips.links.get(index).and_then(|times| times.mean()).map(millis),
             round_trip_ms: flow.map(|flow| f64::from(flow.total.round_trip_micros) / 1e3),
             bytes_per_second: flow.map(|flow| flow.sent_bytes),
@@ -273,4 +301,22 @@ fn steps(past: &Past) -> Vec<Step> {
         }
     });
     steps.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Route;
+    use super::*;
+
+    #[test]
+    fn the_links_on_both_sides_of_an_absent_stage_are_down() {
+        let mut past = Past::default();
+        past.route = Route { addresses: ["a", "b", "c"].map(String::from).into(), bytes: Vec::new() };
+        let mut stages =
+            [State::Serving, State::Absent, State::Loading].map(|state| StageStatus { state, ..Default::default() });
+        stages[0].vitals.next = Some(Flow::default());
+        let shown = |link: &Link| (link.is_down, link.round_trip_ms.is_some());
+        let links: Vec<_> = links(&past, &stages, &Trips::default()).iter().map(shown).collect();
+        assert_eq!(links, [(false, true), (true, false), (true, false), (false, true)]);
+    }
 }

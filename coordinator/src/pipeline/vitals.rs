@@ -6,6 +6,8 @@ use std::time::Duration;
 use baton_wire::{Heartbeat, Link, StageInfo, Traffic};
 use metrics::counter;
 
+use crate::monitor::label;
+
 /// How long an average remembers.
 const MEMORY_SECONDS: f64 = 3.0;
 
@@ -69,7 +71,7 @@ impl Vitals {
         });
         self.back.update(heartbeat.coordinator_link.unwrap_or_default(), seconds);
         let more = self.control.update(self.link.as_ref().map(Link::traffic).unwrap_or_default(), seconds);
-        let count = |name: &'static str, more: u64| counter!(name, "stage" => address.to_owned()).increment(more);
+        let count = |name: &'static str, more: u64| counter!(name, "stage" => label(address)).increment(more);
         count("baton_coordinator_link_sent_packets_total", more.sent_packets);
         count("baton_coordinator_link_lost_packets_total", more.lost_packets);
         count("baton_stage_graph_captures_total", heartbeat.graph_captures.saturating_sub(last.graph_captures));

@@ -63,11 +63,7 @@ pub fn check(args: &LinkArgs) -> Result<bool> {
         "there are no stages; start each with `baton stage`, and the same --etcd and --cluster"
     );
     let mut report = Report { key: host::cluster_key()?, failures: 0 };
-    let spans_hosts = addresses
-        .iter()
-        .map(String::as_str)
-        .chain(args.etcd_args.hosts())
-        .any(|address| resolve(address).is_some_and(|ip| !ip.is_loopback() && !ip.is_unspecified()));
+    let spans_hosts = spans_hosts(addresses.iter().map(String::as_str).chain(args.etcd_args.hosts()));
     runtime.block_on(report.cluster(&addresses, any_order, spans_hosts));
     ensure!(report.failures == 0, "{} of the checks of stages and links failed", report.failures);
     println!("\nEvery stage and link works.");
@@ -75,7 +71,25 @@ pub fn check(args: &LinkArgs) -> Result<bool> {
 }
 
 fn resolve(address: &str) -> Option<IpAddr> {
-    Some(address.to_socket_addrs().ok()?.next()?.ip())
+    Some(address.to_socket_addrs().ok()?.next()?.ip().to_canonical())
+}
+
+fn spans_hosts<'a>(mut addresses: impl Iterator<Item = &'a str>) -> bool {
+    addresses.any(|address| resolve(address).is_some_and(|ip| !ip.is_loopback() && !ip.is_unspecified()))
+}
+
+/// What is wrong with a stage's address, and whether it is still worth dialling.
+fn address_fault(address: &str, spans_hosts: bool) -> Option<(String, bool)> {
+    let advertise =
+        "Give it an address that other hosts can use, with --listen 0.0.0.0:PORT and, for etcd, --advertise";
+    match resolve(address) {
+        None => Some(("its name has no address. Correct the name, or this host's DNS".into(), false)),
+        Some(ip) if ip.is_unspecified() => Some((format!("{ip} is no host's address. {advertise}"), false)),
+        Some(ip) if ip.is_loopback() && spans_hosts => {
+            Some((format!("this is a loopback address, which leads each host to itself. {advertise}"), true))
+        }
+        Some(_) => None,
+    }
 }
 
 struct Report {
@@ -102,15 +116,11 @@ impl Report {
     }
 
     async fn stage(&mut self, address: &str, spans_hosts: bool) -> Option<Link> {
-        let advertise =
-            "Give it an address that other hosts can use, with --listen 0.0.0.0:PORT and, for etcd, --advertise";
-        match resolve(address) {
-            None => return self.fail("its name has no address. Correct the name, or this host's DNS".into()),
-            Some(ip) if ip.is_unspecified() => return self.fail(format!("{ip} is no host's address. {advertise}")),
-            Some(ip) if ip.is_loopback() && spans_hosts => {
-                self.fail::<()>(format!("this is a loopback address, which leads each host to itself. {advertise}"));
+        if let Some((fault, may_answer)) = address_fault(address, spans_hosts) {
+            self.fail::<()>(fault);
+            if !may_answer {
+                return None;
             }
-            Some(_) => {}
         }
         let visit = async {
             let link = Link::dial(address, &self.key).await?;
@@ -181,6 +191,19 @@ fn describe(prefix: &str, test: LinkTest) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn loopback_is_a_fault_only_among_several_hosts() {
+        let fault = |stage, other| address_fault(stage, spans_hosts([stage, other].into_iter())).map(|fault| fault.0);
+        for stage in ["127.0.1.1:7000", "[::1]:7000", "[::ffff:127.0.0.1]:7000"] {
+            assert!(
+                fault(stage, "192.0.2.1:2379").is_some_and(|it| it.contains("loopback") && it.contains("--advertise"))
+            );
+            assert_eq!(fault(stage, "127.0.0.1:2379"), None);
+        }
+        assert_eq!(fault("192.0.2.2:7000", "127.0.0.1:2379"), None);
+        assert!(fault("0.0.0.0:7000", "127.0.0.1:2379").is_some_and(|it| it.contains("no host's address")));
+    }
 
     #[test]
     fn the_usual_linux_buffers_are_called_small() {

@@ -3,16 +3,16 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressStyle, WeakProgressBar};
 use ring::digest;
 use ureq::config::RedirectAuthHeaders;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::{Agent, RequestBuilder};
 
-use crate::Sink;
+use crate::{ModelFiles, Sink};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -64,6 +64,17 @@ pub fn progress_bar(name: &str, bytes: u64) -> ProgressBar {
         tracing::info!("fetching {name}");
     }
     bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
+/// That of this process's newest download, for as long as it lasts.
+static DOWNLOAD: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
+
+impl ModelFiles {
+    /// The file that this process is downloading, the bytes of it that have arrived, and its size or else 0.
+    pub fn downloading() -> Option<(String, u64, u64)> {
+        let bar = DOWNLOAD.lock().unwrap_or_else(PoisonError::into_inner).as_ref()?.upgrade()?;
+        Some((bar.message(), bar.position(), bar.length().unwrap_or(0)))
+    }
 }
 
 pub struct Client {
@@ -119,6 +130,7 @@ impl Client {
         let mut file = File::options().create(true).read(true).append(true).open(partial).map_err(Failure::Disk)?;
         let length = |file: &File| file.metadata().map(|metadata| metadata.len()).map_err(Failure::Disk);
         let bar = progress_bar(name, remote.size.unwrap_or(0));
+        *DOWNLOAD.lock().unwrap_or_else(PoisonError::into_inner) = Some(bar.downgrade());
         let (mut fruitless, mut furthest) = (0, length(&file)?);
         while remote.size.is_none_or(|size| furthest < size) {
             let outcome = self.append(remote, length(&file)?, &mut file, &bar);

@@ -41,19 +41,26 @@ function stageCard(view, index) {
   return hostCard(stage, { place: `stage ${index + 1}`, mark: isMarked(view, "stage", index) && flag(view), details });
 }
 
+const downloadCard = ({ file, progress, bytes_to_fetch }) => html(
+  "li",
+  { class: "host" },
+  html("b", {}, file),
+  caption(`fetching, ${bytes(bytes_to_fetch)} to go`, percent(progress)),
+  bar("progress", progress),
+);
+
 function linkArrow(view, index) {
   const link = view.links[index];
-  const isLost = [index - 1, index].some((end) => view.stages[end]?.state === "absent");
   const marked = isMarked(view, "link", index);
-  const lines = link.round_trip_ms == null || isLost ? [] : [
+  const lines = link.round_trip_ms == null ? [] : [
     `RTT ${millis(link.round_trip_ms)}`,
     `${bytes(link.bytes_per_second)}/s`,
     ...(link.loss >= 0.001 ? [`${(100 * link.loss).toFixed(1)}% lost`] : []),
   ];
   return html(
     "li",
-    { class: `link${isLost ? " lost" : ""}${marked ? " bottleneck" : ""}`, title: `${link.from} → ${link.to}` },
-    html("b", {}, marked && flag(view), isLost ? "down" : millis(link.transit_ms)),
+    { class: `link${link.is_down ? " lost" : ""}${marked ? " bottleneck" : ""}`, title: `${link.from} → ${link.to}` },
+    html("b", {}, marked && flag(view), link.is_down ? "down" : millis(link.transit_ms)),
     html("div", { class: "arrow" }),
     html("span", { class: "quiet" }, lines.join("\n")),
   );
@@ -84,7 +91,8 @@ function verdict({ bottleneck: found, ready }) {
 function drawPipeline(view) {
   const end = () => html("li", { class: "end" }, "coordinator");
   const chain = view.links.flatMap((_, index) => [linkArrow(view, index), view.stages[index] && stageCard(view, index)]);
-  show(byId("pipeline"), chain.length ? [end(), chain, end()] : [html("li", { class: "quiet" }, "There is no plan yet.")]);
+  const unplanned = view.download ? downloadCard(view.download) : html("li", { class: "quiet" }, "There is no plan yet.");
+  show(byId("pipeline"), chain.length ? [end(), chain, end()] : [unplanned]);
   show(byId("bottleneck"), verdict(view));
   show(byId("trip"), tripBar(view));
   show(byId("spares"), view.spares.map((spare) => hostCard(spare)));
