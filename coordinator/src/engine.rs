@@ -22,6 +22,9 @@ const MAX_SCORES: usize = 1_000_000;
 /// Tokenizing takes about a hundred times the text's size in memory, so only a few prompts do it at once.
 const TOKENIZERS: usize = 2;
 
+/// Grammars that are tried at once. They take turns of their own, so that a slow one holds up no plain request.
+const TRIALS: usize = 2;
+
 #[derive(Clone)]
 pub struct Engine {
     pub(crate) model: Arc<Model>,
@@ -30,6 +33,7 @@ pub struct Engine {
     commands: mpsc::Sender<Command>,
     places: Arc<Semaphore>,
     tokenizers: Arc<Semaphore>,
+    trials: Arc<Semaphore>,
 }
 
 impl Engine {
@@ -39,8 +43,17 @@ impl Engine {
         let (commands, queue) = mpsc::channel(places);
         let supervisor = Supervisor::new(model.clone(), cluster, queue);
         let (places, tokenizers) = (Arc::new(Semaphore::new(places)), Arc::new(Semaphore::new(TOKENIZERS)));
+        let trials = Arc::new(Semaphore::new(TRIALS));
         (
-            Self { model, status: supervisor.status(), record: supervisor.record(), commands, places, tokenizers },
+            Self {
+                model,
+                status: supervisor.status(),
+                record: supervisor.record(),
+                commands,
+                places,
+                tokenizers,
+                trials,
+            },
             supervisor,
         )
     }
@@ -89,7 +102,15 @@ impl Engine {
         &self,
         work: impl FnOnce(&Model) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        let (model, turn) = (self.model.clone(), self.tokenizers.clone().acquire_owned().await);
+        self.in_turn(&self.tokenizers, work).await
+    }
+
+    async fn in_turn<T: Send + 'static>(
+        &self,
+        turns: &Arc<Semaphore>,
+        work: impl FnOnce(&Model) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let (model, turn) = (self.model.clone(), turns.clone().acquire_owned().await);
         let work = move || {
             let _turn = turn;
             work(&model)
@@ -115,8 +136,11 @@ impl Engine {
         let (n, choices) = (request.choices(), request.prompts.len() * request.choices());
         let mut places = self.places.clone().try_acquire_many_owned(choices as u32).map_err(|_| Refusal::Overloaded)?;
         let (context, prompts) = (self.status.borrow().max_model_len, std::mem::take(&mut request.prompts));
-        let (prompts, request) =
+        let (mut prompts, request) =
             self.off_thread(move |model| Ok((prepare(model, &request, prompts, context)?, request))).await?;
+        if prompts.iter().any(|prepared| prepared.untried.is_some()) {
+            prompts = self.in_turn(&self.trials, move |model| prepare::try_grammars(model, prompts)).await?;
+        }
 
         let Request { caller, sampler, logprobs, signals, .. } = &request;
         let (stop_tokens, mut scores): (Arc<[Token]>, _) = (sampler.stop_tokens(&self.model.text).into(), 0);

@@ -13,8 +13,10 @@ pub struct Prepared {
     pub prompt: Prompt,
     pub tokens: Arc<[Token]>,
     pub brief: Option<Arc<Brief>>,
-    /// Present if there is a grammar.
+    /// Present if there is a grammar, once [`try_grammars`] has passed it.
     pub lexicon: Option<Arc<Lexicon>>,
+    /// The field that asks for a grammar, and the grammar. Prompts that share the first one's don't repeat it.
+    pub untried: Option<(&'static str, String)>,
     thinking: Option<Thinking>,
 }
 
@@ -34,12 +36,14 @@ pub fn prepare(
                 prompt,
                 tokens,
                 brief: first.brief.clone(),
-                lexicon: first.lexicon.clone(),
+                lexicon: None,
+                untried: None,
                 thinking,
             });
             continue;
         }
-        let (grammar, lexicon) = grammar(text, request, chat, thinking)?.unzip();
+        let untried = grammar(text, request, chat, thinking)?;
+        let grammar = untried.as_ref().map(|(_, grammar)| grammar.clone());
         if let Some(thinking) = &mut thinking {
             thinking.budget = request.thinking_budget;
             // Any later, and the mark might be part of what the grammar matches.
@@ -51,7 +55,8 @@ pub fn prepare(
         let mut steering = Steering { grammar, thinking: steered, ..request.sampler.steering(text) };
         // The model isn't shown the tools then, but it may know them from earlier calls.
         let forbids_calls = chat.is_some_and(|chat| chat.tool_choice == ToolChoice::None && !chat.tools.is_empty());
-        let opener = text.token(text.tool_format.frame().opener).filter(|_| forbids_calls);
+        let opener = text.token(text.tool_format.marks()[0]).filter(|_| forbids_calls);
+        // The last stage takes this bias to rule the token out.
         steering.bias.extend(opener.map(|opener| (opener, f32::MIN)));
         let steering = (steering != Steering::default() && request.max_tokens != Some(0))
             .then(|| Steering { stop_tokens: request.sampler.stop_tokens(text), ..steering });
@@ -60,11 +65,24 @@ pub fn prepare(
             prompt,
             tokens,
             brief: (brief != Brief::default()).then(|| brief.into()),
-            lexicon,
+            lexicon: None,
+            untried,
             thinking,
         });
     }
     Ok(prepared)
+}
+
+/// Blocks, for seconds if a grammar is slow.
+pub fn try_grammars(model: &Model, mut prompts: Vec<Prepared>) -> Result<Vec<Prepared>, Refusal> {
+    let mut lexicon = None;
+    for prepared in &mut prompts {
+        if let Some((param, grammar)) = prepared.untried.take() {
+            lexicon = Some(model.text.try_grammar(param, &grammar)?);
+        }
+        prepared.lexicon = lexicon.clone();
+    }
+    Ok(prompts)
 }
 
 /// The prompt's tokens, and how reasoning stands after them.
@@ -77,7 +95,7 @@ pub fn tokenize(model: &Model, prompt: &Prompt, context: usize) -> Result<(Vec<T
             chat.check()?;
             // A template writes the special tokens itself.
             let rendered = model.text.render(chat)?;
-            (model.text.encode(&rendered, false, context)?, model.text.thinking(&rendered))
+            (model.text.encode(&rendered, false, context)?, model.text.thinking(chat, &rendered))
         }
     };
     let vocab = model.config.vocab;
@@ -94,7 +112,7 @@ fn grammar(
     request: &Request,
     chat: Option<&Chat>,
     thinking: Option<Thinking>,
-) -> Result<Option<(String, Arc<Lexicon>)>, Refusal> {
+) -> Result<Option<(&'static str, String)>, Refusal> {
     let calls = chat.filter(|chat| !chat.offered_tools().is_empty()).map(|chat| {
         let named = if let ToolChoice::Named(name) = &chat.tool_choice { Some(name) } else { None };
         Calls {
@@ -115,8 +133,7 @@ fn grammar(
     if request.sampler.ignore_eos {
         return Err(Refusal::invalid("ignore_eos", "a structured answer can't go on past its end"));
     }
-    let lexicon = text.try_grammar(param, &grammar)?;
-    Ok(Some((grammar, lexicon)))
+    Ok(Some((param, grammar)))
 }
 
 impl Prepared {

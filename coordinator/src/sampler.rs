@@ -29,12 +29,13 @@ pub struct Sampler {
     pub min_p: Option<f32>,
     /// Keep the tokens whose logit is within this many standard deviations of the highest. 0 and -1 keep all.
     pub top_n_sigma: Option<f32>,
-    /// Drawn at random by default. Choice i of a prompt uses seed + i.
+    /// Drawn at random by default, and for -1. Choice i of a prompt uses seed + i.
     #[schemars(with = "Option<i64>")]
     pub seed: Option<Number>,
     /// Applies to the tokens of the prompt and of the answer.
-    #[serde(alias = "repeat_penalty")]
     pub repetition_penalty: Option<f32>,
+    /// llama.cpp's name for `repetition_penalty`, which wins.
+    pub repeat_penalty: Option<f32>,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
     /// Turns DRY on.
@@ -95,7 +96,7 @@ impl Sampler {
             top_k: self.top_k.or(defaults.top_k),
             top_p: self.top_p.or(defaults.top_p),
             min_p: self.min_p.or(defaults.min_p),
-            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+            repetition_penalty: self.repetition_penalty.or(self.repeat_penalty).or(defaults.repetition_penalty),
             ..self
         }
     }
@@ -147,7 +148,8 @@ impl Sampler {
 
     /// For a prompt's first choice. With no seed given, each call draws one.
     pub(crate) fn sampling(&self) -> Sampling {
-        let seed = self.seed.as_ref().and_then(|seed| seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned)));
+        let seed = self.seed.as_ref().filter(|seed| seed.as_i64() != Some(-1));
+        let seed = seed.and_then(|seed| seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned)));
         Sampling {
             temperature: self.temperature.unwrap_or(1.0),
             top_k: self.top_k.unwrap_or(0).clamp(0, u32::MAX.into()) as u32,
@@ -191,6 +193,12 @@ impl Sampler {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_seed_of_minus_one_is_drawn_anew() {
+        let seed = |seed: i64| Sampler { seed: Some(seed.into()), ..Sampler::default() }.sampling().seed;
+        assert!(seed(-1) != seed(-1) && seed(-2) == seed(-2));
+    }
 
     #[test]
     fn a_repetition_is_a_pattern_of_an_allowed_size_at_the_very_end() {

@@ -34,7 +34,7 @@ impl Briefs {
         for opening in &step.openings {
             self.check(opening)?;
             let course = opening.brief.steering.clone().map(|steering| {
-                let matcher = steering.grammar.as_ref().zip(self.grammars.as_ref());
+                let matcher = steering.grammar.as_ref().zip(self.grammars.as_mut());
                 let matcher = matcher.map(|(grammar, grammars)| grammars.matcher(grammar));
                 Course::new(steering, opening, matcher, self.vocab)
             });

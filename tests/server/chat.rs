@@ -101,7 +101,9 @@ fn a_strict_tool_s_schema_binds_once_the_model_begins_a_call() {
     let ask = json!({"tools": tools(true), "logit_bias": bias, "parallel_tool_calls": false});
     assert_eq!(said(&server, ask.clone()), json!(["", "", [["weather", {"city": "Oslo"}]], "tool_calls"]));
     let forbidden = merged(ask, json!({"tool_choice": "none", "max_tokens": 3}));
-    assert_eq!(said(&server, forbidden), json!(["", "www", [], "length"]));
+    assert_eq!(said(&server, forbidden.clone()), json!(["", "www", [], "length"]));
+    let (_model, llama) = talker(&["<|python_tag|>"], "--tool-call-parser llama3_json");
+    assert_eq!(said(&llama, forbidden), json!(["", "www", [], "length"]));
 }
 
 #[test]
@@ -152,6 +154,63 @@ fn reasoning_is_split_off_and_ends_with_its_budget() {
     assert_eq!(said(&server, ask.clone()), json!(["x", "ok", [], "stop"]));
     let usage = server.post(CHAT, ask)["usage"].take();
     assert_eq!([&usage["reasoning_tokens"], &usage["completion_tokens_details"]["reasoning_tokens"]], [3, 3]);
+}
+
+#[test]
+fn every_chat_dialect_can_ask_for_reasoning_or_carry_it_on() {
+    let (_model, server) = talker(&["<think>", "</think>"], "");
+    let noise = json!({"logit_bias": favour("x", 100), "max_tokens": 3});
+    let ask = merged(noise.clone(), json!({"messages": user("Hi")}));
+    for (more, kind) in [
+        (json!({}), "text"),
+        (json!({"output_config": {"effort": "low"}}), "thinking"),
+        (json!({"reasoning_effort": "low"}), "thinking"),
+        (json!({"thinking": {"type": "enabled", "budget_tokens": 9}, "output_config": {"effort": "none"}}), "thinking"),
+        (json!({"thinking": {"type": "disabled"}, "output_config": {"effort": "low"}}), "text"),
+    ] {
+        assert_eq!(
+            server.post("/v1/messages", merged(ask.clone(), more.clone()))["content"][0]["type"],
+            kind,
+            "{more}"
+        );
+    }
+    let response =
+        server.post("/v1/responses", merged(noise.clone(), json!({"input": "Hi", "reasoning_effort": "low"})));
+    assert_eq!(response["output"][0]["type"], "reasoning");
+    assert_eq!(server.refusal(TEXT, json!({"prompt": "Hi", "reasoning_effort": "low"})), "reasoning_effort");
+
+    let count = |more| server.post("/v1/messages/count_tokens", merged(ask.clone(), more))["input_tokens"].as_u64();
+    assert!(count(json!({"continue_final_message": true})) < count(json!({})));
+    for (begun, want) in [("<think>So", ["xxx", ""]), ("<think>So</think>It", ["", "xxx"])] {
+        let messages = json!([user("<think>")[0], {"role": "assistant", "content": begun}]);
+        let got = said(&server, merged(noise.clone(), json!({"messages": messages, "continue_final_message": true})));
+        assert_eq!(got, json!([want[0], want[1], [], "length"]));
+    }
+}
+
+#[test]
+fn tools_reach_the_template_as_sent_and_a_malformed_call_is_text_to_anthropic_s_clients() {
+    let (_model, server) = talker(&[], "");
+    let tools = json!([{"type": "function", "function": {"strict": true, "name": "now", "more": 1}}]);
+    let prompt = server.post("/detokenize", server.post("/tokenize", json!({"messages": user("Hi"), "tools": tools})));
+    assert!(prompt["prompt"].as_str().unwrap().contains(r#"{"strict": true, "name": "now", "more": 1}"#), "{prompt}");
+
+    let call = r#"{"name": "now", "arguments": {"a": b}}"#;
+    let text = format!("So <tool_call>{call}</tool_call>");
+    let ask = json!({"messages": user("Hi"), "tools": [{"name": "now"}], "guided_choice": [text], "logit_bias": favour("S", 100)});
+    let reply = server.post("/v1/messages", ask);
+    assert_eq!([&reply["content"][1]["text"], &reply["stop_reason"]], [call, "end_turn"], "{reply}");
+}
+
+#[test]
+fn spare_options_are_taken_unless_they_ask_for_something() {
+    let server = Server::start(&fixture("tiny/llama"), "");
+    let ask = |pattern: Value| {
+        let shape = json!({"regex": "ok", "whitespace_pattern": pattern, "disable_any_whitespace": false, "new": 1});
+        json!({"prompt": "Hi", "structured_outputs": shape, "repetition_penalty": 1.1, "repeat_penalty": 1.1})
+    };
+    assert_eq!(server.text(ask(Value::Null)), "ok");
+    assert_eq!(server.refusal(TEXT, ask(" ".into())), "structured_outputs.whitespace_pattern");
 }
 
 #[test]

@@ -57,6 +57,9 @@ fn many_inputs_keep_their_order_and_bad_ones_are_named() {
         ("/v1/rerank", json!({"query": "a", "documents": ["b"]}), "model"),
         ("/v1/perplexity", json!({"prompt": "a"}), "prompt"),
         ("/v1/logprobs", json!({"prompt": "a", "max_tokens": 0}), "max_tokens"),
+        ("/v1/logprobs", json!({"prompt": "a", "logit_bias": {"5": 1}}), "logit_bias"),
+        ("/v1/logprobs", json!({"prompt": "a", "n": 1, "repetition_penalty": 2}), "repetition_penalty"),
+        ("/v1/logprobs", json!({"prompt": "a", "response_format": {"type": "json_object"}}), "response_format"),
         ("/tokenize", json!({}), "prompt"),
         ("/detokenize", json!({"tokens": [270]}), "tokens"),
     ] {

@@ -14,6 +14,7 @@ use super::error::ApiError;
 use super::reply::{self, new_call_id, token_name};
 use super::turns::{self, Effort, Function, Role, TextPart};
 use super::{Shared, options};
+use crate::text::Tool;
 use crate::{Chat, Part, Piece, Prompt, Refusal, Request, TokenScore, ToolChoice};
 
 #[derive(Deserialize, JsonSchema)]
@@ -111,9 +112,17 @@ impl ChatRequest {
         let read = |(index, message): (usize, Message)| {
             message.turn().map_err(|problem| Refusal::invalid(&format!("messages[{index}]"), problem))
         };
+        // A template may print a tool whole, so it gets the client's own keys in their order.
+        let mut sent = body.get("tools").unwrap_or_default();
+        let tool = |(index, ChatTool::Function { function }): (usize, ChatTool)| {
+            let (tool, definition): (Tool, Value) = (function.into(), sent[index].take());
+            // It differs if the schema came as `input_schema`.
+            let has_schema = definition["function"]["parameters"] == tool.definition["function"]["parameters"];
+            if has_schema { Tool { definition, ..tool } } else { tool }
+        };
         let mut chat = Chat {
             messages: self.messages.into_iter().enumerate().map(read).collect::<Result<_, _>>()?,
-            tools: self.tools.into_iter().map(|ChatTool::Function { function }| function.into()).collect(),
+            tools: self.tools.into_iter().enumerate().map(tool).collect(),
             tool_choice: self.tool_choice.map(Into::into).unwrap_or_default(),
             ..turns::chat(body)?
         };

@@ -50,7 +50,8 @@ impl Prompts {
 }
 
 pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError> {
-    body.refuse(&["tools", "top_logprobs", "thinking_token_budget", "thinking_budget", "chat_template_kwargs"])?;
+    body.refuse(&["tools", "top_logprobs", "chat_template_kwargs"])?;
+    body.refuse(&["thinking_token_budget", "thinking_budget", "reasoning_effort"])?;
     let CompletionRequest { prompt, echo, logprobs, add_special_tokens } = body.read()?;
     let (request, stream) = options::read(&body, prompt.list(add_special_tokens))?;
     let max_tokens = request.max_tokens.or(Some(DEFAULT_MAX_TOKENS));

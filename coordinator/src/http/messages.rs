@@ -32,6 +32,8 @@ pub struct MessagesRequest {
     #[serde(default)]
     output_config: OutputConfig,
     output_format: Option<ResponseFormat>,
+    /// `output_config.effort` wins.
+    reasoning_effort: Option<Effort>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -107,7 +109,7 @@ impl MessagesRequest {
             let added = message.add_to(&mut chat.messages);
             added.map_err(|problem| Refusal::invalid(&format!("messages[{index}]"), problem))?;
         }
-        chat.continues =
+        chat.continues |=
             chat.messages.last().is_some_and(|last| last["role"] == "assistant" && last["tool_calls"].is_null());
         if let Some(kind) = self.tools.iter().find_map(|tool| tool.r#type.as_ref().filter(|kind| *kind != "custom")) {
             return Err(Refusal::invalid("tools", format!("the type {kind:?} is not supported, only custom tools")));
@@ -126,13 +128,17 @@ impl MessagesRequest {
             Some(AnthropicToolChoice::None {}) => (ToolChoice::None, None),
         };
         chat.single_call |= single_call == Some(true);
-        // These clients expect no reasoning unless they ask for it.
-        turns::set_thinking(&mut chat, matches!(self.thinking, Some(Thinking::Enabled { .. } | Thinking::Adaptive {})));
+        // The first to set it wins.
+        if let Some(thinking) = &self.thinking {
+            turns::set_thinking(&mut chat, !matches!(thinking, Thinking::Disabled {}));
+        }
         let budget = match self.thinking {
             Some(Thinking::Enabled { budget_tokens }) => Some(budget_tokens),
             Some(Thinking::Disabled {}) => Some(0),
-            _ => self.output_config.effort.and_then(|effort| effort.apply(&mut chat)),
+            _ => self.output_config.effort.or(self.reasoning_effort).and_then(|effort| effort.apply(&mut chat)),
         };
+        // These clients expect no reasoning unless they ask for it.
+        turns::set_thinking(&mut chat, false);
         Ok((chat, budget))
     }
 }
@@ -292,7 +298,22 @@ impl Writer {
 impl Dialect for Writer {
     fn whole(mut self, answers: Vec<Piece>, totals: &Totals) -> impl Serialize {
         answers[0].parts.iter().for_each(|part| _ = self.blocks.add(part));
-        self.message(&answers[0], totals)
+        if !matches!(answers[0].ending, Some(Ending::ToolCalls)) {
+            return self.message(&answers[0], totals);
+        }
+        // A client would run such a call with no arguments.
+        for (kind, text) in &mut self.blocks.0 {
+            if let Kind::Call { name, .. } = kind
+                && !text.trim().is_empty()
+                && !serde_json::from_str::<Value>(text).is_ok_and(|input| input.is_object())
+            {
+                *text = format!("{{\"name\": {}, \"arguments\": {text}}}", json!(name));
+                *kind = Kind::Text;
+            }
+        }
+        let calls = self.blocks.0.iter().any(|(kind, _)| matches!(kind, Kind::Call { .. }));
+        let stop_reason = Some(if calls { "tool_use" } else { "end_turn" });
+        MessageReply { stop_reason, ..self.message(&answers[0], totals) }
     }
 
     fn piece(&mut self, _: usize, piece: Piece, totals: &Totals) -> Vec<Event> {

@@ -71,7 +71,6 @@ pub struct NamedSchema {
 
 /// As in vLLM. Only one may be set.
 #[derive(Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
 struct StructuredOutputs {
     json: Option<Value>,
     json_object: Option<bool>,
@@ -132,6 +131,12 @@ pub fn read(body: &Body, prompts: Vec<Prompt>) -> Result<(Request, Option<Stream
         timeout: fields.timeout.map(timeout).transpose()?,
         ..Request::default()
     };
+    let structured = body.get("structured_outputs").unwrap_or_default();
+    for name in ["structural_tag", "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"] {
+        if !matches!(structured[name], Value::Null | Value::Bool(false)) {
+            return Err(unsupported(&format!("structured_outputs.{name}")));
+        }
+    }
     let StructuredOutputs { json, json_object, regex, choice, grammar } = fields.structured_outputs.unwrap_or_default();
     let json = json.or((json_object == Some(true)).then(any_object));
     let nested = [json.map(json_shape), regex.map(Shape::Regex), choice.map(Shape::Choice), grammar.map(Shape::Lark)];

@@ -31,6 +31,8 @@ pub struct ResponsesRequest {
     text: TextOptions,
     #[serde(default)]
     reasoning: ReasoningOptions,
+    /// `reasoning.effort` wins.
+    reasoning_effort: Option<Effort>,
     /// Reasoning always comes in the clear, so `reasoning.encrypted_content` asks for nothing more.
     #[serde(default)]
     include: Vec<String>,
@@ -136,7 +138,7 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
         tool_choice: fields.tool_choice.map(Into::into).unwrap_or_default(),
         ..turns::chat(&body)?
     };
-    let budget = fields.reasoning.effort.and_then(|effort| effort.apply(&mut chat));
+    let budget = fields.reasoning.effort.or(fields.reasoning_effort).and_then(|effort| effort.apply(&mut chat));
     let (mut request, streams) = options::read_single(&body, Prompt::Chat(chat))?;
     (request.max_tokens, request.thinking_budget) =
         (fields.max_output_tokens.or(request.max_tokens), request.thinking_budget.or(budget));

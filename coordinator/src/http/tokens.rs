@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::body::Body;
+use super::body::{Body, unsupported};
 use super::chat::ChatRequest;
 use super::error::ApiError;
 use super::reply::token_name;
@@ -97,11 +97,13 @@ enum OnePrompt {
 #[derive(Deserialize, JsonSchema)]
 pub struct PerplexityRequest {
     prompt: OnePrompt,
+    add_special_tokens: Option<bool>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 pub struct LogprobsRequest {
     prompt: OnePrompt,
+    add_special_tokens: Option<bool>,
     /// 16 by default.
     max_tokens: Option<usize>,
 }
@@ -139,11 +141,13 @@ async fn score(
     api: &Api,
     body: Body,
     prompt: OnePrompt,
+    add_special_tokens: Option<bool>,
     max_tokens: Option<usize>,
 ) -> Result<(Vec<TokenScore>, Option<Report>), Refusal> {
     let request = Request {
         caller: body.caller,
         prompts: vec![match prompt {
+            OnePrompt::Text(text) if add_special_tokens == Some(false) => Prompt::Exact(text),
             OnePrompt::Text(text) => Prompt::Text(text),
             OnePrompt::Tokens(ids) => Prompt::Tokens(ids.into_iter().map(Token).collect()),
         }],
@@ -165,8 +169,8 @@ fn summed(scores: &[TokenScore]) -> (f64, f64) {
 }
 
 pub async fn perplexity(State(api): Shared, body: Body) -> Result<Json<Perplexity>, ApiError> {
-    let (start, PerplexityRequest { prompt }) = (Instant::now(), body.read()?);
-    let (scores, trace) = score(&api, body, prompt, None).await?;
+    let (start, PerplexityRequest { prompt, add_special_tokens }) = (Instant::now(), body.read()?);
+    let (scores, trace) = score(&api, body, prompt, add_special_tokens, None).await?;
     if scores.len() < 2 {
         return Err(Refusal::invalid("prompt", "must have at least two tokens").into());
     }
@@ -176,9 +180,19 @@ pub async fn perplexity(State(api): Shared, body: Body) -> Result<Json<Perplexit
 }
 
 pub async fn logprobs(State(api): Shared, body: Body) -> Result<Json<GreedyTokens>, ApiError> {
-    let LogprobsRequest { prompt, max_tokens } = body.read()?;
-    body.refuse(&["temperature", "stream"])?;
-    let (scores, trace) = score(&api, body, prompt, max_tokens.or(Some(DEFAULT_MAX_TOKENS))).await?;
+    let LogprobsRequest { prompt, add_special_tokens, max_tokens } = body.read()?;
+    body.refuse(&["temperature", "stream", "logit_bias", "presence_penalty", "frequency_penalty", "dry_multiplier"])?;
+    body.refuse(&["stop", "stop_token_ids", "ignore_eos", "min_tokens", "repetition_detection"])?;
+    body.refuse(&["structured_outputs", "json_schema", "regex", "grammar"])?;
+    body.refuse(&["guided_json", "guided_regex", "guided_grammar", "guided_choice"])?;
+    let is_not_one = |name: &&str| body.get(name).is_some_and(|value| value.as_f64() != Some(1.0));
+    if let Some(name) = ["n", "repetition_penalty", "repeat_penalty"].into_iter().find(is_not_one) {
+        return Err(unsupported(name).into());
+    } else if body.get("response_format").is_some_and(|format| format["type"] != "text") {
+        return Err(unsupported("response_format").into());
+    }
+    let (scores, trace) =
+        score(&api, body, prompt, add_special_tokens, max_tokens.or(Some(DEFAULT_MAX_TOKENS))).await?;
     let (total_logprob, perplexity) = summed(&scores);
     let token = |score: &TokenScore| GreedyToken {
         token: token_name(&score.bytes),

@@ -141,11 +141,13 @@ impl Text {
     }
 
     /// How reasoning stands at the end of a rendered chat, if the model reasons.
-    pub fn thinking(&self, prompt: &str) -> Option<Thinking> {
+    pub fn thinking(&self, chat: &Chat, prompt: &str) -> Option<Thinking> {
         let (source, prompt) = (&self.template.as_ref()?.as_ref().ok()?.source, prompt.trim_end());
         let [open, close] = REASONING_MARKS.into_iter().find(|[_, close]| source.contains(close))?;
+        let continued = chat.messages.last().filter(|_| chat.continues).and_then(|last| last["content"].as_str());
+        let is_unclosed = continued.is_some_and(|text| text.rfind(open) > text.rfind(close));
         let phase = match () {
-            () if prompt.ends_with(open) => Phase::Within(0),
+            () if is_unclosed || prompt.ends_with(open) => Phase::Within(0),
             () if prompt.ends_with(close) => Phase::After,
             // GLM begins with a newline.
             () => Phase::Before(2),

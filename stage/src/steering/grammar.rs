@@ -9,7 +9,11 @@ use llguidance::{Matcher, ParserFactory};
 
 use crate::{Error, require};
 
-pub struct Grammars(ParserFactory);
+pub struct Grammars {
+    factory: ParserFactory,
+    /// The choices of a request come one after another, all with the same grammar.
+    last: Option<(String, Arc<Matcher>)>,
+}
 
 impl Grammars {
     pub fn new(Lexicon { tokens, end_tokens }: &Lexicon, vocab: usize) -> Result<Self, Error> {
@@ -22,10 +26,13 @@ impl Grammars {
             ParserFactory::new_simple(&environment).map_err(|_| Error::Protocol("an unusable lexicon"))?;
         // Its own reports quote the answer, which no log may hold.
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self(factory))
+        Ok(Self { factory, last: None })
     }
 
-    pub fn matcher(&self, grammar: &str) -> Matcher {
-        Matcher::new(self.0.create_parser(TopLevelGrammar::from_lark(grammar.into())))
+    /// At the grammar's start. Run only deep clones of it: others share its lexer, with its limits and its errors.
+    pub fn matcher(&mut self, grammar: &str) -> Arc<Matcher> {
+        self.last.take_if(|(last, _)| last != grammar);
+        let compile = || Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar.into())));
+        self.last.get_or_insert_with(|| (grammar.into(), compile().into())).1.clone()
     }
 }

@@ -30,20 +30,31 @@ pub struct Course {
     thinking: Option<Thinking>,
     /// Once it has failed, it fails every call.
     matcher: Option<Matcher>,
+    /// As it was before any token.
+    fresh: Option<Arc<Matcher>>,
 }
 
 impl Course {
-    /// `matcher` is for the steering's grammar, if it has one.
-    pub fn new(steering: Steering, opening: &Opening, matcher: Option<Matcher>, vocab: usize) -> Self {
-        let (prompt, answer) = opening.tokens.split_at(opening.prompt_tokens as usize);
+    /// `fresh` is for the steering's grammar, if it has one.
+    pub fn new(steering: Steering, opening: &Opening, fresh: Option<Arc<Matcher>>, vocab: usize) -> Self {
+        Self::replay(steering.into(), opening.tokens.split_at(opening.prompt_tokens as usize), fresh, vocab)
+    }
+
+    fn replay(
+        steering: Arc<Steering>,
+        (prompt, answer): (&[Token], &[Token]),
+        fresh: Option<Arc<Matcher>>,
+        vocab: usize,
+    ) -> Self {
         let mut course = Self {
             thinking: steering.thinking,
-            steering: Arc::new(steering),
+            steering,
             vocab,
             tokens: prompt.to_vec(),
             prompt_tokens: prompt.len(),
             counts: prompt.iter().map(|&token| (token, 0)).collect(),
-            matcher,
+            matcher: fresh.as_deref().map(Matcher::deep_clone),
+            fresh,
         };
         answer.iter().for_each(|&token| course.advance(token));
         course
@@ -68,7 +79,12 @@ impl Course {
             let ahead = ahead.get_or_insert_with(|| self.clone());
             ahead.advance(draft);
             // If the draft holds, the next window starts here and reports it, as one without drafts would.
-            let Ok(steer) = ahead.steer() else { break };
+            let Ok(steer) = ahead.steer() else {
+                // The copy shares our matcher's lexer, where an error is for good.
+                let tokens = self.tokens.split_at(self.prompt_tokens);
+                *self = Self::replay(self.steering.clone(), tokens, self.fresh.clone(), self.vocab);
+                break;
+            };
             steers.push(steer);
         }
         Ok(steers)
@@ -125,6 +141,14 @@ impl Course {
             // A grammar that has run its course wins over the least length.
             if going_on.iter().any(|&word| word != 0) {
                 mask = Some(going_on);
+            }
+        }
+        // As a mere bias, a ban would count in the deviation that `top_n_sigma` takes.
+        for &(token, _) in self.steering.bias.iter().filter(|(_, bias)| *bias == f32::MIN) {
+            let mut others = mask.clone().unwrap_or_else(|| everything(self.vocab));
+            set(&mut others, token, false);
+            if others.iter().any(|&word| word != 0) {
+                mask = Some(others);
             }
         }
         Ok(mask)

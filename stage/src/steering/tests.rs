@@ -72,6 +72,30 @@ fn drafts_are_tried_only_while_the_grammar_allows_them_and_leave_no_trace() {
 }
 
 #[test]
+fn a_draft_with_a_dead_end_leaves_the_answer_where_it_was() {
+    let grammar = Some("start: \"a\" (\"b\" dead | \"cd\")\ndead: dead".into());
+    let mut course = course(Steering { grammar, ..Steering::default() }, "x", "a");
+    for (drafts, masks) in [("b", &["bc"][..]), ("cd", &["bc", "d", "$"])] {
+        assert_eq!(course.steers(&tokens(drafts)).unwrap().iter().map(allowed).collect::<Vec<_>>(), masks);
+    }
+}
+
+#[test]
+fn a_grammar_is_compiled_once_for_choices_in_a_row() {
+    let lexicon = Lexicon { tokens: vec![b"\xff<end>".into(), b"a".into()], end_tokens: vec![Token(0)] };
+    let mut grammars = Grammars::new(&lexicon, 2).unwrap();
+    let [first, second, other] = ["start: /a/", "start: /a/", "start: /a+/"].map(|text| grammars.matcher(text));
+    assert!(Arc::ptr_eq(&first, &second) && !Arc::ptr_eq(&first, &other));
+}
+
+#[test]
+fn the_lowest_bias_rules_a_token_out() {
+    let steering = Steering { bias: vec![(Token(97), f32::MIN), (Token(98), -100.0)], ..Steering::default() };
+    let steer = course(steering, "x", "").steer().unwrap();
+    assert_eq!((steer.allows(97), allowed(&steer).len()), (false, 126));
+}
+
+#[test]
 fn reasoning_is_free_until_its_budget_and_then_the_grammar_begins() {
     let thinking =
         Thinking { open: Token(b'('.into()), close: Token(b')'.into()), phase: Phase::Before(1), budget: Some(2) };

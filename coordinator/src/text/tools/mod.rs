@@ -82,7 +82,7 @@ impl ToolFormat {
         })
     }
 
-    /// These may be special tokens, whose text is otherwise left out of an answer.
+    /// These may be special tokens, whose text is otherwise left out of an answer. The first opens a call.
     pub fn marks(self) -> &'static [&'static str] {
         match self {
             Self::Hermes => &["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
