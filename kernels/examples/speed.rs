@@ -9,7 +9,7 @@ use baton_kernels::{
 };
 
 const LAYERS: usize = 32;
-const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
+const HEADS: Heads = Heads::new(15, 5, 64);
 
 struct Constant(usize, usize);
 
@@ -57,8 +57,7 @@ fn products(cpu: &mut Cpu, quantize: bool) -> Result<(), Error> {
 }
 
 fn attention(cpu: &mut Cpu) -> Result<(), Error> {
-    let layer =
-        |_| Ok(Attention { cache: cpu.kv_cache(256, HEADS)?, norms: None, window: None, first_key: 0, gated: false });
+    let layer = |_| Ok(Attention::plain(cpu.kv_cache(256, HEADS)?, HEADS));
     let mut layers = (0..LAYERS).map(layer).collect::<Result<Vec<_>, Error>>()?;
     let mut batch = cpu.batch(vec![0.1; HEADS.dim / 2])?;
     print!("  attention, positions: ms");

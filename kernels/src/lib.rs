@@ -4,6 +4,7 @@
 //! therefore don't depend on its neighbours, on how rows are tiled or on the thread count.
 
 pub mod check;
+mod codes;
 pub mod cpu;
 pub mod cuda;
 mod pick;
@@ -11,6 +12,7 @@ mod weights;
 
 use std::ops::Range;
 
+pub use codes::{Code, RUN, Run};
 pub use pick::*;
 pub use weights::{Dtype, MatrixSpec, WeightSource};
 
@@ -22,6 +24,11 @@ pub const MAX_UNSETTLED_TOKENS: usize = 32;
 
 /// The widest attention head that a back end must handle.
 pub const MAX_HEAD_DIM: usize = 256;
+/// The same for latent attention.
+pub const MAX_LATENT_DIM: usize = 576;
+
+/// The most experts that a router may choose among.
+pub const MAX_EXPERTS: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -50,6 +57,10 @@ pub trait Backend: Send + 'static {
 
     /// Weights that map rows of one width to rows of another.
     type Matrix: Send;
+    /// Matrices of one shape: experts, or one for each head.
+    type Bank: Send;
+    /// Each row's experts and their weights.
+    type Routes: Send;
     /// Weights with one value per column.
     type Vector: Send;
     /// F32 activations, a row per token. Writing to it sets how many rows it holds, up to its capacity.
@@ -62,6 +73,11 @@ pub trait Backend: Send + 'static {
     type Batch: Send;
 
     fn matrix(&mut self, spec: MatrixSpec<'_>) -> Result<Self::Matrix, Error>;
+    /// With room for so many `members`, of which a row uses `slots`.
+    fn bank(&mut self, members: usize, slots: usize) -> Self::Bank;
+    /// Members have no bias, and all have the types of the first.
+    fn add_member(&mut self, bank: &mut Self::Bank, spec: MatrixSpec<'_>) -> Result<(), Error>;
+    fn routes(&mut self, capacity: usize, slots: usize) -> Result<Self::Routes, Error>;
     fn vector(&mut self, values: Vec<f32>) -> Result<Self::Vector, Error>;
     /// Holds `capacity` rows of zeros at first.
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, Error>;
@@ -92,12 +108,34 @@ pub trait Backend: Send + 'static {
     fn copy_rows(&mut self, from: &Self::Rows, pairs: &[(usize, usize)], length: usize, out: &mut Self::Rows);
     /// Each row of `left` followed by the same row of `right`.
     fn concat(&mut self, left: &Self::Rows, right: &Self::Rows, out: &mut Self::Rows);
+    /// Cuts each row of `from` into `pieces`, and copies piece i to the same row of `out` at `first + i * stride`.
+    fn scatter(&mut self, from: &Self::Rows, pieces: usize, first: usize, stride: usize, out: &mut Self::Rows);
     /// The weight rows that `tokens` index.
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Self::Rows);
     /// The same for tokens that were sampled but not yet collected, by their place in that list.
     fn embed_samples(&mut self, table: &Self::Matrix, samples: &[usize], out: &mut Self::Rows);
     fn rms_norm(&mut self, input: &Self::Rows, norm: &Norm<Self>, out: &mut Self::Rows);
     fn project(&mut self, input: &Self::Rows, weights: &Self::Matrix, write: Write, out: &mut Self::Rows);
+    /// A row of `logits` has one for each expert, and may end with the gate of a shared expert.
+    fn route(&mut self, logits: &Self::Rows, router: &Router<Self>, routes: &mut Self::Routes);
+    /// A row of `out` has a product for each slot: by the expert that `routes` gives it, or without them by the member
+    /// of its own number. A row of `input` is one input for all its slots, or one for each.
+    fn project_each(
+        &mut self,
+        input: &Self::Rows,
+        bank: &Self::Bank,
+        routes: Option<&Self::Routes>,
+        out: &mut Self::Rows,
+    );
+    /// The weighted sum of each row's slots, in order, and last of the shared expert's output.
+    fn mix_experts(
+        &mut self,
+        parts: &Self::Rows,
+        routes: &Self::Routes,
+        shared: Option<&Self::Rows>,
+        write: Write,
+        out: &mut Self::Rows,
+    );
     /// Causal attention. A row of `qkv` holds a token's query, key and value heads, and may be overwritten.
     /// Keys and values enter the cache first.
     fn attend(&mut self, qkv: &mut Self::Rows, layer: &mut Attention<Self>, batch: &Self::Batch, out: &mut Self::Rows);
@@ -167,6 +205,51 @@ pub struct Heads {
     pub kv: usize,
     /// Even, and at most [`MAX_HEAD_DIM`].
     pub dim: usize,
+    /// If not 0, there are no value heads: so many of a key's last columns are its value, and the cache holds them once.
+    /// `dim` may then reach [`MAX_LATENT_DIM`].
+    pub latent: usize,
+}
+
+impl Heads {
+    pub const fn new(query: usize, kv: usize, dim: usize) -> Self {
+        Self { query, kv, dim, latent: 0 }
+    }
+
+    /// The width of a row that enters attention.
+    pub fn inputs(self, gated: bool) -> usize {
+        (self.query * (1 + usize::from(gated)) + self.kv * (1 + usize::from(self.latent == 0))) * self.dim
+    }
+
+    pub fn value_dim(self) -> usize {
+        if self.latent == 0 { self.dim } else { self.latent }
+    }
+
+    pub fn outputs(self) -> usize {
+        self.query * self.value_dim()
+    }
+
+    fn check(self) {
+        assert!(self.dim <= if self.latent == 0 { MAX_HEAD_DIM } else { MAX_LATENT_DIM } && self.latent <= self.dim);
+        assert!(self.dim.is_multiple_of(2) && self.query.is_multiple_of(self.kv));
+    }
+}
+
+/// How a layer chooses experts.
+pub struct Router<B: Backend + ?Sized> {
+    pub experts: usize,
+    pub chosen: usize,
+    /// Scores are the sigmoids of the logits, instead of their softmax.
+    pub sigmoid: bool,
+    /// Added to the scores for the choice, but not for the weights.
+    pub bias: Option<B::Vector>,
+    /// Experts are chosen from the best of so many equal groups, by the sum of each one's top two scores.
+    pub groups: usize,
+    pub chosen_groups: usize,
+    /// The chosen scores are divided by their sum, before they are scaled.
+    pub normalize: bool,
+    pub scale: f32,
+    /// The experts in this back end's banks. The slots of others are skipped.
+    pub held: Range<usize>,
 }
 
 /// One layer's attention: its cache and its options.
@@ -180,6 +263,18 @@ pub struct Attention<B: Backend + ?Sized> {
     pub first_key: usize,
     /// A row ends with a gate for each output, whose sigmoid multiplies it.
     pub gated: bool,
+    /// Multiplies the product of a query and a key.
+    pub scale: f32,
+    /// Multiplies the columns that rotate, in both.
+    pub amplitude: f32,
+}
+
+impl<B: Backend + ?Sized> Attention<B> {
+    /// With none of the options.
+    pub fn plain(cache: B::KvCache, heads: Heads) -> Self {
+        let scale = 1.0 / (heads.dim as f32).sqrt();
+        Self { cache, norms: None, window: None, first_key: 0, gated: false, scale, amplitude: 1.0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

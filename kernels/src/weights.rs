@@ -1,15 +1,33 @@
 //! How weights are handed to a back end.
 
 use std::io;
+use std::ops::Range;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+
+use crate::{Code, RUN, Run};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
     Bf16,
     F16,
     F32,
+    /// A row is [`Run`]s, the last one padded. Each `1 << shift` of them have the same `scales`.
+    Coded {
+        code: Code,
+        shift: u32,
+    },
+}
+
+impl Dtype {
+    pub fn row_bytes(self, columns: usize) -> usize {
+        match self {
+            Self::Bf16 | Self::F16 => 2 * columns,
+            Self::F32 => 4 * columns,
+            Self::Coded { .. } => columns.div_ceil(RUN) * size_of::<Run>(),
+        }
+    }
 }
 
 /// A row-major matrix that can be read a few rows at a time, so that loading never holds a second copy of it.
@@ -17,21 +35,36 @@ pub trait WeightSource: Sync {
     /// Rows (outputs) and columns (inputs).
     fn shape(&self) -> (usize, usize);
     fn dtype(&self) -> Dtype;
-    /// Fills `out` with whole rows from `first` on, little-endian.
+    /// Fills `out`, which is aligned for the type, with whole rows from `first` on, little-endian.
     fn read_bytes(&self, first: usize, out: &mut [u8]) -> io::Result<()>;
 
     /// Fills `out` with whole rows from `first` on. Every [`Dtype`] widens without loss.
     fn read(&self, first: usize, out: &mut [f32]) -> io::Result<()> {
-        if self.dtype() == Dtype::F32 {
-            return self.read_bytes(first, bytemuck::cast_slice_mut(out));
-        }
-        let mut halves = vec![0u16; out.len()];
-        self.read_bytes(first, bytemuck::cast_slice_mut(&mut halves))?;
         match self.dtype() {
-            Dtype::Bf16 => bytemuck::cast_slice::<_, bf16>(&halves).convert_to_f32_slice(out),
-            _ => bytemuck::cast_slice::<_, f16>(&halves).convert_to_f32_slice(out),
+            Dtype::F32 => return self.read_bytes(first, bytemuck::cast_slice_mut(out)),
+            Dtype::Coded { code, .. } => {
+                let columns = self.shape().1;
+                let runs = self.read_runs(first..first + out.len() / columns)?;
+                for (out, run) in out.chunks_mut(columns).flat_map(|row| row.chunks_mut(RUN)).zip(&runs) {
+                    out.iter_mut().enumerate().for_each(|(input, out)| *out = code.weight(run, input));
+                }
+            }
+            dtype => {
+                let mut halves = vec![0u16; out.len()];
+                self.read_bytes(first, bytemuck::cast_slice_mut(&mut halves))?;
+                match dtype {
+                    Dtype::Bf16 => bytemuck::cast_slice::<_, bf16>(&halves).convert_to_f32_slice(out),
+                    _ => bytemuck::cast_slice::<_, f16>(&halves).convert_to_f32_slice(out),
+                }
+            }
         }
         Ok(())
+    }
+
+    /// Of a coded type.
+    fn read_runs(&self, rows: Range<usize>) -> io::Result<Vec<Run>> {
+        let mut runs = vec![Run::default(); rows.len() * self.shape().1.div_ceil(RUN)];
+        self.read_bytes(rows.start, bytemuck::cast_slice_mut(&mut runs)).map(|()| runs)
     }
 }
 
@@ -45,7 +78,7 @@ pub struct MatrixSpec<'a> {
     pub gated: bool,
     /// One value for each row of each part, added to its product.
     pub bias: Option<Vec<f32>>,
-    /// Store Q8_0 instead of the parts' own type.
+    /// Store Q8_0 instead of floating-point types. Coded parts stay as they are.
     pub quantize: bool,
 }
 
@@ -53,8 +86,34 @@ impl MatrixSpec<'_> {
     /// Each part's rows. Panics if the parts don't go together.
     pub(crate) fn heights(&self) -> Vec<usize> {
         let heights: Vec<_> = self.parts.iter().map(|part| part.shape().0).collect();
-        assert!(self.parts.iter().all(|part| part.shape().1 == self.parts[0].shape().1));
+        assert!(self.parts.iter().all(|part| part.shape().1 == self.inputs()));
         assert!(!self.gated || matches!(heights[..], [gates, values] if gates == values));
         heights
+    }
+
+    pub(crate) fn inputs(&self) -> usize {
+        self.parts[0].shape().1
+    }
+
+    pub(crate) fn outputs(&self) -> usize {
+        self.heights().iter().sum::<usize>() / (1 + usize::from(self.gated))
+    }
+
+    /// The type that all its parts have. Gates and values of two types can only be held as F32.
+    pub(crate) fn dtype(&self) -> Dtype {
+        let first = self.parts[0].dtype();
+        if self.parts.iter().all(|part| part.dtype() == first) { first } else { Dtype::F32 }
+    }
+
+    /// Neighbouring parts that can be packed together, and the first output of each such section.
+    pub(crate) fn sections(&self) -> Vec<(usize, MatrixSpec<'_>)> {
+        let coded = |part: &dyn WeightSource| Some(part.dtype()).filter(|dtype| matches!(dtype, Dtype::Coded { .. }));
+        let mut first = 0;
+        let section = |parts| {
+            let (start, section) = (first, MatrixSpec { parts, bias: None, ..*self });
+            first += section.heights().iter().sum::<usize>();
+            (start, MatrixSpec { bias: self.bias.as_ref().map(|bias| bias[start..first].to_vec()), ..section })
+        };
+        self.parts.chunk_by(|a, b| self.gated || coded(*a) == coded(*b)).map(section).collect()
     }
 }

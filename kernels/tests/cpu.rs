@@ -39,7 +39,7 @@ impl Weights {
         let encode = |&value: &f32| match dtype {
             Dtype::Bf16 => bf16::from_f32(value).to_le_bytes().to_vec(),
             Dtype::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
-            Dtype::F32 => value.to_le_bytes().to_vec(),
+            _ => value.to_le_bytes().to_vec(),
         };
         Self { bytes: values.iter().flat_map(encode).collect(), shape: (values.len() / columns, columns), dtype }
     }
@@ -179,14 +179,14 @@ proptest! {
         count in prop_oneof![1..60usize, 250..300usize, 520..530usize],
         window in prop::option::of(prop_oneof![1..20usize, 20..300usize]),
     ) {
-        let (rng, heads) = (&mut StdRng::seed_from_u64(seed), Heads { query: kv * group, kv, dim });
+        let (rng, heads) = (&mut StdRng::seed_from_u64(seed), Heads::new(kv * group, kv, dim));
         let (width, mut pages) = ((heads.query + 2 * kv) * dim, (0..count.div_ceil(16) as u32).collect::<Vec<_>>());
         let qkv = random(rng, count * width);
 
         let mut results = Vec::new();
         for (index, mut cpu) in back_ends().enumerate() {
             let cache = cpu.kv_cache(pages.len(), heads).unwrap();
-            let mut layer = Attention { cache, norms: None, window, first_key: 0, gated: false };
+            let mut layer = Attention { window, ..Attention::plain(cache, heads) };
             let mut batch = cpu.batch(frequencies(heads)).unwrap();
             let (mut rows, mut out) = (cpu.rows(count + 16, width).unwrap(), cpu.rows(count + 16, heads.query * dim).unwrap());
             let mut run = |values: &[f32], start: usize, pages: &[u32]| {

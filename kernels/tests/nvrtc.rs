@@ -1,5 +1,6 @@
 //! Every kernel through NVIDIA's real compiler, which needs no card. `.ci/run` installs it and demands it.
 
+use baton_kernels::Code;
 use baton_kernels::cuda::{self, Format, Unit};
 
 #[test]
@@ -8,10 +9,22 @@ fn every_kernel_compiles_without_spills_and_the_products_use_tensor_cores() {
         assert!(std::env::var_os("BATON_TEST_NVRTC").is_none(), "{missing}");
         return eprintln!("skipped: {missing}");
     }
-    let matrices = [Format::Bf16, Format::F16, Format::Q8].map(Unit::Matrix);
+    let matrices = [Format::Bf16, Format::F16].into_iter().chain(Code::ALL.map(Format::Coded)).map(Unit::Matrix);
     let (heads, keys) = ([16, 64, 96, 128, 256].map(Unit::Attention), [10, 128, 256].map(Unit::Delta));
-    let units = [&[Unit::Rows, Unit::Sample][..], &matrices, &heads, &keys].concat();
-    for (unit, capability) in units.into_iter().flat_map(|unit| [80, 90, 120].map(|capability| (unit, capability))) {
+    let others = [Unit::Rows, Unit::Sample, Unit::Experts, Unit::Latent(32), Unit::Latent(576)];
+    let units = others.into_iter().chain(matrices).chain(heads).chain(keys);
+    // The rarer types differ little from these, so each is compiled for one architecture.
+    let is_rare =
+        |unit| matches!(unit, Unit::Matrix(Format::Coded(code)) if ![Code::Q8_0, Code::Q4K, Code::Fp8].contains(&code));
+    let capabilities = |(index, unit)| {
+        [80, 90, 120]
+            .into_iter()
+            .cycle()
+            .skip(index)
+            .take(if is_rare(unit) { 1 } else { 3 })
+            .map(move |capability| (unit, capability))
+    };
+    for (unit, capability) in units.enumerate().flat_map(capabilities) {
         let compiled = unit.compile(capability).unwrap();
         let context = format!("{unit:?} for sm_{capability}: {}", compiled.log);
         println!("{context}");

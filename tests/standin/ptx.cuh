@@ -11,6 +11,7 @@
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(8) float2 { float x, y; };
 
 #define threadIdx standin::thread_index
@@ -84,6 +85,13 @@ INLINE unsigned subtract_f16(unsigned a, unsigned b) {
 
 INLINE unsigned multiply_f16(unsigned a, unsigned b) {
   return pack_f16((double)widen_f16(a) * widen_f16(b), (double)widen_f16(a >> 16) * widen_f16(b >> 16));
+}
+
+INLINE unsigned transpose(unsigned pair) {
+  unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  auto of_row = [&](unsigned row) { return shuffle_from(pair, row * 4 + g / 2) >> g % 2 * 16 & 0xffff; };
+  unsigned low = of_row(2 * t);
+  return low | of_row(2 * t + 1) << 16;
 }
 
 INLINE float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }

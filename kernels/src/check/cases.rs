@@ -6,7 +6,7 @@ use rand::seq::SliceRandom;
 
 use super::data::{Random, Recipe};
 use crate::{
-    Attention, Backend, DeltaShape, Dtype, Error, Heads, Limits, MAX_UNSETTLED_TOKENS, PAGE_TOKENS, SpanLayout,
+    Attention, Backend, Code, DeltaShape, Dtype, Error, Heads, Limits, MAX_UNSETTLED_TOKENS, PAGE_TOKENS, SpanLayout,
     StateLayout, Write,
 };
 
@@ -48,6 +48,13 @@ pub enum Case {
         window: Option<usize>,
         extras: bool,
     },
+    /// Routing, two banks and mixing. `grouped` is DeepSeek's way to route, on a shard that holds some of the experts.
+    Experts {
+        recipe: Recipe,
+        grouped: bool,
+    },
+    /// A bank with a member for each head, whose outputs are then scattered.
+    Heads(Recipe),
     Recurrence(DeltaShape),
     Sample {
         vocab: usize,
@@ -55,7 +62,7 @@ pub enum Case {
     },
 }
 
-const ROWS: usize = 150;
+pub const ROWS: usize = 150;
 
 pub fn limits(rows: usize, width: usize) -> Limits {
     Limits { rows, pages: 256, part: 0, transfer: rows * width, picks: rows * Limits::TOP_PICK }
@@ -68,7 +75,7 @@ impl Case {
         // Wide enough for the largest blocks to be chosen.
         let wide = 64 * processors + 5;
         let attention = |query, kv, dim, positions, window, extras| Self::Attention {
-            heads: Heads { query, kv, dim },
+            heads: Heads::new(query, kv, dim),
             positions,
             window,
             extras,
@@ -84,7 +91,30 @@ impl Case {
             cases.push(Self::Product { recipe: fused, write: Write::Add, inputs: 570, outputs: wide / 2 });
             cases.push(Self::Chain(recipe));
         }
+        for recipe in Code::ALL.map(Recipe::coded) {
+            cases.extend([
+                Self::Embed(recipe),
+                Self::Product { recipe, write: Write::Replace, inputs: 288, outputs: 21 },
+            ]);
+        }
+        let [q4, q6, fp8] = [Code::Q4K, Code::Q6K, Code::Fp8].map(Recipe::coded);
+        let mixed =
+            |first: Recipe, second: Recipe, gated| Recipe { second: Some(second.dtype), gated, bias: true, ..first };
+        let latent = |query, dim, latent, positions| Self::Attention {
+            heads: Heads { query, kv: 1, dim, latent },
+            positions,
+            window: None,
+            extras: false,
+        };
         cases.extend([
+            Self::Product { recipe: mixed(q4, q6, false), write: Write::Add, inputs: 300, outputs: 3 * wide / 2 },
+            Self::Product { recipe: mixed(fp8, bf16, false), write: Write::Replace, inputs: 150, outputs: 3 * wide },
+            Self::Product { recipe: mixed(q4, q6, true), write: Write::Replace, inputs: 70, outputs: 20 },
+            Self::Experts { recipe: q4, grouped: false },
+            Self::Experts { recipe: bf16, grouped: true },
+            Self::Heads(f16),
+            latent(3, 40, 32, 290),
+            latent(1, 576, 512, 45),
             Self::Product { recipe: Recipe { bias: true, ..f32 }, write: Write::Add, inputs: 7, outputs: wide },
             attention(6, 2, 64, 530, None, false),
             attention(5, 1, 128, 290, None, true),
@@ -100,13 +130,19 @@ impl Case {
 
     /// Its name, and how far it may be from the CPU.
     pub fn describe(self) -> (String, f32) {
-        let stored = |recipe: Recipe| {
-            format!("{:?}{}", recipe.dtype, if recipe.quantize { " as Q8_0" } else { "" })
-                .to_uppercase()
-                .replace(" AS ", " as ")
+        let name = |dtype: Dtype| match dtype {
+            Dtype::Coded { code, .. } => code.name().to_owned(),
+            _ => format!("{dtype:?}").to_uppercase(),
+        };
+        let stored = |recipe: Recipe| match recipe.second {
+            Some(second) => format!("{} and {}", name(recipe.dtype), name(second)),
+            None => name(recipe.dtype) + if recipe.quantize { " as Q8_0" } else { "" },
         };
         // BF16 operands have 8 bits, and F16 ones 11.
-        let rounding = |recipe: Recipe| if recipe.quantize || recipe.dtype == Dtype::F16 { 0.006 } else { 0.04 };
+        let rounding = |Recipe { dtype, second, quantize, gated, .. }| {
+            let is_bf16 = matches!(second.unwrap_or(dtype), Dtype::Bf16 | Dtype::F32) || (gated && second.is_some());
+            if is_bf16 && !quantize { 0.04 } else { 0.006 }
+        };
         match self {
             Self::Embed(recipe) => (format!("embed, {}", stored(recipe)), 0.0),
             Self::Product { recipe, inputs, outputs, .. } => {
@@ -114,7 +150,12 @@ impl Case {
                 (format!("product, {}, {inputs} to {outputs}{gated}", stored(recipe)), rounding(recipe))
             }
             Self::Chain(recipe) => (format!("norm, copy, concat and FFN, {}", stored(recipe)), 2.0 * rounding(recipe)),
-            Self::Attention { heads: Heads { query, kv, dim }, window, .. } => (
+            Self::Experts { recipe, .. } => (format!("experts, {}", stored(recipe)), 2.0 * rounding(recipe)),
+            Self::Heads(recipe) => (format!("product by head, {}", stored(recipe)), rounding(recipe)),
+            Self::Attention { heads: Heads { query, latent: rank @ 1.., .. }, .. } => {
+                (format!("latent attention, {query} heads of {rank}"), 0.01)
+            }
+            Self::Attention { heads: Heads { query, kv, dim, .. }, window, .. } => (
                 format!("attention, {query}/{kv} heads of {dim}{}", if window.is_some() { ", windowed" } else { "" }),
                 0.01,
             ),
@@ -138,6 +179,8 @@ impl Case {
             Self::Product { recipe, write, inputs, outputs } => run.product(recipe, write, inputs, outputs),
             Self::Chain(recipe) => run.chain(recipe),
             Self::Attention { heads, positions, window, extras } => run.attention(heads, positions, window, extras),
+            Self::Experts { recipe, grouped } => run.experts(recipe, grouped),
+            Self::Heads(recipe) => run.heads(recipe),
             Self::Recurrence(shape) => run.recurrence(shape),
             Self::Sample { vocab, shortlisted } => run.sample(vocab, shortlisted),
         }?;
@@ -215,15 +258,16 @@ impl<B: Backend> Run<'_, B> {
     fn attention(&mut self, heads: Heads, positions: usize, window: Option<usize>, extras: bool) -> Result<(), Error> {
         const SHORT: usize = 40;
         let Self { backend, random, .. } = self;
-        let (outputs, first_key) = (heads.query * heads.dim, usize::from(extras));
-        let width = outputs * (1 + usize::from(extras)) + 2 * heads.kv * heads.dim;
+        let (outputs, width, first_key) = (heads.outputs(), heads.inputs(extras), usize::from(extras));
         let mut pages: Vec<_> = (0..(positions + SHORT) as u32 / 16 + 2).collect();
         pages.shuffle(&mut random.0);
         let norms =
             if extras { Some([random.norm(*backend, heads.dim)?, random.norm(*backend, heads.dim)?]) } else { None };
-        let mut layer =
-            Attention { cache: backend.kv_cache(pages.len(), heads)?, norms, window, first_key, gated: extras };
-        let pairs = heads.dim / if extras { 8 } else { 2 };
+        let (plain, amplitude) =
+            (Attention::plain(backend.kv_cache(pages.len(), heads)?, heads), if extras { 1.2 } else { 1.0 });
+        let mut layer = Attention { norms, window, first_key, gated: extras, amplitude, ..plain };
+        let pairs =
+            if heads.latent > 0 { (heads.dim - heads.latent) / 2 } else { heads.dim / if extras { 8 } else { 2 } };
         let mut batch = backend.batch((0..pairs).map(|pair| 0.8f32.powi(pair as i32)).collect())?;
         let (values, room) = (random.values(positions * width, 2.0), pages.len() * PAGE_TOKENS);
         let (mut qkv, mut out) = (backend.rows(room, width)?, backend.rows(room, outputs)?);

@@ -4,10 +4,11 @@ use half::{bf16, f16};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::{Backend, DeltaShape, Dtype, Error, MatrixSpec, Norm, Recurrence, WeightSource};
+use crate::{Backend, Code, DeltaShape, Dtype, Error, MatrixSpec, Norm, RUN, Recurrence, Run, WeightSource};
 
 /// A large matrix repeats this many values. It is prime, so that rows still differ.
 const DISTINCT_WEIGHTS: usize = 100_003;
+const DISTINCT_ROWS: usize = 101;
 
 pub struct Random(pub StdRng);
 
@@ -15,13 +16,20 @@ pub struct Random(pub StdRng);
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
     pub dtype: Dtype,
+    /// Of the second of its two parts, if that is different.
+    pub second: Option<Dtype>,
     pub quantize: bool,
     pub gated: bool,
     pub bias: bool,
 }
 
 impl Recipe {
-    pub const BF16: Self = Self { dtype: Dtype::Bf16, quantize: false, gated: false, bias: false };
+    pub const BF16: Self = Self { dtype: Dtype::Bf16, second: None, quantize: false, gated: false, bias: false };
+
+    pub fn coded(code: Code) -> Self {
+        let shift = if code == Code::Fp8 { 2 } else { code.block_runs().ilog2() };
+        Self { dtype: Dtype::Coded { code, shift }, ..Self::BF16 }
+    }
 }
 
 impl Random {
@@ -41,21 +49,59 @@ impl Random {
         outputs: usize,
         recipe: Recipe,
     ) -> Result<B::Matrix, Error> {
-        let Recipe { dtype, quantize, gated, bias } = recipe;
+        self.spec(inputs, outputs, recipe, |spec| backend.matrix(spec))
+    }
+
+    pub fn spec<T>(&mut self, inputs: usize, outputs: usize, recipe: Recipe, load: impl FnOnce(MatrixSpec) -> T) -> T {
+        let Recipe { dtype, second, quantize, gated, bias } = recipe;
         let heights = if gated { [outputs; 2] } else { [outputs / 3, outputs - outputs / 3] };
-        let [first, second] = heights.map(|height| {
-            let mut bytes = Vec::new();
-            for value in self.values((height * inputs).min(DISTINCT_WEIGHTS), (3.0 / inputs as f32).sqrt()) {
-                match dtype {
-                    Dtype::Bf16 => bytes.extend(bf16::from_f32(value).to_le_bytes()),
-                    Dtype::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
-                    Dtype::F32 => bytes.extend(value.to_le_bytes()),
-                }
-            }
-            Weights { bytes, shape: (height, inputs), dtype }
-        });
+        let (first, second) =
+            (self.weights(heights[0], inputs, dtype), self.weights(heights[1], inputs, second.unwrap_or(dtype)));
         let bias = bias.then(|| self.values(heights.iter().sum(), 1.0));
-        backend.matrix(MatrixSpec { parts: &[&first, &second], gated, bias, quantize })
+        load(MatrixSpec { parts: &[&first, &second], gated, bias, quantize })
+    }
+
+    fn weights(&mut self, height: usize, inputs: usize, dtype: Dtype) -> Weights {
+        let size = (3.0 / inputs as f32).sqrt();
+        let values = self.values((height * inputs).min(DISTINCT_WEIGHTS), size).into_iter();
+        let bytes = match dtype {
+            Dtype::Bf16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
+            Dtype::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+            Dtype::F32 => values.flat_map(f32::to_le_bytes).collect(),
+            Dtype::Coded { code, shift } => {
+                let mut runs = vec![Run::default(); height.min(DISTINCT_ROWS) * inputs.div_ceil(RUN)];
+                let sets = runs.chunks_mut(inputs.div_ceil(RUN)).flat_map(|row| row.chunks_mut(1 << shift));
+                sets.for_each(|runs| self.fill_runs(code, size, runs));
+                bytemuck::cast_slice(&runs).to_vec()
+            }
+        };
+        Weights { bytes, shape: (height, inputs), dtype }
+    }
+
+    /// With one set of scales, and weights of about `size` on either side of zero.
+    fn fill_runs(&mut self, code: Code, size: f32, runs: &mut [Run]) {
+        let (scheme, rng) = (code.scheme(), &mut self.0);
+        let (reach, step) = (
+            if scheme.has_levels { 128 } else { 1 << (scheme.bits - 1) } as f32,
+            if scheme.groups > 0 { 15 } else { 1 },
+        );
+        let size = size * rng.random_range(0.5..1.0) / f32::from(step);
+        let scales = match code {
+            Code::Fp8 => (size / 100.0).to_bits(),
+            _ => bytemuck::must_cast([size / reach, size].map(f16::from_f32)),
+        };
+        for run in runs {
+            let steps = || [0; 2].map(|_| if step > 1 { rng.random_range(-step..=step) } else { 1 });
+            let steps: Vec<_> = std::iter::repeat_with(steps).take(2).collect();
+            // FP8 has two codes for NaN.
+            let codes =
+                rng.random::<[u8; RUN]>().map(|bits| if code == Code::Fp8 && bits & 127 == 127 { 0 } else { bits });
+            *run = Run {
+                codes: codes.map(|bits| bits >> (8 - scheme.bits)),
+                steps: [steps[0], steps[scheme.groups / 2]],
+                scales,
+            };
+        }
     }
 
     pub fn norm<B: Backend>(&mut self, backend: &mut B, width: usize) -> Result<Norm<B>, Error> {
@@ -95,7 +141,7 @@ impl WeightSource for Weights {
     }
 
     fn read_bytes(&self, first: usize, out: &mut [u8]) -> std::io::Result<()> {
-        let start = first * self.shape.1 * if self.dtype == Dtype::F32 { 4 } else { 2 };
+        let start = first * self.dtype.row_bytes(self.shape.1);
         let (before, after) = self.bytes.split_at(start % self.bytes.len());
         for piece in out.chunks_mut(self.bytes.len()) {
             let (head, tail) = piece.split_at_mut(after.len().min(piece.len()));

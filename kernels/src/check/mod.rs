@@ -2,6 +2,7 @@
 
 mod cases;
 mod data;
+mod experts;
 mod rates;
 mod sampling;
 mod speed;

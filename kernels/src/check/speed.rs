@@ -32,7 +32,7 @@ impl Shape {
     /// Mistral-7B, and the recurrent layer of Qwen3.5-9B.
     pub const SEVEN_B: Self = Self {
         layers: 32,
-        heads: Heads { query: 32, kv: 8, dim: 128 },
+        heads: Heads::new(32, 8, 128),
         ffn: 14_336,
         vocab: 32_768,
         delta: DeltaShape { key_heads: 16, value_heads: 32, key_dim: 128, value_dim: 128, taps: 4 },
@@ -44,7 +44,7 @@ impl Shape {
     /// Shows that the timing runs. Its figures mean nothing.
     pub const TINY: Self = Self {
         layers: 2,
-        heads: Heads { query: 2, kv: 1, dim: 16 },
+        heads: Heads::new(2, 1, 16),
         ffn: 48,
         vocab: 100,
         delta: DeltaShape { key_heads: 1, value_heads: 1, key_dim: 8, value_dim: 8, taps: 4 },
@@ -110,7 +110,7 @@ impl Model {
             };
             let matrices = shape.matrices().into_iter().map(matrix).collect::<Result<_, _>>()?;
             let cache = gpu.kv_cache(8 * shape.rows / PAGE_TOKENS, shape.heads)?;
-            let attention = Attention { cache, norms: None, window: None, first_key: 0, gated: false };
+            let attention = Attention::plain(cache, shape.heads);
             Ok(Layer { matrices, attention, norm: random.norm(gpu, hidden)? })
         };
         let layers = (0..shape.layers).map(&mut layer).collect::<Result<_, Error>>()?;

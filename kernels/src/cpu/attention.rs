@@ -10,10 +10,12 @@ use super::pool::Disjoint;
 use super::segment::{Partial, Query, SEGMENT_KEYS, Segment};
 use super::simd::dispatch;
 use super::{Batch, Cpu, Rows};
-use crate::{Attention, SpanLayout};
+use crate::{Attention, PAGE_TOKENS, SpanLayout};
 
 /// The queries of a task share each segment while it is in cache.
 const TASK_QUERIES: usize = 24;
+/// More, since they also share the work of transposing it.
+const LATENT_TASK_QUERIES: usize = 132;
 
 /// Some of the queries that read one KV head in one span. They are numbered by row, then by query head.
 struct Task<'a> {
@@ -26,14 +28,15 @@ struct Task<'a> {
 pub fn attend(cpu: &mut Cpu, qkv: &Rows, layer: &Attention<Cpu>, batch: &Batch, out: &mut Rows) {
     let (heads, isa) = (layer.cache.heads, cpu.isa);
     let group = heads.query / heads.kv;
-    assert_eq!(out.width, heads.query * heads.dim);
+    let task_queries = if heads.latent == 0 { TASK_QUERIES } else { LATENT_TASK_QUERIES };
+    assert_eq!(out.width, heads.outputs());
     let out = Disjoint::new(out.resize(qkv.length));
 
     let (mut tasks, mut first_row) = (Vec::new(), 0);
     for span in &batch.spans {
         let count = span.positions.len() * group;
         for head in 0..heads.kv {
-            let chunks = (0..count).step_by(TASK_QUERIES).map(|first| first..count.min(first + TASK_QUERIES));
+            let chunks = (0..count).step_by(task_queries).map(|first| first..count.min(first + task_queries));
             tasks.extend(chunks.map(|queries| Task { span, first_row, head, queries }));
         }
         first_row += span.positions.len();
@@ -55,7 +58,8 @@ pub fn attend(cpu: &mut Cpu, qkv: &Rows, layer: &Attention<Cpu>, batch: &Batch, 
         task.queries.clone().map(query).collect()
     };
     let compute = |task: &Task, queries: &[Query], index: usize, partials: &mut [f32]| {
-        let segment = Segment { cache: &layer.cache, pages: &task.span.pages, head: task.head, index };
+        let pages = &task.span.pages[..keys(task, task.queries.end - 1).end.div_ceil(PAGE_TOKENS)];
+        let segment = Segment::new(&layer.cache, pages, task.head, index);
         dispatch!(isa, simd => segment.attend(simd, queries, partials));
     };
     let size = Partial::size(heads.dim);
@@ -67,10 +71,10 @@ pub fn attend(cpu: &mut Cpu, qkv: &Rows, layer: &Attention<Cpu>, batch: &Batch, 
     let finish = |task: &Task, totals: &[f32]| {
         for (query, total) in task.queries.clone().zip(totals.chunks(size)) {
             let (row, head) = place(task, query);
-            let start = (row * heads.query + head) * heads.dim;
+            let start = (row * heads.query + head) * heads.value_dim();
             // SAFETY: each query belongs to one task, which finishes it once.
-            let out = unsafe { out.slice(start..start + heads.dim) };
-            Partial::finish(total, out);
+            let out = unsafe { out.slice(start..start + heads.value_dim()) };
+            Partial::finish(total, heads.dim - heads.value_dim(), out);
             if layer.gated {
                 let gates = &qkv.row(row)[(heads.query + 2 * heads.kv + head) * heads.dim..];
                 dispatch!(isa, _simd => for (out, gate) in out.iter_mut().zip(gates) {

@@ -9,7 +9,8 @@ use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
 use super::math::ROUNDER;
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Portable, Simd};
+use crate::Run;
 
 /// Inputs of a block.
 pub const DEPTH: usize = 32;
@@ -19,15 +20,44 @@ pub const WIDTH: usize = 2 * LANES;
 /// Running sums for `R` rows and `H` halves.
 pub type Sums<S, const R: usize, const H: usize> = [[<S as Simd>::Floats; H]; R];
 
+pub type Words = [u32; LANES];
+
+/// All the weights of 32 outputs, in the order they are read.
+#[derive(Clone, Copy)]
+pub struct Panel<'a, B> {
+    pub blocks: &'a [B],
+    /// The scales that each `1 << shift` blocks have in common.
+    pub scales: &'a [Words],
+    pub shift: u32,
+}
+
+impl<'a, B: Block> Panel<'a, B> {
+    #[inline(always)]
+    pub fn shared(&self, block: usize) -> &'a [Words] {
+        &self.scales[(block >> self.shift) * B::SHARED..][..B::SHARED]
+    }
+}
+
+pub trait FromFloats: Block {
+    fn set(&mut self, output: usize, weights: &[f32; DEPTH]);
+}
+
+pub trait FromRuns: Block {
+    fn set_run(&mut self, shared: &mut [Words], output: usize, run: &Run);
+}
+
 pub trait Block: Pod + Send + Sync {
     /// One row's 32 inputs, in the form that this block multiplies.
     type Input: Pod + Send + Sync;
     /// A block that gives the same bits, and is quicker to read again and again.
     type Unfolded: Block<Input = Self::Input>;
+    /// How many vectors of scales it shares with its neighbours.
+    const SHARED: usize = 0;
+    /// Any more rows than a few always take the unfolded form.
+    const FEW_ROWS_ONLY: bool = false;
 
-    fn unfold(panel: &[Self]) -> Cow<'_, [Self::Unfolded]>;
-    fn set(&mut self, output: usize, weights: &[f32; DEPTH]);
-    fn get(&self, output: usize, input: usize) -> f32;
+    fn unfold<S: Simd>(simd: S, panel: Panel<'_, Self>) -> Cow<'_, [Self::Unfolded]>;
+    fn weights(&self, shared: &[Words], output: usize) -> [f32; DEPTH];
     fn input(values: &[f32; DEPTH]) -> Self::Input;
 
     /// Adds this block's part of the products to `sums`, for `H` halves from `first_half`.
@@ -35,6 +65,7 @@ pub trait Block: Pod + Send + Sync {
     fn accumulate<S: Simd, const R: usize, const H: usize>(
         &self,
         simd: S,
+        shared: &[Words],
         inputs: &[Self::Input; R],
         first_half: usize,
         sums: &mut Sums<S, R, H>,
@@ -54,8 +85,20 @@ pub struct Q8 {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Q16 {
-    pairs: [[i16; 2]; DEPTH / 2],
-    scale: f32,
+    pub pairs: [[i16; 2]; DEPTH / 2],
+    pub scale: f32,
+}
+
+impl Q16 {
+    #[inline(always)]
+    pub fn new(values: &[f32; DEPTH]) -> Self {
+        let scale = magnitude(values) / 32767.0;
+        let mut rounded = [0i16; DEPTH];
+        for (rounded, value) in rounded.iter_mut().zip(values) {
+            *rounded = value.mul_add(inverse(scale), ROUNDER).to_bits() as i16;
+        }
+        Self { pairs: bytemuck::must_cast(rounded), scale }
+    }
 }
 
 /// NaN if there is one: its bits are the largest.
@@ -69,49 +112,54 @@ fn inverse(scale: f32) -> f32 {
     if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 }
 }
 
+impl FromFloats for Q8 {
+    #[inline(always)]
+    fn set(&mut self, output: usize, weights: &[f32; DEPTH]) {
+        let scale = magnitude(weights) / 127.0;
+        let mut run = Run { scales: f16::from_f32(scale).to_bits().into(), ..Run::default() };
+        for (code, weight) in run.codes.iter_mut().zip(weights) {
+            *code = ((weight * inverse(scale)).round() + ROUNDER).to_bits() as u8 ^ 128;
+        }
+        self.set_run(&mut [], output, &run);
+    }
+}
+
+impl FromRuns for Q8 {
+    #[inline(always)]
+    fn set_run(&mut self, _: &mut [Words], output: usize, run: &Run) {
+        let (half, lane) = (output / LANES, output % LANES);
+        self.scales[half][lane] = f16::from_bits(run.scales as u16);
+        for (pairs, pair) in self.pairs.iter_mut().zip(run.codes.as_chunks::<2>().0) {
+            pairs[half][lane] = pair.map(|code| (code ^ 128).cast_signed());
+        }
+    }
+}
+
 impl Block for Q8 {
     type Input = Q16;
     type Unfolded = Self;
 
     #[inline(always)]
-    fn unfold(panel: &[Self]) -> Cow<'_, [Self]> {
-        panel.into()
+    fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Cow<'_, [Self]> {
+        panel.blocks.into()
     }
 
-    #[inline(always)]
-    fn set(&mut self, output: usize, weights: &[f32; DEPTH]) {
+    fn weights(&self, _: &[Words], output: usize) -> [f32; DEPTH] {
         let (half, lane) = (output / LANES, output % LANES);
-        let scale = magnitude(weights) / 127.0;
-        self.scales[half][lane] = f16::from_f32(scale);
-        let mut rounded = [0i8; DEPTH];
-        for (rounded, weight) in rounded.iter_mut().zip(weights) {
-            *rounded = ((weight * inverse(scale)).round() + ROUNDER).to_bits() as i8;
-        }
-        for (pairs, pair) in self.pairs.iter_mut().zip(rounded.as_chunks().0) {
-            pairs[half][lane] = *pair;
-        }
-    }
-
-    #[inline(always)]
-    fn get(&self, output: usize, input: usize) -> f32 {
-        let (half, lane) = (output / LANES, output % LANES);
-        f32::from(self.pairs[input / 2][half][lane][input % 2]) * self.scales[half][lane].to_f32()
+        let scale = self.scales[half][lane].to_f32();
+        std::array::from_fn(|input| f32::from(self.pairs[input / 2][half][lane][input % 2]) * scale)
     }
 
     #[inline(always)]
     fn input(values: &[f32; DEPTH]) -> Q16 {
-        let scale = magnitude(values) / 32767.0;
-        let mut rounded = [0i16; DEPTH];
-        for (rounded, value) in rounded.iter_mut().zip(values) {
-            *rounded = value.mul_add(inverse(scale), ROUNDER).to_bits() as i16;
-        }
-        Q16 { pairs: bytemuck::must_cast(rounded), scale }
+        Q16::new(values)
     }
 
     #[inline(always)]
     fn accumulate<S: Simd, const R: usize, const H: usize>(
         &self,
         simd: S,
+        _: &[Words],
         inputs: &[Q16; R],
         first_half: usize,
         sums: &mut Sums<S, R, H>,
@@ -144,8 +192,12 @@ impl Block for Q8 {
 
 /// One input's weights for all 32 outputs, in a floating-point type.
 pub trait Line: Pod + Send + Sync {
-    fn set(&mut self, output: usize, weight: f32);
     fn load<S: Simd>(&self, simd: S, half: usize) -> S::Floats;
+}
+
+/// A line that needs no scale.
+pub trait PlainLine: Line {
+    fn set(&mut self, output: usize, weight: f32);
 }
 
 /// Each word holds a lane's weight for both halves, so that widening is one shift or one mask.
@@ -153,61 +205,68 @@ pub type Bf16Line = [u32; LANES];
 pub type F16Line = [[f16; LANES]; 2];
 pub type F32Line = [[f32; LANES]; 2];
 
-impl Line for Bf16Line {
+impl PlainLine for Bf16Line {
     #[inline(always)]
     fn set(&mut self, output: usize, weight: f32) {
         bytemuck::must_cast_mut::<_, [bf16; 2]>(&mut self[output % LANES])[output / LANES] = bf16::from_f32(weight);
     }
+}
 
+impl Line for Bf16Line {
     #[inline(always)]
     fn load<S: Simd>(&self, simd: S, half: usize) -> S::Floats {
         simd.load_bf16(self, half == 1)
     }
 }
 
-impl Line for F16Line {
+impl PlainLine for F16Line {
     #[inline(always)]
     fn set(&mut self, output: usize, weight: f32) {
         self[output / LANES][output % LANES] = f16::from_f32(weight);
     }
+}
 
+impl Line for F16Line {
     #[inline(always)]
     fn load<S: Simd>(&self, simd: S, half: usize) -> S::Floats {
         simd.load_f16(&self[half])
     }
 }
 
-impl Line for F32Line {
+impl PlainLine for F32Line {
     #[inline(always)]
     fn set(&mut self, output: usize, weight: f32) {
         self[output / LANES][output % LANES] = weight;
     }
+}
 
+impl Line for F32Line {
     #[inline(always)]
     fn load<S: Simd>(&self, simd: S, half: usize) -> S::Floats {
         simd.load(&self[half])
     }
 }
 
-impl<L: Line> Block for [L; DEPTH] {
-    type Input = [f32; DEPTH];
-    type Unfolded = Self;
-
-    #[inline(always)]
-    fn unfold(panel: &[Self]) -> Cow<'_, [Self]> {
-        panel.into()
-    }
-
+impl<L: PlainLine> FromFloats for [L; DEPTH] {
     #[inline(always)]
     fn set(&mut self, output: usize, weights: &[f32; DEPTH]) {
         for (line, &weight) in self.iter_mut().zip(weights) {
             line.set(output, weight);
         }
     }
+}
+
+impl<L: PlainLine> Block for [L; DEPTH] {
+    type Input = [f32; DEPTH];
+    type Unfolded = Self;
 
     #[inline(always)]
-    fn get(&self, output: usize, input: usize) -> f32 {
-        self[input].load(super::simd::Portable, output / LANES)[output % LANES]
+    fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Cow<'_, [Self]> {
+        panel.blocks.into()
+    }
+
+    fn weights(&self, _: &[Words], output: usize) -> [f32; DEPTH] {
+        self.each_ref().map(|line| line.load(Portable, output / LANES)[output % LANES])
     }
 
     #[inline(always)]
@@ -219,33 +278,33 @@ impl<L: Line> Block for [L; DEPTH] {
     fn accumulate<S: Simd, const R: usize, const H: usize>(
         &self,
         simd: S,
+        _: &[Words],
         inputs: &[Self::Input; R],
         first_half: usize,
         sums: &mut Sums<S, R, H>,
         pace: impl Fn(usize),
     ) {
-        accumulate_lines(
+        let dots = accumulate_lines(
             simd,
             inputs,
             first_half,
-            sums,
             pace,
             #[inline(always)]
             |four, line| self[4 * four + line],
         );
+        add(simd, sums, &dots);
     }
 }
 
-/// [`Block::accumulate`] for floating-point weights. `line(i, j)` gives those of input `4 * i + j`.
+/// One block's products, for floating-point weights. `line(i, j)` gives those of input `4 * i + j`.
 #[inline(always)]
 pub fn accumulate_lines<S: Simd, L: Line, const R: usize, const H: usize>(
     simd: S,
     inputs: &[[f32; DEPTH]; R],
     first_half: usize,
-    sums: &mut Sums<S, R, H>,
     pace: impl Fn(usize),
     line: impl Fn(usize, usize) -> L,
-) {
+) -> Sums<S, R, H> {
     // A sum per block shortens the chain of dependent additions, which helps both speed and accuracy.
     let zero = simd.splat(0.0);
     let mut dots = [[zero; H]; R];
@@ -270,6 +329,11 @@ pub fn accumulate_lines<S: Simd, L: Line, const R: usize, const H: usize>(
         pace(2 * four + 1);
         add_lines!(2 3);
     }
+    dots
+}
+
+#[inline(always)]
+pub fn add<S: Simd, const R: usize, const H: usize>(simd: S, sums: &mut Sums<S, R, H>, dots: &Sums<S, R, H>) {
     for r in 0..R {
         for h in 0..H {
             sums[r][h] = simd.add(sums[r][h], dots[r][h]);

@@ -15,7 +15,7 @@ const _: () = assert!(PAGE_TOKENS == LANES, "a page's keys fill one vector for e
 pub type Halves = [f16; LANES];
 
 /// By page, then head. A head's keys are stored column by column, so that a lane owns a token's score; its values
-/// follow token by token, so that a lane owns an output column.
+/// follow token by token, so that a lane owns an output column. Latent keys are held once, as values.
 pub struct KvCache {
     vectors: Buffer<Halves>,
     pub(super) heads: Heads,
@@ -23,25 +23,42 @@ pub struct KvCache {
 
 impl KvCache {
     pub(super) fn new(cpu: &mut Cpu, pages: usize, heads: Heads) -> Result<Self, Error> {
-        assert!(heads.dim <= MAX_HEAD_DIM && heads.dim.is_multiple_of(2) && heads.query.is_multiple_of(heads.kv));
+        heads.check();
         Ok(Self { vectors: cpu.arena.allocate(start(heads, pages, 0))?, heads })
     }
 
     #[inline(always)]
     pub(super) fn keys(&self, page: u32, head: usize) -> &[Halves] {
-        &self.vectors[start(self.heads, page as usize, head)..][..self.heads.dim]
+        &self.vectors[start(self.heads, page as usize, head)..][..key_vectors(self.heads)]
     }
 
     #[inline(always)]
     pub(super) fn values(&self, page: u32, head: usize) -> &[Halves] {
         let heads = self.heads;
-        &self.vectors[start(heads, page as usize, head) + heads.dim..][..heads.dim.next_multiple_of(LANES)]
+        &self.vectors[start(heads, page as usize, head) + key_vectors(heads)..][..heads.dim.next_multiple_of(LANES)]
+    }
+
+    /// Latent keys laid out as keys, for these pages. Empty if the cache holds them so itself.
+    pub(super) fn transposed(&self, pages: &[u32], head: usize) -> Vec<Halves> {
+        let (dim, pages) = (self.heads.dim, if self.heads.latent == 0 { &[] } else { pages });
+        let mut columns = vec![[f16::ZERO; LANES]; pages.len() * dim];
+        for (columns, &page) in columns.chunks_mut(dim).zip(pages) {
+            for (slot, key) in self.values(page, head).chunks(dim.div_ceil(LANES)).enumerate() {
+                columns.iter_mut().zip(key.as_flattened()).for_each(|(column, half)| column[slot] = *half);
+            }
+        }
+        columns
     }
 }
 
 #[inline(always)]
+fn key_vectors(heads: Heads) -> usize {
+    if heads.latent == 0 { heads.dim } else { 0 }
+}
+
+#[inline(always)]
 fn start(heads: Heads, page: usize, head: usize) -> usize {
-    (page * heads.kv + head) * (heads.dim + heads.dim.next_multiple_of(LANES))
+    (page * heads.kv + head) * (key_vectors(heads) + heads.dim.next_multiple_of(LANES))
 }
 
 pub struct Batch {
@@ -76,10 +93,10 @@ impl Batch {
 /// Norms and rotates the queries and keys in place, scales the queries, and writes keys and values to the cache.
 pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, layer: &mut Attention<Cpu>, batch: &Batch) {
     let (heads, width, isa) = (layer.cache.heads, qkv.width, cpu.isa);
-    let (gates, rotary) = (if layer.gated { heads.query } else { 0 }, 2 * batch.frequencies.len());
-    assert!(width == (heads.query + 2 * heads.kv + gates) * heads.dim && qkv.length == batch.slots.len());
+    assert!(width == heads.inputs(layer.gated) && qkv.length == batch.slots.len());
 
-    let (norms, query_scale) = (&layer.norms, 1.0 / (heads.dim as f32).sqrt());
+    let (norms, query_scale, amplitude, rotary) =
+        (&layer.norms, layer.scale, layer.amplitude, 2 * batch.frequencies.len());
     cpu.pool.for_chunks(qkv.values_mut(), super::ROWS_PER_TASK * width, |task, rows| {
         let rotations = batch.rotations[task * super::ROWS_PER_TASK * rotary..].chunks(rotary);
         dispatch!(isa, _simd => for (row, rotation) in rows.chunks_mut(width).zip(rotations) {
@@ -88,7 +105,7 @@ pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, layer: &mut Attention<Cpu>, batch: &
                 if let Some(norm) = norms.as_ref().map(|norms| &norms[usize::from(is_key)]) {
                     rms_norm(head, &norm.weight, norm.epsilon);
                 }
-                rotate(head, rotation, if is_key { 1.0 } else { query_scale });
+                rotate(head, rotation, if is_key { 1.0 } else { query_scale }, amplitude);
             }
         });
     });
@@ -100,11 +117,12 @@ pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, layer: &mut Attention<Cpu>, batch: &
             let columns = |head: usize| &qkv.row(row)[(heads.query + head) * heads.dim..][..heads.dim];
             let range = start(heads, page as usize, head)..start(heads, page as usize, head + 1);
             // SAFETY: only this task writes this head, one page at a time.
-            let (keys, values) = unsafe { vectors.slice(range) }.split_at_mut(heads.dim);
-            halves[..heads.dim].convert_from_f32_slice(columns(head));
+            let (keys, values) = unsafe { vectors.slice(range) }.split_at_mut(key_vectors(heads));
+            halves[..keys.len()].convert_from_f32_slice(&columns(head)[..keys.len()]);
             keys.iter_mut().zip(&halves).for_each(|(column, half)| column[slot] = *half);
             let values = &mut values[slot * heads.dim.div_ceil(LANES)..];
-            values.as_flattened_mut()[..heads.dim].convert_from_f32_slice(columns(heads.kv + head));
+            let source = if heads.latent == 0 { heads.kv + head } else { head };
+            values.as_flattened_mut()[..heads.dim].convert_from_f32_slice(columns(source));
         }
     };
     if qkv.length > super::ROWS_PER_TASK {
@@ -116,11 +134,11 @@ pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, layer: &mut Attention<Cpu>, batch: &
 
 /// Among the leading columns that turn, column i of the first half pairs with column i of the second.
 #[inline(always)]
-fn rotate(head: &mut [f32], rotation: &[f32], scale: f32) {
+fn rotate(head: &mut [f32], rotation: &[f32], scale: f32, amplitude: f32) {
     let (sines, cosines) = rotation.split_at(rotation.len() / 2);
     let (head, still) = head.split_at_mut(rotation.len());
     still.iter_mut().for_each(|value| *value *= scale);
-    let (first, second) = head.split_at_mut(sines.len());
+    let ((first, second), scale) = (head.split_at_mut(sines.len()), scale * amplitude);
     for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(sines.iter().zip(cosines)) {
         (*a, *b) = ((*a * cos - *b * sin) * scale, (*b * cos + *a * sin) * scale);
     }

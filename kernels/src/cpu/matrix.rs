@@ -4,48 +4,92 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use super::Cpu;
-use super::format::{Bf16Line, Block, DEPTH, F16Line, F32Line, Q8, WIDTH};
+use super::coded::{Fp8, coded};
+use super::format::{Bf16Line, Block, DEPTH, F16Line, F32Line, FromFloats, FromRuns, Panel, Q8, WIDTH, Words};
 use super::memory::Buffer;
 use super::narrow::{Narrow, Restorer, Survey};
-use super::pool::Pool;
+use super::pool::{Disjoint, Pool};
 use super::simd::{LANES, dispatch};
-use crate::{Dtype, Error, MatrixSpec};
+use crate::{Code, Dtype, Error, MatrixSpec};
 
-pub enum Blocks {
-    Q8(Buffer<Q8>),
-    Narrow(Buffer<Narrow>, Restorer),
-    Bf16(Buffer<[Bf16Line; DEPTH]>),
-    F16(Buffer<[F16Line; DEPTH]>),
-    F32(Buffer<[F32Line; DEPTH]>),
-}
+/// Declares [`Blocks`] and what must list all its variants. The first argument is a dollar sign.
+macro_rules! blocks {
+    ($d:tt plain { $($plain:ident: $floats:ty,)* } coded { $($code:ident: $runs:ty,)* }) => {
+        pub enum Blocks {
+            $($plain(Buffer<$floats>),)*
+            $($code(Buffer<$runs>),)*
+        }
 
-/// Evaluates `$body` with `$blocks` bound to the matrix's blocks, whatever their type.
-macro_rules! with_blocks {
-    ($matrix:expr, $blocks:ident => $body:expr) => {
-        match &$matrix.blocks {
-            $crate::cpu::matrix::Blocks::Q8($blocks) => $body,
-            $crate::cpu::matrix::Blocks::Narrow($blocks, _) => $body,
-            $crate::cpu::matrix::Blocks::Bf16($blocks) => $body,
-            $crate::cpu::matrix::Blocks::F16($blocks) => $body,
-            $crate::cpu::matrix::Blocks::F32($blocks) => $body,
+        /// Evaluates the body with the name bound to a section's blocks, whatever their type.
+        macro_rules! with_blocks {
+            ($d section:expr, $d blocks:ident => $d body:expr) => {
+                match &$d section.blocks {
+                    $($crate::cpu::matrix::Blocks::$plain($d blocks) => $d body,)*
+                    $($crate::cpu::matrix::Blocks::$code($d blocks) => $d body,)*
+                }
+            };
+        }
+        pub(super) use with_blocks;
+
+        impl Packer<'_> {
+            fn pack_code(&mut self, code: Code, shift: u32) -> Result<Blocks, Error> {
+                Ok(match code {
+                    $(Code::$code => Blocks::$code(self.pack_runs(shift)?),)*
+                })
+            }
         }
     };
 }
-pub(super) use with_blocks;
 
-/// Both dimensions are padded with zeros to whole blocks.
+blocks! {
+    $
+    plain {
+        Narrow: Narrow,
+        Bf16: [Bf16Line; DEPTH],
+        F16: [F16Line; DEPTH],
+        F32: [F32Line; DEPTH],
+    }
+    coded {
+        Q8_0: Q8,
+        Q4_0: coded!(Q4_0),
+        Q4_1: coded!(Q4_1),
+        Q5_0: coded!(Q5_0),
+        Q5_1: coded!(Q5_1),
+        Q2K: coded!(Q2K),
+        Q3K: coded!(Q3K),
+        Q4K: coded!(Q4K),
+        Q5K: coded!(Q5K),
+        Q6K: coded!(Q6K),
+        Iq4Nl: coded!(Iq4Nl),
+        Iq4Xs: coded!(Iq4Xs),
+        Fp8: Fp8,
+    }
+}
+
 pub struct Matrix {
-    pub(super) blocks: Blocks,
+    pub(super) sections: Vec<Section>,
     pub(super) inputs: usize,
     pub(super) outputs: usize,
+}
+
+/// Outputs whose weights have one type. Both dimensions are padded with zeros to whole blocks.
+pub struct Section {
+    pub blocks: Blocks,
+    /// As in [`Panel`], one panel after another.
+    scales: Buffer<Words>,
+    shift: u32,
+    /// For narrow blocks.
+    pub restorer: Option<Restorer>,
+    pub inputs: usize,
+    pub outputs: Range<usize>,
     /// A panel's first half holds 16 gates and its second the values that they gate, so it yields 16 outputs.
-    pub(super) gated: bool,
+    pub gated: bool,
     /// By panel.
-    pub(super) bias: Option<Vec<[f32; WIDTH]>>,
+    pub bias: Option<Vec<[f32; WIDTH]>>,
 }
 
 /// Consecutive rows of one part, and the first of the panel's outputs that they fill.
-struct Run {
+struct Strip {
     part: usize,
     rows: Range<usize>,
     slot: usize,
@@ -53,79 +97,106 @@ struct Run {
 
 impl Matrix {
     pub(super) fn load(cpu: &mut Cpu, spec: MatrixSpec<'_>) -> Result<Self, Error> {
-        let (heights, inputs, dtype) = (spec.heights(), spec.parts[0].shape().1, spec.parts[0].dtype());
-        let outputs = if spec.gated { heights[0] } else { heights.iter().sum() };
-        let panels = outputs.div_ceil(if spec.gated { LANES } else { WIDTH });
-        let runs: Vec<_> = (0..panels).map(|panel| runs(&heights, spec.gated, panel)).collect();
+        let sections = spec.sections().into_iter().map(|(first, spec)| Section::load(cpu, first, spec));
+        Ok(Self { sections: sections.collect::<Result<_, _>>()?, inputs: spec.inputs(), outputs: spec.outputs() })
+    }
 
-        let uniform = spec.parts.iter().all(|part| part.dtype() == dtype);
-        let blocks = match dtype {
-            _ if spec.quantize => Blocks::Q8(pack(cpu, &spec, &runs, None)?),
-            Dtype::Bf16 if uniform => match survey(cpu, &spec, &runs)? {
-                Some(restorer) => Blocks::Narrow(pack(cpu, &spec, &runs, Some(&restorer))?, restorer),
-                None => Blocks::Bf16(pack(cpu, &spec, &runs, None)?),
-            },
-            Dtype::F16 if uniform => Blocks::F16(pack(cpu, &spec, &runs, None)?),
-            _ => Blocks::F32(pack(cpu, &spec, &runs, None)?),
+    /// The weights of one output.
+    pub(super) fn unpack(&self, output: usize, out: &mut [f32]) {
+        let section = self.sections.iter().find(|section| section.outputs.contains(&output)).expect("an output");
+        assert!(!section.gated && out.len() == self.inputs);
+        let (index, slot) = ((output - section.outputs.start) / WIDTH, (output - section.outputs.start) % WIDTH);
+        with_blocks!(section, blocks => {
+            let panel = section.panel(blocks, index);
+            for (block, out) in out.chunks_mut(DEPTH).enumerate() {
+                out.copy_from_slice(&panel.blocks[block].weights(panel.shared(block), slot)[..out.len()]);
+            }
+        });
+        section.restorer.iter().for_each(|restorer| restorer.restore_weights(index, slot, out));
+    }
+}
+
+impl Section {
+    fn load(cpu: &mut Cpu, first: usize, spec: MatrixSpec<'_>) -> Result<Self, Error> {
+        let (heights, inputs, outputs, gated) = (spec.heights(), spec.inputs(), spec.outputs(), spec.gated);
+        let panels = outputs.div_ceil(if gated { LANES } else { WIDTH });
+        let strips: Vec<_> = (0..panels).map(|panel| strips(&heights, gated, panel)).collect();
+        let mut packer = Packer { scales: cpu.arena.allocate(0)?, cpu, spec: &spec, strips: &strips };
+        let restorer = if spec.dtype() == Dtype::Bf16 && !spec.quantize { packer.survey()? } else { None };
+        let (blocks, shift) = match spec.dtype() {
+            Dtype::Coded { code, shift } => (packer.pack_code(code, shift)?, shift),
+            _ if spec.quantize => (Blocks::Q8_0(packer.pack(None)?), 0),
+            Dtype::Bf16 if restorer.is_some() => (Blocks::Narrow(packer.pack(restorer.as_ref())?), 0),
+            Dtype::Bf16 => (Blocks::Bf16(packer.pack(None)?), 0),
+            Dtype::F16 => (Blocks::F16(packer.pack(None)?), 0),
+            Dtype::F32 => (Blocks::F32(packer.pack(None)?), 0),
         };
-        let bias = spec.bias.map(|bias| {
+        let bias = spec.bias.as_ref().map(|bias| {
             let mut packed = vec![[0.0; WIDTH]; panels];
-            for (packed, runs) in packed.iter_mut().zip(&runs) {
-                for Run { part, rows, slot } in runs {
+            for (packed, strips) in packed.iter_mut().zip(&strips) {
+                for Strip { part, rows, slot } in strips {
                     let of_part = &bias[heights[..*part].iter().sum()..];
                     packed[*slot..][..rows.len()].copy_from_slice(&of_part[rows.clone()]);
                 }
             }
             packed
         });
-        Ok(Self { blocks, inputs, outputs, gated: spec.gated, bias })
+        Ok(Self {
+            blocks,
+            scales: packer.scales,
+            shift,
+            restorer,
+            inputs,
+            outputs: first..first + outputs,
+            gated,
+            bias,
+        })
     }
 
-    /// The weights of one output.
-    pub(super) fn unpack(&self, output: usize, out: &mut [f32]) {
-        assert!(!self.gated && output < self.outputs && out.len() == self.inputs);
-        let first = output / WIDTH * self.inputs.div_ceil(DEPTH);
-        with_blocks!(self, blocks => {
-            for (input, out) in out.iter_mut().enumerate() {
-                *out = blocks[first + input / DEPTH].get(output % WIDTH, input % DEPTH);
-            }
-        });
-        if let Blocks::Narrow(_, restorer) = &self.blocks {
-            restorer.restore_weights(output / WIDTH, output % WIDTH, out);
-        }
+    /// How many outputs a panel gives.
+    #[inline(always)]
+    pub fn yields(&self) -> usize {
+        if self.gated { LANES } else { WIDTH }
+    }
+
+    /// `blocks` are its own. The scales of later panels follow, for prefetching.
+    #[inline(always)]
+    pub fn panel<'a, B: Block>(&'a self, blocks: &'a [B], index: usize) -> Panel<'a, B> {
+        let depth = self.inputs.div_ceil(DEPTH);
+        let scales = &self.scales[index * depth.div_ceil(1 << self.shift) * B::SHARED..];
+        Panel { blocks: &blocks[index * depth..][..depth], scales, shift: self.shift }
     }
 }
 
-fn runs(heights: &[usize], gated: bool, panel: usize) -> Vec<Run> {
+fn strips(heights: &[usize], gated: bool, panel: usize) -> Vec<Strip> {
     if gated {
         let rows = panel * LANES..heights[0].min((panel + 1) * LANES);
-        return (0..2).map(|part| Run { part, rows: rows.clone(), slot: part * LANES }).collect();
+        return (0..2).map(|part| Strip { part, rows: rows.clone(), slot: part * LANES }).collect();
     }
-    let (mut runs, mut above) = (Vec::new(), 0);
+    let (mut strips, mut above) = (Vec::new(), 0);
     for (part, height) in heights.iter().enumerate() {
         let (start, end) = (above.max(panel * WIDTH), (above + height).min((panel + 1) * WIDTH));
         if start < end {
-            runs.push(Run { part, rows: start - above..end - above, slot: start % WIDTH });
+            strips.push(Strip { part, rows: start - above..end - above, slot: start % WIDTH });
         }
         above += height;
     }
-    runs
+    strips
 }
 
-/// Calls `visit` with each panel's index and `size` items of `out`, a run's first slot, and that run's rows.
-fn read_panels<T: Send>(
+/// Calls `visit` with each panel's index and `size` items of `out`, a strip's first slot, and what `read` gives for it.
+fn read_panels<T: Send, V>(
     pool: &mut Pool,
-    spec: &MatrixSpec<'_>,
-    runs: &[Vec<Run>],
+    strips: &[Vec<Strip>],
     (out, size): (&mut [T], usize),
-    visit: impl Fn(usize, &mut [T], usize, &mut [f32]) + Sync,
+    read: impl Fn(&Strip) -> std::io::Result<Vec<V>> + Sync,
+    visit: impl Fn(usize, &mut [T], usize, &mut [V]) + Sync,
 ) -> Result<(), Error> {
     let failure = OnceLock::new();
     pool.for_chunks(out, size, |index, out| {
-        for run in &runs[index] {
-            let mut rows = vec![0.0; run.rows.len() * spec.parts[0].shape().1];
-            match spec.parts[run.part].read(run.rows.start, &mut rows) {
-                Ok(()) => visit(index, out, run.slot, &mut rows),
+        for strip in &strips[index] {
+            match read(strip) {
+                Ok(mut rows) => visit(index, out, strip.slot, &mut rows),
                 Err(error) => _ = failure.set(error),
             }
         }
@@ -133,37 +204,68 @@ fn read_panels<T: Send>(
     failure.into_inner().map_or(Ok(()), |error| Err(error.into()))
 }
 
-fn survey(cpu: &mut Cpu, spec: &MatrixSpec<'_>, runs: &[Vec<Run>]) -> Result<Option<Restorer>, Error> {
-    let (inputs, isa, mut surveys) = (spec.parts[0].shape().1, cpu.isa, vec![Survey::default(); runs.len()]);
-    read_panels(&mut cpu.pool, spec, runs, (&mut surveys, 1), |_, survey, first, rows| {
-        dispatch!(isa, _simd => for (slot, row) in (first..).zip(rows.chunks(inputs)) {
-            survey[0].add(slot, row);
-        });
-    })?;
-    Ok(Restorer::new(surveys, runs.len() * WIDTH * inputs))
+fn floats(spec: &MatrixSpec<'_>, strip: &Strip) -> std::io::Result<Vec<f32>> {
+    let mut rows = vec![0.0; strip.rows.len() * spec.inputs()];
+    spec.parts[strip.part].read(strip.rows.start, &mut rows).map(|()| rows)
 }
 
-fn pack<B: Block>(
-    cpu: &mut Cpu,
-    spec: &MatrixSpec<'_>,
-    runs: &[Vec<Run>],
-    restorer: Option<&Restorer>,
-) -> Result<Buffer<B>, Error> {
-    let (inputs, isa) = (spec.parts[0].shape().1, cpu.isa);
-    let mut blocks = cpu.arena.allocate::<B>(runs.len() * inputs.div_ceil(DEPTH))?;
-    read_panels(&mut cpu.pool, spec, runs, (&mut blocks, inputs.div_ceil(DEPTH)), |index, panel, first, rows| {
-        dispatch!(isa, _simd => {
-            if let Some(restorer) = restorer {
-                (first..).zip(rows.chunks_mut(inputs)).for_each(|(slot, row)| restorer.prepare(index, slot, row));
-            }
+struct Packer<'a> {
+    cpu: &'a mut Cpu,
+    spec: &'a MatrixSpec<'a>,
+    /// By panel.
+    strips: &'a [Vec<Strip>],
+    scales: Buffer<Words>,
+}
+
+impl Packer<'_> {
+    fn survey(&mut self) -> Result<Option<Restorer>, Error> {
+        let (spec, isa, mut surveys) = (self.spec, self.cpu.isa, vec![Survey::default(); self.strips.len()]);
+        let read = |strip: &Strip| floats(spec, strip);
+        read_panels(&mut self.cpu.pool, self.strips, (&mut surveys, 1), read, |_, survey, first, rows| {
+            dispatch!(isa, _simd => for (slot, row) in (first..).zip(rows.chunks(spec.inputs())) {
+                survey[0].add(slot, row);
+            });
+        })?;
+        Ok(Restorer::new(surveys, self.strips.len() * WIDTH * spec.inputs()))
+    }
+
+    fn pack<B: FromFloats>(&mut self, restorer: Option<&Restorer>) -> Result<Buffer<B>, Error> {
+        let (spec, inputs, isa) = (self.spec, self.spec.inputs(), self.cpu.isa);
+        let mut blocks = self.cpu.arena.allocate::<B>(self.strips.len() * inputs.div_ceil(DEPTH))?;
+        let (out, read) = ((&mut blocks[..], inputs.div_ceil(DEPTH)), |strip: &Strip| floats(spec, strip));
+        read_panels(&mut self.cpu.pool, self.strips, out, read, |index, panel, first, rows| {
+            dispatch!(isa, _simd => {
+                if let Some(restorer) = restorer {
+                    (first..).zip(rows.chunks_mut(inputs)).for_each(|(slot, row)| restorer.prepare(index, slot, row));
+                }
+                for (index, block) in panel.iter_mut().enumerate() {
+                    for (slot, row) in (first..).zip(rows.chunks(inputs)) {
+                        block.set(slot, &padded(row, index));
+                    }
+                }
+            });
+        })?;
+        Ok(blocks)
+    }
+
+    fn pack_runs<B: FromRuns>(&mut self, shift: u32) -> Result<Buffer<B>, Error> {
+        let (spec, depth, panels) = (self.spec, self.spec.inputs().div_ceil(DEPTH), self.strips.len());
+        let (mut blocks, size) =
+            (self.cpu.arena.allocate::<B>(panels * depth)?, depth.div_ceil(1 << shift) * B::SHARED);
+        self.scales = self.cpu.arena.allocate(panels * size)?;
+        let (scales, read) =
+            (Disjoint::new(&mut self.scales), |strip: &Strip| spec.parts[strip.part].read_runs(strip.rows.clone()));
+        read_panels(&mut self.cpu.pool, self.strips, (&mut blocks, depth), read, |index, panel, first, rows| {
+            // SAFETY: only this task packs this panel.
+            let scales = unsafe { scales.slice(index * size..(index + 1) * size) };
             for (index, block) in panel.iter_mut().enumerate() {
-                for (slot, row) in (first..).zip(rows.chunks(inputs)) {
-                    block.set(slot, &padded(row, index));
+                for (slot, row) in (first..).zip(rows.chunks(depth)) {
+                    block.set_run(&mut scales[(index >> shift) * B::SHARED..], slot, &row[index]);
                 }
             }
-        });
-    })?;
-    Ok(blocks)
+        })?;
+        Ok(blocks)
+    }
 }
 
 /// The values of `row` that block number `block` multiplies.

@@ -2,7 +2,9 @@
 #![expect(unsafe_code, reason = "vector instructions, huge pages and the thread pool")]
 
 mod attention;
+mod coded;
 mod delta;
+mod experts;
 mod format;
 mod group;
 mod kv;
@@ -22,6 +24,7 @@ use std::collections::VecDeque;
 
 use bytemuck::Pod;
 pub use delta::States;
+pub use experts::Routes;
 use group::Group;
 pub use kv::{Batch, KvCache};
 pub use matrix::Matrix;
@@ -31,7 +34,7 @@ pub use simd::Isa;
 use simd::dispatch;
 
 use crate::{
-    Attention, Backend, DeltaShape, Error, Heads, MatrixSpec, Norm, Pick, Recurrence, Sample, SpanLayout, Write,
+    Attention, Backend, DeltaShape, Error, Heads, MatrixSpec, Norm, Pick, Recurrence, Router, Sample, SpanLayout, Write,
 };
 
 /// Row-wise work is too light to share out in smaller pieces.
@@ -98,6 +101,8 @@ impl Backend for Cpu {
     const LOGIT_ROWS: usize = 32;
 
     type Matrix = Matrix;
+    type Bank = Vec<Matrix>;
+    type Routes = Routes;
     type Vector = Vec<f32>;
     type Rows = Rows;
     type KvCache = KvCache;
@@ -106,6 +111,18 @@ impl Backend for Cpu {
 
     fn matrix(&mut self, spec: MatrixSpec<'_>) -> Result<Matrix, Error> {
         Matrix::load(self, spec)
+    }
+
+    fn bank(&mut self, members: usize, _slots: usize) -> Vec<Matrix> {
+        Vec::with_capacity(members)
+    }
+
+    fn add_member(&mut self, bank: &mut Vec<Matrix>, spec: MatrixSpec<'_>) -> Result<(), Error> {
+        Matrix::load(self, spec).map(|member| bank.push(member))
+    }
+
+    fn routes(&mut self, _capacity: usize, _slots: usize) -> Result<Routes, Error> {
+        Ok(Routes::default())
     }
 
     fn vector(&mut self, values: Vec<f32>) -> Result<Vec<f32>, Error> {
@@ -161,6 +178,15 @@ impl Backend for Cpu {
         }
     }
 
+    fn scatter(&mut self, from: &Rows, pieces: usize, first: usize, stride: usize, out: &mut Rows) {
+        let width = out.width;
+        for (index, row) in out.resize(from.length).chunks_mut(width).enumerate() {
+            for (piece, values) in from.row(index).chunks(from.width / pieces).enumerate() {
+                row[first + piece * stride..][..values.len()].copy_from_slice(values);
+            }
+        }
+    }
+
     fn embed(&mut self, table: &Matrix, tokens: &[u32], out: &mut Rows) {
         let width = out.width;
         self.pool.for_chunks(out.resize(tokens.len()), width, |index, row| table.unpack(tokens[index] as usize, row));
@@ -182,7 +208,19 @@ impl Backend for Cpu {
     }
 
     fn project(&mut self, input: &Rows, weights: &Matrix, write: Write, out: &mut Rows) {
-        matrix::with_blocks!(weights, blocks => project::project(self, input, weights, blocks, write, out));
+        project::project(self, input, weights, write, out);
+    }
+
+    fn route(&mut self, logits: &Rows, router: &Router<Self>, routes: &mut Routes) {
+        experts::route(self, logits, router, routes);
+    }
+
+    fn project_each(&mut self, input: &Rows, bank: &Vec<Matrix>, routes: Option<&Routes>, out: &mut Rows) {
+        experts::project_each(self, input, bank, routes, out);
+    }
+
+    fn mix_experts(&mut self, parts: &Rows, routes: &Routes, shared: Option<&Rows>, write: Write, out: &mut Rows) {
+        experts::mix(self, parts, routes, shared, write, out);
     }
 
     fn attend(&mut self, qkv: &mut Rows, layer: &mut Attention<Self>, batch: &Batch, out: &mut Rows) {

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::format::{Bf16Line, Block, DEPTH, Sums, WIDTH, accumulate_lines};
+use super::format::{Bf16Line, Block, DEPTH, FromFloats, Panel, Sums, WIDTH, Words, accumulate_lines, add};
 use super::simd::{LANES, Simd};
 
 /// The smallest scaled weight that twelve bits hold. It stands in for those that they don't.
@@ -39,21 +39,7 @@ fn widen([a, b, c]: &[Bf16Line; 3], line: usize) -> Bf16Line {
     words
 }
 
-impl Block for Narrow {
-    type Input = [f32; DEPTH];
-    type Unfolded = [Bf16Line; DEPTH];
-
-    #[inline(always)]
-    fn unfold(panel: &[Self]) -> Cow<'_, [Self::Unfolded]> {
-        let mut unfolded = vec![[[0; LANES]; DEPTH]; panel.len()];
-        for (block, lines) in panel.iter().zip(&mut unfolded) {
-            for (three, four) in block.0.iter().zip(lines.as_chunks_mut().0) {
-                *four = [widen(three, 0), widen(three, 1), widen(three, 2), widen(three, 3)];
-            }
-        }
-        unfolded.into()
-    }
-
+impl FromFloats for Narrow {
     /// The weights must already be scaled.
     #[inline(always)]
     fn set(&mut self, output: usize, weights: &[f32; DEPTH]) {
@@ -66,10 +52,27 @@ impl Block for Narrow {
             }
         }
     }
+}
+
+impl Block for Narrow {
+    type Input = [f32; DEPTH];
+    type Unfolded = [Bf16Line; DEPTH];
 
     #[inline(always)]
-    fn get(&self, output: usize, input: usize) -> f32 {
-        f32::from_bits(widen(&self.0[input / 4], input % 4)[output % LANES] >> (16 * (output / LANES)) << 16)
+    fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Cow<'_, [Self::Unfolded]> {
+        let mut unfolded = vec![[[0; LANES]; DEPTH]; panel.blocks.len()];
+        for (block, lines) in panel.blocks.iter().zip(&mut unfolded) {
+            for (three, four) in block.0.iter().zip(lines.as_chunks_mut().0) {
+                *four = [widen(three, 0), widen(three, 1), widen(three, 2), widen(three, 3)];
+            }
+        }
+        unfolded.into()
+    }
+
+    fn weights(&self, _: &[Words], output: usize) -> [f32; DEPTH] {
+        std::array::from_fn(|input| {
+            f32::from_bits(widen(&self.0[input / 4], input % 4)[output % LANES] >> (16 * (output / LANES)) << 16)
+        })
     }
 
     #[inline(always)]
@@ -81,20 +84,21 @@ impl Block for Narrow {
     fn accumulate<S: Simd, const R: usize, const H: usize>(
         &self,
         simd: S,
+        _: &[Words],
         inputs: &[Self::Input; R],
         first_half: usize,
         sums: &mut Sums<S, R, H>,
         pace: impl Fn(usize),
     ) {
-        accumulate_lines(
+        let dots = accumulate_lines(
             simd,
             inputs,
             first_half,
-            sums,
             pace,
             #[inline(always)]
             |four, line| widen(&self.0[four], line),
         );
+        add(simd, sums, &dots);
     }
 }
 

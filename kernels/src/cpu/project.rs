@@ -3,11 +3,11 @@
 //! A task takes one panel and passes over it once for each group of rows, so the weights come from memory only once.
 #![expect(clippy::needless_range_loop, reason = "counted loops over register tiles unroll reliably")]
 
-use super::format::{Block, DEPTH, WIDTH};
+use super::format::{Block, DEPTH, Panel, WIDTH};
 use super::math::silu;
-use super::matrix::{Blocks, Matrix, padded};
+use super::matrix::{Matrix, Section, padded, with_blocks};
 use super::pool::Disjoint;
-use super::simd::{LANES, Simd, dispatch, prefetch};
+use super::simd::{Isa, LANES, Simd, dispatch, prefetch};
 use super::{Cpu, Rows};
 use crate::Write;
 
@@ -16,56 +16,145 @@ const CACHE_LINE: usize = 64;
 
 /// How far the prefetches of a single pass run ahead of its reads.
 const PREFETCH_BYTES: usize = 4096;
+const SCALES_AHEAD: usize = 8;
 
-pub fn project<B: Block>(cpu: &mut Cpu, input: &Rows, matrix: &Matrix, blocks: &[B], write: Write, out: &mut Rows) {
+/// A section, and the rows of the output that it gives.
+pub struct Product<'a> {
+    pub section: &'a Section,
+    pub places: &'a [u32],
+}
+
+/// A product, with its rows in groups of nearly equal size, since a small one would use the processor badly.
+struct Job<'a> {
+    product: Product<'a>,
+    group_rows: usize,
+    /// Where its prepared inputs lie, and the words of each row there.
+    start: usize,
+    row_words: usize,
+    /// The groups and the panels of all jobs up to and with this one.
+    ends: [usize; 2],
+}
+
+pub fn project(cpu: &mut Cpu, input: &Rows, matrix: &Matrix, write: Write, out: &mut Rows) {
     assert!(input.width == matrix.inputs && out.width == matrix.outputs);
     assert!(write == Write::Replace || out.length == input.length);
-    let (rows, depth, isa) = (input.length, matrix.inputs.div_ceil(DEPTH), cpu.isa);
-    let out = Disjoint::new(out.resize(rows));
-    if rows == 0 {
-        return;
+    let places = &(0..input.length as u32).collect::<Vec<_>>();
+    let products = matrix.sections.iter().map(|section| Product { section, places });
+    run(cpu, input.values(), 1, products, write, out.resize(input.length), matrix.outputs);
+}
+
+/// Row i of `out`, which is `width` wide, comes from row `i / sharing` of `input`. No two products give the same values.
+pub fn run<'a>(
+    cpu: &mut Cpu,
+    input: &[f32],
+    sharing: usize,
+    products: impl Iterator<Item = Product<'a>>,
+    write: Write,
+    out: &mut [f32],
+    width: usize,
+) {
+    fn input_words<B: Block>(_: &[B]) -> usize {
+        size_of::<B::Input>() / size_of::<u32>()
     }
-    // Groups of nearly equal size, since a small one would use the processor badly.
-    let groups = rows.div_ceil(dispatch!(isa, simd => max_group_rows(simd)));
-    let group_rows = rows.div_ceil(groups);
+    let (isa, out, mut words, mut ends) = (cpu.isa, Disjoint::new(out), 0, [0; 2]);
+    let most_rows = dispatch!(isa, simd => max_group_rows(simd));
+    let job = |product: Product<'a>| {
+        let (section, rows, start) = (product.section, product.places.len(), words);
+        let row_words = section.inputs.div_ceil(DEPTH) * with_blocks!(section, blocks => input_words(blocks));
+        let group_rows = rows.div_ceil(rows.div_ceil(most_rows));
+        words += rows * row_words;
+        ends = [ends[0] + rows.div_ceil(group_rows), ends[1] + section.outputs.len().div_ceil(section.yields())];
+        Job { product, group_rows, start, row_words, ends }
+    };
+    let jobs: Vec<_> = products.filter(|product| !product.places.is_empty()).map(job).collect();
+    let find = |kind: usize, task: usize| {
+        let index = jobs.partition_point(|job| job.ends[kind] <= task);
+        (&jobs[index], task - index.checked_sub(1).map_or(0, |before| jobs[before].ends[kind]))
+    };
+    let row = |job: &Job, place: u32| {
+        let inputs = job.product.section.inputs;
+        &input[place as usize / sharing * inputs..][..inputs]
+    };
 
-    let inputs = super::scratch::<B::Input>(&mut cpu.scratch, rows * depth);
-    cpu.pool.for_chunks(inputs, group_rows * depth, |group, inputs| {
-        let height = inputs.len() / depth;
-        dispatch!(isa, _simd => for r in 0..height {
-            let row = input.row(group * group_rows + r);
-            for block in 0..depth {
-                inputs[block * height + r] = B::input(&padded(row, block));
-            }
-        });
-    });
+    let prepared = super::scratch::<u32>(&mut cpu.scratch, words);
+    let room = Disjoint::new(prepared);
+    let prepare_group = |task: usize| {
+        let (job, group) = find(0, task);
+        let places = job.product.places.chunks(job.group_rows).nth(group).expect("a group");
+        let start = job.start + group * job.group_rows * job.row_words;
+        // SAFETY: each group has a place of its own.
+        let room = unsafe { room.slice(start..start + places.len() * job.row_words) };
+        with_blocks!(job.product.section, blocks => prepare(isa, blocks, places, &|place| row(job, place), room));
+    };
+    // A few rows are too little to share out.
+    if words <= 1 << 14 {
+        (0..ends[0]).for_each(prepare_group)
+    } else {
+        cpu.pool.run(ends[0], prepare_group)
+    }
 
-    let inputs = &*inputs;
-    cpu.pool.run(blocks.len() / depth, |index| {
-        let panel = &blocks[index * depth..][..depth];
-        let yields = if matrix.gated { LANES } else { WIDTH };
-        let columns = index * yields..matrix.outputs.min((index + 1) * yields);
-        let mut sums = [[0.0; WIDTH]; MAX_GROUP_ROWS];
-        dispatch!(isa, simd => {
-            let unfolded = if groups > 2 { Some(B::unfold(panel)) } else { None };
-            for (group, inputs) in inputs.chunks(group_rows * depth).enumerate() {
-                let sums = &mut sums[..inputs.len() / depth];
-                let ahead = |part, parts| Lookahead::new(panel, group * parts + part, groups * parts);
-                match &unfolded {
-                    Some(unfolded) => multiply(simd, unfolded, inputs, ahead, sums),
-                    None => multiply(simd, panel, inputs, ahead, sums),
+    let prepared = &*prepared;
+    cpu.pool.run(ends[1], |task| {
+        let (job, index) = find(1, task);
+        let Product { section, places } = job.product;
+        let first = section.outputs.start + index * section.yields();
+        let columns = first..section.outputs.end.min(first + section.yields());
+        let deliver = |group: usize, sums: &mut [[f32; WIDTH]]| {
+            dispatch!(isa, _simd => for (&place, sums) in places[group * job.group_rows..].iter().zip(sums) {
+                if let Some(restorer) = &section.restorer {
+                    restorer.restore_sums(index, row(job, place), sums);
                 }
-                for (row, sums) in (group * group_rows..).zip(sums) {
-                    if let Blocks::Narrow(_, restorer) = &matrix.blocks {
-                        restorer.restore_sums(index, input.row(row), sums);
-                    }
-                    let at = row * matrix.outputs;
-                    // SAFETY: only this task writes these columns, one row at a time.
-                    finish(matrix, index, sums, write, unsafe { out.slice(at + columns.start..at + columns.end) });
-                }
-            }
-        });
+                let at = place as usize * width;
+                // SAFETY: only this task writes these columns of these rows, one row at a time.
+                finish(section, index, sums, write, unsafe { out.slice(at + columns.start..at + columns.end) });
+            });
+        };
+        let inputs = &prepared[job.start..][..places.len() * job.row_words];
+        with_blocks!(section, blocks => pass(isa, section.panel(blocks, index), inputs, job.group_rows, &deliver));
     });
+}
+
+/// Puts a group's rows in the form and the order that blocks like these take.
+fn prepare<'a, B: Block>(isa: Isa, _: &[B], places: &[u32], row: &dyn Fn(u32) -> &'a [f32], room: &mut [u32]) {
+    let (inputs, height) = (bytemuck::cast_slice_mut::<_, B::Input>(room), places.len());
+    dispatch!(isa, _simd => for (r, &place) in places.iter().enumerate() {
+        let row = row(place);
+        for block in 0..row.len().div_ceil(DEPTH) {
+            inputs[block * height + r] = B::input(&padded(row, block));
+        }
+    });
+}
+
+/// Takes each group of rows through a panel, and hands its sums to `deliver`.
+fn pass<B: Block>(
+    isa: Isa,
+    panel: Panel<'_, B>,
+    inputs: &[u32],
+    group_rows: usize,
+    deliver: &dyn Fn(usize, &mut [[f32; WIDTH]]),
+) {
+    let (inputs, depth) = (bytemuck::cast_slice::<_, B::Input>(inputs), panel.blocks.len());
+    let (groups, mut sums) = (inputs.chunks(group_rows * depth), [[0.0; WIDTH]; MAX_GROUP_ROWS]);
+    let count = groups.len();
+    dispatch!(isa, simd => {
+        let unfolds = if B::FEW_ROWS_ONLY { inputs.len() > few_rows(simd) * depth } else { count > 2 };
+        let unfolded = if unfolds { Some(B::unfold(simd, panel)) } else { None };
+        for (group, inputs) in groups.enumerate() {
+            let sums = &mut sums[..inputs.len() / depth];
+            let ahead = |part, parts| Lookahead::new(panel.blocks, group * parts + part, count * parts, unfolds);
+            match &unfolded {
+                Some(blocks) => multiply(simd, Panel { blocks, scales: panel.scales, shift: panel.shift }, inputs, ahead, sums),
+                None => multiply(simd, panel, inputs, ahead, sums),
+            }
+            deliver(group, sums);
+        }
+    });
+}
+
+/// How many rows a block that is [`Block::FEW_ROWS_ONLY`] takes.
+#[inline(always)]
+fn few_rows<S: Simd>(_: S) -> usize {
+    if S::MANY_REGISTERS { 4 } else { 2 }
 }
 
 #[inline(always)]
@@ -74,13 +163,13 @@ fn max_group_rows<S: Simd>(_: S) -> usize {
 }
 
 #[inline(always)]
-fn finish(matrix: &Matrix, panel: usize, sums: &mut [f32; WIDTH], write: Write, out: &mut [f32]) {
-    if let Some(bias) = &matrix.bias {
+fn finish(section: &Section, panel: usize, sums: &mut [f32; WIDTH], write: Write, out: &mut [f32]) {
+    if let Some(bias) = &section.bias {
         for (sum, bias) in sums.iter_mut().zip(bias[panel]) {
             *sum += bias;
         }
     }
-    if matrix.gated {
+    if section.gated {
         for lane in 0..LANES {
             sums[lane] = silu(sums[lane]) * sums[lane + LANES];
         }
@@ -100,9 +189,10 @@ struct Lookahead {
 impl Lookahead {
     /// A lone pass runs just ahead of itself. Several share out the next panel, so that memory is never left idle.
     #[inline(always)]
-    fn new<B>(panel: &[B], pass: usize, passes: usize) -> Self {
+    fn new<B>(panel: &[B], pass: usize, passes: usize, unfolded: bool) -> Self {
         let stride = size_of::<B>().div_ceil(passes);
-        let ahead = if passes == 1 { PREFETCH_BYTES } else { size_of_val(panel) + pass * stride * panel.len() };
+        let ahead =
+            if passes == 1 && !unfolded { PREFETCH_BYTES } else { size_of_val(panel) + pass * stride * panel.len() };
         Self { start: panel.as_ptr().cast::<u8>().wrapping_add(ahead), stride }
     }
 }
@@ -111,7 +201,7 @@ impl Lookahead {
 #[inline(always)]
 fn multiply<S: Simd, B: Block>(
     simd: S,
-    panel: &[B],
+    panel: Panel<'_, B>,
     inputs: &[B::Input],
     ahead: impl Fn(usize, usize) -> Lookahead,
     sums: &mut [[f32; WIDTH]],
@@ -119,10 +209,10 @@ fn multiply<S: Simd, B: Block>(
     macro_rules! tiles {
         ($($rows:literal)*) => {
             match sums.len() {
-                $($rows if const { S::MANY_REGISTERS || $rows <= 2 } => {
+                $($rows if const { $rows <= 2 || (S::MANY_REGISTERS && ($rows <= 4 || !B::FEW_ROWS_ONLY)) } => {
                     tile::<S, B, $rows, 2, 0>(simd, panel, inputs, ahead(0, 1), sums);
                 }
-                $rows if const { $rows <= 5 } => {
+                $rows if const { $rows <= 5 && !S::MANY_REGISTERS && !B::FEW_ROWS_ONLY } => {
                     tile::<S, B, $rows, 1, 0>(simd, panel, inputs, ahead(0, 2), sums);
                     tile::<S, B, $rows, 1, 1>(simd, panel, inputs, ahead(1, 2), sums);
                 })*
@@ -137,7 +227,7 @@ fn multiply<S: Simd, B: Block>(
 #[inline(never)]
 fn tile<S: Simd, B: Block, const R: usize, const H: usize, const FIRST: usize>(
     simd: S,
-    panel: &[B],
+    panel: Panel<'_, B>,
     inputs: &[B::Input],
     ahead: Lookahead,
     out: &mut [[f32; WIDTH]],
@@ -146,13 +236,15 @@ fn tile<S: Simd, B: Block, const R: usize, const H: usize, const FIRST: usize>(
         #[inline(always)]
         move || {
             // Enough prefetches to reach every line: some at each of a block's 16 paces, and then those left over.
-            let lines = size_of::<B>() / CACHE_LINE;
+            let lines = size_of::<B>().div_ceil(CACHE_LINE);
             let per_pace = lines / 16;
             let gap = ahead.stride / lines;
             let mut next = ahead.start;
             let mut sums = [[simd.splat(0.0); H]; R];
-            for (block, inputs) in panel.iter().zip(inputs.as_chunks::<R>().0) {
-                block.accumulate(simd, inputs, FIRST, &mut sums, |pace| {
+            for (index, (block, inputs)) in panel.blocks.iter().zip(inputs.as_chunks::<R>().0).enumerate() {
+                let shared = panel.shared(index);
+                (0..B::SHARED).for_each(|line| prefetch(shared.as_ptr().wrapping_add(SCALES_AHEAD + line).cast()));
+                block.accumulate(simd, shared, inputs, FIRST, &mut sums, |pace| {
                     (0..per_pace).for_each(|line| prefetch(next.wrapping_add((pace * per_pace + line) * gap)));
                 });
                 (16 * per_pace..lines).for_each(|line| prefetch(next.wrapping_add(line * gap)));

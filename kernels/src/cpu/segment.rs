@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use super::KvCache;
+use super::kv::Halves;
 use super::math::{self, exp};
 use super::simd::{LANES, Simd, prefetch};
 use crate::PAGE_TOKENS;
@@ -47,21 +48,29 @@ impl Partial {
         }
     }
 
-    pub fn finish(total: &[f32], out: &mut [f32]) {
+    /// Gives the columns from `first` on.
+    pub fn finish(total: &[f32], first: usize, out: &mut [f32]) {
         let scale = 1.0 / total[total.len() - 1];
-        out.iter_mut().zip(total).for_each(|(out, value)| *out = value * scale);
+        out.iter_mut().zip(&total[first..]).for_each(|(out, value)| *out = value * scale);
     }
 }
 
 /// The keys and values of one head at positions `index * SEGMENT_KEYS` and on.
 pub struct Segment<'a> {
-    pub cache: &'a KvCache,
-    pub pages: &'a [u32],
-    pub head: usize,
-    pub index: usize,
+    cache: &'a KvCache,
+    pages: &'a [u32],
+    head: usize,
+    index: usize,
+    transposed: Vec<Halves>,
 }
 
-impl Segment<'_> {
+impl<'a> Segment<'a> {
+    /// `pages` are the sequence's, from its start to the last one that will be read.
+    pub fn new(cache: &'a KvCache, pages: &'a [u32], head: usize, index: usize) -> Self {
+        let own = &pages[index * SEGMENT_PAGES..pages.len().min((index + 1) * SEGMENT_PAGES)];
+        Self { cache, pages, head, index, transposed: cache.transposed(own, head) }
+    }
+
     /// Writes a [`Partial`] for each query. The queries' ranges of keys must not go backwards.
     #[inline(always)]
     pub fn attend<S: Simd>(&self, simd: S, queries: &[Query], partials: &mut [f32]) {
@@ -138,7 +147,10 @@ impl Segment<'_> {
         let pages = &self.pages[self.index * SEGMENT_PAGES + first..];
         let mut keys = [&[][..]; W];
         for w in 0..W {
-            keys[w] = &self.cache.keys(pages[w], self.head)[..dim];
+            keys[w] = &match self.transposed.is_empty() {
+                true => self.cache.keys(pages[w], self.head),
+                false => &self.transposed[(first + w) * dim..],
+            }[..dim];
         }
         let mut factors = [&[][..]; Q];
         for q in 0..Q {

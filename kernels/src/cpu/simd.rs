@@ -6,8 +6,15 @@ use half::f16;
 
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Avx512};
+use crate::codes::fp8_as_f16;
 
 pub const LANES: usize = 16;
+
+/// The bits that [`Simd::move_field`] sets in a word.
+#[inline(always)]
+pub fn field_mask(width: usize, to: usize) -> i32 {
+    (((1 << width) - 1) << to) * 0x1_0001
+}
 
 /// A value of such a type proves that the processor has its instructions.
 pub trait Simd: Copy + Send + Sync {
@@ -36,6 +43,17 @@ pub trait Simd: Copy + Send + Sync {
     /// `sum` plus the dot product of each lane's pairs.
     fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sum: Self::Ints) -> Self::Ints;
     fn to_floats(self, ints: Self::Ints) -> Self::Floats;
+
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
+    /// As [`fp8_as_f16`] reads them.
+    fn load_fp8(self, codes: &[u8; LANES]) -> Self::Floats;
+    fn load_words(self, words: &[u32; LANES]) -> Self::Ints;
+    fn store_words(self, ints: Self::Ints) -> [u32; LANES];
+    /// In each 16 bits, adds the field of `width` bits at `from` to `into`, at `to`.
+    fn move_field(self, words: Self::Ints, from: usize, width: usize, to: usize, into: Self::Ints) -> Self::Ints;
+    /// Replaces each 16 bits, which must be under 16, with their entry in `table`.
+    fn look_up(self, codes: Self::Ints, table: [u8; 16]) -> Self::Ints;
+    fn subtract_pairs(self, pairs: Self::Ints, amount: i16) -> Self::Ints;
 }
 
 /// Asks for the cache line at `address`, which need not be valid.
@@ -184,5 +202,42 @@ impl Simd for Portable {
     #[inline(always)]
     fn to_floats(self, ints: Self::Ints) -> Self::Floats {
         ints.map(|int| int as f32)
+    }
+
+    #[inline(always)]
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats {
+        values.map(f32::from)
+    }
+
+    #[inline(always)]
+    fn load_fp8(self, codes: &[u8; LANES]) -> Self::Floats {
+        codes.map(|code| fp8_as_f16(code).to_f32())
+    }
+
+    #[inline(always)]
+    fn load_words(self, words: &[u32; LANES]) -> Self::Ints {
+        bytemuck::must_cast(*words)
+    }
+
+    #[inline(always)]
+    fn store_words(self, ints: Self::Ints) -> [u32; LANES] {
+        bytemuck::must_cast(ints)
+    }
+
+    #[inline(always)]
+    fn move_field(self, words: Self::Ints, from: usize, width: usize, to: usize, into: Self::Ints) -> Self::Ints {
+        std::array::from_fn(|i| into[i] | words[i] >> from << to & field_mask(width, to))
+    }
+
+    #[inline(always)]
+    fn look_up(self, codes: Self::Ints, table: [u8; 16]) -> Self::Ints {
+        bytemuck::must_cast(
+            bytemuck::must_cast::<_, [u16; 2 * LANES]>(codes).map(|code| u16::from(table[code as usize % 16])),
+        )
+    }
+
+    #[inline(always)]
+    fn subtract_pairs(self, pairs: Self::Ints, amount: i16) -> Self::Ints {
+        bytemuck::must_cast(bytemuck::must_cast::<_, [i16; 2 * LANES]>(pairs).map(|value| value - amount))
     }
 }

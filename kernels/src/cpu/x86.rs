@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::must_cast as cast;
 use half::f16;
 
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Simd, field_mask};
 
 /// Uses instructions of the set that `self` stands for. They take values, never pointers.
 macro_rules! proven {
@@ -111,6 +111,61 @@ impl Simd for Avx2 {
     fn to_floats(self, ints: Self::Ints) -> Self::Floats {
         proven!([_mm256_cvtepi32_ps(ints[0]), _mm256_cvtepi32_ps(ints[1])])
     }
+
+    #[inline(always)]
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats {
+        let halves: [i64; 2] = cast(*values);
+        self.to_floats(proven!([
+            _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[0])),
+            _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(halves[1]))
+        ]))
+    }
+
+    #[inline(always)]
+    fn load_fp8(self, codes: &[u8; LANES]) -> Self::Floats {
+        self.load_f16(&cast(proven!(_mm256_and_si256(
+            _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(*codes))),
+            _mm256_set1_epi16(0xbf80u16.cast_signed())
+        ))))
+    }
+
+    #[inline(always)]
+    fn load_words(self, words: &[u32; LANES]) -> Self::Ints {
+        cast(*words)
+    }
+
+    #[inline(always)]
+    fn store_words(self, ints: Self::Ints) -> [u32; LANES] {
+        cast(ints)
+    }
+
+    #[inline(always)]
+    fn move_field(self, words: Self::Ints, from: usize, width: usize, to: usize, into: Self::Ints) -> Self::Ints {
+        let (left, right) = (cast([to.saturating_sub(from) as u64, 0]), cast([from.saturating_sub(to) as u64, 0]));
+        let mut moved = into;
+        for (moved, words) in moved.iter_mut().zip(words) {
+            let shifted = proven!(_mm256_srl_epi32(_mm256_sll_epi32(words, left), right));
+            *moved =
+                proven!(_mm256_or_si256(*moved, _mm256_and_si256(shifted, _mm256_set1_epi32(field_mask(width, to)))));
+        }
+        moved
+    }
+
+    #[inline(always)]
+    fn look_up(self, codes: Self::Ints, table: [u8; 16]) -> Self::Ints {
+        // A byte with its top bit set looks up zero.
+        let (table, high) = (cast([table; 2]), proven!(_mm256_set1_epi16(i16::MIN)));
+        proven!([
+            _mm256_shuffle_epi8(table, _mm256_or_si256(codes[0], high)),
+            _mm256_shuffle_epi8(table, _mm256_or_si256(codes[1], high))
+        ])
+    }
+
+    #[inline(always)]
+    fn subtract_pairs(self, pairs: Self::Ints, amount: i16) -> Self::Ints {
+        let amount = proven!(_mm256_set1_epi16(amount));
+        proven!([_mm256_sub_epi16(pairs[0], amount), _mm256_sub_epi16(pairs[1], amount)])
+    }
 }
 
 /// AVX-512 with VNNI.
@@ -203,5 +258,45 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn to_floats(self, ints: Self::Ints) -> Self::Floats {
         proven!(_mm512_cvtepi32_ps(ints))
+    }
+
+    #[inline(always)]
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats {
+        self.to_floats(proven!(_mm512_cvtepi8_epi32(cast(*values))))
+    }
+
+    #[inline(always)]
+    fn load_fp8(self, codes: &[u8; LANES]) -> Self::Floats {
+        self.load_f16(&cast(proven!(_mm256_and_si256(
+            _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(*codes))),
+            _mm256_set1_epi16(0xbf80u16.cast_signed())
+        ))))
+    }
+
+    #[inline(always)]
+    fn load_words(self, words: &[u32; LANES]) -> Self::Ints {
+        cast(*words)
+    }
+
+    #[inline(always)]
+    fn store_words(self, ints: Self::Ints) -> [u32; LANES] {
+        cast(ints)
+    }
+
+    #[inline(always)]
+    fn move_field(self, words: Self::Ints, from: usize, width: usize, to: usize, into: Self::Ints) -> Self::Ints {
+        let (left, right) = (cast([to.saturating_sub(from) as u64, 0]), cast([from.saturating_sub(to) as u64, 0]));
+        let shifted = proven!(_mm512_srl_epi32(_mm512_sll_epi32(words, left), right));
+        proven!(_mm512_or_si512(into, _mm512_and_si512(shifted, _mm512_set1_epi32(field_mask(width, to)))))
+    }
+
+    #[inline(always)]
+    fn look_up(self, codes: Self::Ints, table: [u8; 16]) -> Self::Ints {
+        proven!(_mm512_maskz_shuffle_epi8(0x5555_5555_5555_5555, cast([table; 4]), codes))
+    }
+
+    #[inline(always)]
+    fn subtract_pairs(self, pairs: Self::Ints, amount: i16) -> Self::Ints {
+        proven!(_mm512_sub_epi16(pairs, _mm512_set1_epi16(amount)))
     }
 }

@@ -1,16 +1,14 @@
 //! The paged F16 cache, and how a batch's attention is shared out among blocks.
 
 use super::arguments::{
-    ATTEND_THREADS, Attend, CHUNK_KEYS, Operand, Ptr, RowPlace, SEGMENT_KEYS, Task, Vector, WIDEST_QUERY_IN_REGISTERS,
-    int,
+    ATTEND_THREADS, Attend, Operand, Ptr, RowPlace, SEGMENT_KEYS, Task, Vector, WIDEST_QUERY_IN_REGISTERS, int,
 };
 use super::compile::Unit;
 use super::driver::{Kernel, Memory};
 use super::{Batch, Cuda, Rows};
-use crate::{Attention, Error, Heads, MAX_HEAD_DIM, PAGE_TOKENS};
+use crate::{Attention, Error, Heads, PAGE_TOKENS};
 
 const WARPS: usize = ATTEND_THREADS / 32;
-const TASK_QUERIES: usize = 16 * WARPS;
 
 /// Spans of up to the first size share out their segments. So do those up to the second, if they would leave the card idle.
 const SPLIT_ROWS: [usize; 2] = [32, 128];
@@ -31,7 +29,11 @@ pub struct KvCache {
 }
 
 fn padded(heads: Heads) -> usize {
-    heads.dim.next_multiple_of(16)
+    heads.dim.next_multiple_of(if heads.latent == 0 { 16 } else { 32 })
+}
+
+fn task_queries(heads: Heads) -> usize {
+    WARPS * if heads.latent == 0 { 16 } else { 8 }
 }
 
 /// The values of one row's partial results.
@@ -50,7 +52,7 @@ pub fn scratch_length(heads: Heads, pages: usize, rows: usize) -> usize {
 }
 
 pub fn table_bytes(heads: Heads, rows: usize, pages: usize) -> usize {
-    let tasks = (rows * (heads.query / heads.kv).div_ceil(TASK_QUERIES)).next_power_of_two();
+    let tasks = (rows * (heads.query / heads.kv).div_ceil(task_queries(heads))).next_power_of_two();
     rows * size_of::<RowPlace>() + tasks * size_of::<Task>() + 4 * page_room(pages)
 }
 
@@ -61,17 +63,19 @@ fn page_room(pages: usize) -> usize {
 
 impl KvCache {
     pub(super) fn new(gpu: &mut Cuda, pages: usize, heads: Heads) -> Result<Self, Error> {
-        assert!(heads.dim <= MAX_HEAD_DIM && heads.dim.is_multiple_of(2) && heads.query.is_multiple_of(heads.kv));
-        let dim = padded(heads);
+        heads.check();
+        let (dim, latent) = (padded(heads), heads.latent > 0);
         // Buffers of F16 keys and values, and for wide heads the queries too.
-        let chunk = CHUNK_KEYS * 2 * dim * 2;
-        let shared = if dim <= WIDEST_QUERY_IN_REGISTERS { 3 * chunk } else { 2 * chunk + TASK_QUERIES * dim * 2 };
-        let module = gpu.module(Unit::Attention(dim))?;
+        let page_bytes = PAGE_TOKENS * dim * if latent { 2 } else { 4 };
+        let queries = if dim <= WIDEST_QUERY_IN_REGISTERS { 0 } else { task_queries(heads) * dim * 2 };
+        let shared = queries + page_bytes * if latent { 3 } else { 2 * (2 + usize::from(queries == 0)) };
+        let module = gpu.module(if latent { Unit::Latent(dim) } else { Unit::Attention(dim) })?;
         let kernel = |name, shared| module.kernel(name, ATTEND_THREADS, shared);
         let kernels = [kernel("enter", 0)?, kernel("attend", shared)?, kernel("merge", 0)?];
         gpu.needs.heads.insert(heads, pages);
         // Zeroed, since values are multiplied even where their weight is zero.
-        let vectors = Memory::new(&gpu.queue.stream, pages.saturating_mul(heads.kv * PAGE_TOKENS * 2 * dim / 8))?;
+        let vectors =
+            Memory::new(&gpu.queue.stream, pages.saturating_mul(heads.kv * page_bytes / size_of::<Vector>()))?;
         Ok(Self { vectors, pages, heads, kernels })
     }
 }
@@ -102,15 +106,15 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
     let (mut next_slot, mut spare_slots, mut splits) = (0, split_slots(heads, cache.pages), 1);
     for span in batch.spans.iter().filter(|span| !span.positions.is_empty()) {
         let (count, segments) = (span.positions.len(), span.positions.end.div_ceil(SEGMENT_KEYS));
-        let is_sparse = count * heads.query / TASK_QUERIES < BUSY_BLOCKS;
+        let is_sparse = count * heads.query / task_queries(heads) < BUSY_BLOCKS;
         let split = count <= SPLIT_ROWS[usize::from(is_sparse)] && count * (segments - 1) <= spare_slots;
         let slots = if split { segments } else { 1 };
         (spare_slots, splits) = (spare_slots - count * (slots - 1), splits.max(slots));
 
         let [first_row, start, first_page] = [rows.len(), span.positions.start, pages.len()].map(int);
         let (queries, split) = (count * heads.query / heads.kv, split.into());
-        tasks.extend((0..queries).step_by(TASK_QUERIES).map(|first| {
-            let [first_query, end_query] = [first, queries.min(first + TASK_QUERIES)].map(int);
+        tasks.extend((0..queries).step_by(task_queries(heads)).map(|first| {
+            let [first_query, end_query] = [first, queries.min(first + task_queries(heads))].map(int);
             Task { first_row, start, first_page, first_query, end_query, split }
         }));
         for position in span.positions.clone() {
@@ -140,8 +144,7 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
 
 pub fn attend(gpu: &mut Cuda, qkv: &Rows, layer: &Attention<Cuda>, batch: &Batch, out: &mut Rows) {
     let (heads, rows, [enter, attend, merge]) = (layer.cache.heads, qkv.length, layer.cache.kernels);
-    let gates = if layer.gated { heads.query } else { 0 };
-    assert!(qkv.width == (heads.query + 2 * heads.kv + gates) * heads.dim && out.width == heads.query * heads.dim);
+    assert!(qkv.width == heads.inputs(layer.gated) && out.width == heads.outputs());
     assert!(rows == batch.rows() && 2 * batch.frequencies.length <= heads.dim);
     let out = out.resize(rows);
     if rows == 0 {
@@ -172,7 +175,9 @@ pub fn attend(gpu: &mut Cuda, qkv: &Rows, layer: &Attention<Cuda>, batch: &Batch
         gated: layer.gated.into(),
         query_epsilon,
         key_epsilon,
-        scale: std::f32::consts::LOG2_E / (heads.dim as f32).sqrt(),
+        scale: std::f32::consts::LOG2_E * layer.scale,
+        amplitude: layer.amplitude,
+        value_dim: int(heads.value_dim()),
         spare: 0,
     };
     gpu.queue.launch(enter, [rows, (heads.query + heads.kv).div_ceil(WARPS), 1], arguments);

@@ -9,14 +9,15 @@ use cudarc::nvrtc::sys;
 use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
 
 use super::{arguments, libraries};
-use crate::Error;
+use crate::codes::Scheme;
+use crate::{Code, Error};
 
-/// How a matrix's weights are held. Each has a struct of its name in formats.cuh.
+/// How a matrix's weights are held. Each has a struct in formats.cuh or coded.cuh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     Bf16,
     F16,
-    Q8,
+    Coded(Code),
 }
 
 /// A source file and what it is specialised for, which together make one module.
@@ -24,9 +25,12 @@ pub enum Format {
 pub enum Unit {
     Rows,
     Sample,
+    Experts,
     Matrix(Format),
     /// For heads of this width, a multiple of 16.
     Attention(usize),
+    /// The same for latent heads, and a multiple of 32.
+    Latent(usize),
     /// For keys of this width.
     Delta(usize),
 }
@@ -40,7 +44,7 @@ macro_rules! file {
 /// The number is the version of the files' format: a SHA-256, then the cubin that it is of.
 const CACHE_FOLDER: &str = "kernels-1";
 
-const HEADERS: [(&str, &str); 3] = [file!("ptx.cuh"), file!("common.cuh"), file!("formats.cuh")];
+const HEADERS: [(&str, &str); 4] = [file!("ptx.cuh"), file!("common.cuh"), file!("formats.cuh"), file!("coded.cuh")];
 
 pub struct Compiled {
     pub cubin: Vec<u8>,
@@ -55,20 +59,31 @@ impl Unit {
             Self::Rows => file!("rows.cu"),
             Self::Sample => file!("sample.cu"),
             Self::Matrix(_) => file!("matrix.cu"),
-            Self::Attention(_) => file!("attention.cu"),
+            Self::Experts => file!("experts.cu"),
+            Self::Attention(_) | Self::Latent(_) => file!("attention.cu"),
             Self::Delta(_) => file!("delta.cu"),
         }
     }
 
     fn options(self, capability: u32) -> Vec<String> {
-        let define = match self {
-            Self::Rows | Self::Sample => None,
-            Self::Matrix(format) => Some(format!("-DFORMAT={format:?}")),
-            Self::Attention(dim) => Some(format!("-DDIM={dim}")),
-            Self::Delta(dim) => Some(format!("-DKEY_DIM={dim}")),
+        let defines = match self {
+            Self::Rows | Self::Sample | Self::Experts => String::new(),
+            Self::Matrix(Format::Coded(Code::Q8_0)) => "FORMAT=Q8".into(),
+            Self::Matrix(Format::Coded(Code::Fp8)) => "FORMAT=Fp8".into(),
+            Self::Matrix(Format::Coded(code)) => {
+                let Scheme { bits, offset, groups, has_least, has_levels } = code.scheme();
+                format!(
+                    "FORMAT=Coded BITS={bits} OFFSET={offset} STEP_GROUPS={groups} HAS_LEAST={has_least} HAS_LEVELS={has_levels}"
+                )
+            }
+            Self::Matrix(format) => format!("FORMAT={format:?}"),
+            Self::Attention(dim) => format!("DIM={dim} LATENT=0"),
+            Self::Latent(dim) => format!("DIM={dim} LATENT=1"),
+            Self::Delta(dim) => format!("KEY_DIM={dim}"),
         };
+        let defines = defines.split_whitespace().map(|define| format!("-D{define}"));
         let fixed = ["--std=c++17", "--fmad=false", "--ptxas-options=-v"].map(String::from);
-        fixed.into_iter().chain([format!("--gpu-architecture=sm_{capability}")]).chain(define).collect()
+        fixed.into_iter().chain([format!("--gpu-architecture=sm_{capability}")]).chain(defines).collect()
     }
 
     /// For a card of compute capability such as 90. It needs NVRTC, but no driver.

@@ -8,6 +8,7 @@ mod attention;
 mod compile;
 mod delta;
 mod driver;
+mod experts;
 mod graphs;
 mod libraries;
 mod matrix;
@@ -19,7 +20,7 @@ mod transfer;
 mod yardstick;
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use arguments::Ptr;
@@ -34,8 +35,8 @@ use transfer::Transfers;
 pub use yardstick::cublas;
 
 use crate::{
-    Attention, Backend, DeltaShape, Error, GraphCounts, Heads, Limits, MatrixSpec, Norm, Pick, Recurrence, Sample,
-    SpanLayout, Write,
+    Attention, Backend, DeltaShape, Error, GraphCounts, Heads, Limits, MatrixSpec, Norm, Pick, Recurrence, Router,
+    Sample, SpanLayout, Write,
 };
 
 /// Weights reach the device in pieces of this size, through two pinned buffers.
@@ -44,7 +45,8 @@ const LOAD_BYTES: usize = 16 << 20;
 /// What the tensors made so far will need when they are used.
 #[derive(Clone, Default)]
 struct Needs {
-    operand_widths: BTreeSet<usize>,
+    /// By width, how many rows of an operand one row of a step may make.
+    operands: BTreeMap<usize, usize>,
     /// Each with the pages of its newest cache.
     heads: HashMap<Heads, usize>,
     shapes: HashSet<DeltaShape>,
@@ -205,6 +207,8 @@ impl Backend for Cuda {
     const LOGIT_ROWS: usize = 128;
 
     type Matrix = matrix::Matrix;
+    type Bank = experts::Bank;
+    type Routes = experts::Routes;
     type Vector = Memory<f32>;
     type Rows = Rows;
     type KvCache = attention::KvCache;
@@ -213,6 +217,18 @@ impl Backend for Cuda {
 
     fn matrix(&mut self, spec: MatrixSpec<'_>) -> Result<Self::Matrix, Error> {
         matrix::Matrix::load(self, spec)
+    }
+
+    fn bank(&mut self, members: usize, slots: usize) -> Self::Bank {
+        experts::Bank::new(members, slots)
+    }
+
+    fn add_member(&mut self, bank: &mut Self::Bank, spec: MatrixSpec<'_>) -> Result<(), Error> {
+        bank.add(self, spec)
+    }
+
+    fn routes(&mut self, capacity: usize, slots: usize) -> Result<Self::Routes, Error> {
+        experts::Routes::new(self, capacity, slots)
     }
 
     fn vector(&mut self, values: Vec<f32>) -> Result<Self::Vector, Error> {
@@ -238,15 +254,15 @@ impl Backend for Cuda {
 
     fn reserve(&mut self, Limits { rows, pages, transfer, part, picks }: Limits) -> Result<(), Error> {
         (self.inlet, self.scratch) = (None, Memory::unset(&self.queue.stream.context, 0)?);
-        let Needs { operand_widths, heads, shapes, widest_rows } = self.needs.clone();
+        let Needs { operands, heads, shapes, widest_rows } = self.needs.clone();
         let attention_tables = heads.keys().map(|&heads| attention::table_bytes(heads, rows, pages)).max();
         // With room for a few rounds of drafts, each of which lists its tokens again, or for a change to every logit.
         let others = delta::table_bytes(rows) + 256 * rows + 25 * widest_rows + (1 << 20);
         self.queue.reserve(attention_tables.unwrap_or(0) + others)?;
 
         let stream = &self.queue.stream;
-        let operand = |width| Ok((width, Memory::new(stream, matrix::operand_length(rows, width))?));
-        self.operands = operand_widths.into_iter().map(operand).collect::<Result<_, Error>>()?;
+        let operand = |(width, slots)| Ok((width, Memory::new(stream, matrix::operand_length(rows * slots, width))?));
+        self.operands = operands.into_iter().map(operand).collect::<Result<_, Error>>()?;
         let for_attention = heads.into_iter().map(|(heads, pages)| attention::scratch_length(heads, pages, rows));
         let for_states = shapes.into_iter().map(|shape| delta::scratch_length(shape, rows));
         let for_parts = if self.shards() > 1 { self.shards() * part } else { 0 };
@@ -290,6 +306,10 @@ impl Backend for Cuda {
         rows::concat(self, left, right, out);
     }
 
+    fn scatter(&mut self, from: &Rows, pieces: usize, first: usize, stride: usize, out: &mut Rows) {
+        rows::scatter(self, from, pieces, first, stride, out);
+    }
+
     fn embed(&mut self, table: &Self::Matrix, tokens: &[u32], out: &mut Rows) {
         matrix::embed(self, table, tokens, None, out);
     }
@@ -305,6 +325,25 @@ impl Backend for Cuda {
 
     fn project(&mut self, input: &Rows, weights: &Self::Matrix, write: Write, out: &mut Rows) {
         matrix::project(self, input, weights, write, out);
+    }
+
+    fn route(&mut self, logits: &Rows, router: &Router<Self>, routes: &mut Self::Routes) {
+        experts::route(self, logits, router, routes);
+    }
+
+    fn project_each(&mut self, input: &Rows, bank: &Self::Bank, routes: Option<&Self::Routes>, out: &mut Rows) {
+        experts::project_each(self, input, bank, routes, out);
+    }
+
+    fn mix_experts(
+        &mut self,
+        parts: &Rows,
+        routes: &Self::Routes,
+        shared: Option<&Rows>,
+        write: Write,
+        out: &mut Rows,
+    ) {
+        experts::mix(self, parts, routes, shared, write, out);
     }
 
     fn attend(&mut self, qkv: &mut Rows, layer: &mut Attention<Self>, batch: &Batch, out: &mut Rows) {

@@ -1,7 +1,7 @@
 //! Activations, and the operations that take them a row at a time.
 
 use super::Cuda;
-use super::arguments::{AddNorm, Concat, CopyRows, Operand, Ptr, ROW_THREADS, int};
+use super::arguments::{AddNorm, Concat, CopyRows, Operand, Ptr, ROW_THREADS, Scatter, int};
 use super::driver::{Kernel, Memory, Module};
 use super::queue::Op;
 use crate::{Error, Norm};
@@ -30,6 +30,7 @@ impl Rows {
 
 pub struct RowKernels {
     copy_rows: Kernel,
+    scatter: Kernel,
     concat: Kernel,
     add_norm: Kernel,
 }
@@ -38,6 +39,7 @@ impl RowKernels {
     pub fn new(module: &Module) -> Result<Self, Error> {
         Ok(Self {
             copy_rows: module.kernel("copy_rows", ROW_THREADS, 0)?,
+            scatter: module.kernel("scatter", ROW_THREADS, 0)?,
             concat: module.kernel("concat", ROW_THREADS, 0)?,
             add_norm: module.kernel("add_norm", ROW_THREADS, 4 * ROW_THREADS / 32)?,
         })
@@ -53,6 +55,14 @@ pub fn copy_rows(gpu: &mut Cuda, from: &Rows, pairs: &[(usize, usize)], length: 
     gpu.queue.launch(gpu.row_kernels.copy_rows, [pairs.len(), 1, 1], arguments);
 }
 
+pub fn scatter(gpu: &mut Cuda, from: &Rows, pieces: usize, first: usize, stride: usize, out: &mut Rows) {
+    let piece = from.width / pieces;
+    assert!(piece * pieces == from.width && first + (pieces - 1) * stride + piece <= out.width);
+    let (to, [piece, stride, width]) = (out.resize(from.length).skip(first), [piece, stride, out.width].map(int));
+    let arguments = Scatter { from: from.ptr(), to, piece, stride, width, spare: 0 };
+    gpu.queue.launch(gpu.row_kernels.scatter, [from.length, pieces, 1], arguments);
+}
+
 fn left_only(left: &Rows) -> Concat {
     Concat { left: left.ptr(), left_width: int(left.width), ..Concat::default() }
 }
@@ -64,9 +74,10 @@ pub fn concat(gpu: &mut Cuda, left: &Rows, right: &Rows, out: &mut Rows) {
     gpu.queue.launch_emitter(gpu.row_kernels.concat, [left.length, 1, 1], arguments, out);
 }
 
-/// Rounds rows for a matrix kernel, when the kernel that wrote them couldn't.
-pub fn narrow(gpu: &mut Cuda, rows: &Rows, operand: Operand) {
-    gpu.queue.launch(gpu.row_kernels.concat, [rows.length, 1, 1], Concat { operand, ..left_only(rows) });
+/// Rounds rows for a matrix kernel, which takes them `width` at a time, when the kernel that wrote them couldn't.
+pub fn narrow(gpu: &mut Cuda, rows: &Rows, width: usize, operand: Operand) {
+    let arguments = Concat { operand, left_width: int(width), ..left_only(rows) };
+    gpu.queue.launch(gpu.row_kernels.concat, [rows.values() / width, 1, 1], arguments);
 }
 
 fn neither(residual: &Rows) -> AddNorm {

@@ -85,7 +85,9 @@ pub use sample::*;
 pub fn header() -> String {
     let types =
         "#pragma once\nusing u8 = unsigned char;\nusing u16 = unsigned short;\nusing u64 = unsigned long long;\n";
-    [types, &declarations(), &sample::declarations()].concat()
+    let levels: [u32; 4] = bytemuck::must_cast(crate::codes::LEVELS);
+    let levels: String = (0..4).map(|i| format!("constexpr unsigned LEVELS_{i} = {}u;\n", levels[i])).collect();
+    [types, &levels, &declarations(), &sample::declarations()].concat()
 }
 
 // A struct has no padding, so some end with a spare field. One with an `operand` has it first, where the queue sets it.
@@ -99,10 +101,11 @@ shared! {
         SLICES = 8,
         DTYPE_F16 = 1,
         DTYPE_F32 = 2,
+        DTYPE_RUNS = 3,
+        MAX_EXPERTS = crate::MAX_EXPERTS,
         /// Each warp takes 16 queries.
         ATTEND_THREADS = 128,
         SEGMENT_KEYS = 256,
-        CHUNK_KEYS = 32,
         WIDEST_QUERY_IN_REGISTERS = 128,
         DELTA_THREADS = 128,
         /// The lanes that share one column of a recurrent state.
@@ -122,6 +125,16 @@ shared! {
         to: Ptr<f32>,
         /// Source, then target.
         pairs: Ptr<u32>,
+        width: i32,
+        spare: i32,
+    }
+
+    Scatter {
+        from: Ptr<f32>,
+        /// The place of the first row's first piece.
+        to: Ptr<f32>,
+        piece: i32,
+        stride: i32,
         width: i32,
         spare: i32,
     }
@@ -151,8 +164,13 @@ shared! {
     /// A matrix, as formats.cuh lays it out.
     Packed {
         vectors: Ptr<Vector>,
+        /// Each tile has `spans` sets of them, and `1 << shift` blocks share a set.
+        scales: Ptr<u32>,
+        /// Of one member, in a bank.
         tiles: i32,
         steps: i32,
+        spans: i32,
+        shift: i32,
     }
 
     Pack {
@@ -178,6 +196,13 @@ shared! {
         spare: i32,
     }
 
+    /// Some of the places that chose one member of a bank, and where they begin in the order.
+    Share {
+        member: i32,
+        first: i32,
+        count: i32,
+    }
+
     Project {
         operand: Operand,
         matrix: Packed,
@@ -190,6 +215,56 @@ shared! {
         outputs: i32,
         gated: i32,
         add: i32,
+        /// For a bank, if it has routes.
+        order: Ptr<i32>,
+        shares: Ptr<Share>,
+        slots: i32,
+        sharing: i32,
+        /// From one row of `out` to the next.
+        stride: i32,
+        spare: i32,
+    }
+
+    /// A `Router`.
+    Route {
+        logits: Ptr<f32>,
+        bias: Ptr<f32>,
+        /// By row and slot: the expert among those held, or negative.
+        choices: Ptr<i32>,
+        /// The same, and each row ends with the shared expert's.
+        weights: Ptr<f32>,
+        width: i32,
+        experts: i32,
+        slots: i32,
+        sigmoid: i32,
+        groups: i32,
+        chosen_groups: i32,
+        normalize: i32,
+        scale: f32,
+        first_held: i32,
+        held: i32,
+    }
+
+    Group {
+        choices: Ptr<i32>,
+        order: Ptr<i32>,
+        shares: Ptr<Share>,
+        places: i32,
+        held: i32,
+        share_rows: i32,
+        share_count: i32,
+    }
+
+    Mix {
+        parts: Ptr<f32>,
+        shared: Ptr<f32>,
+        choices: Ptr<i32>,
+        weights: Ptr<f32>,
+        out: Ptr<f32>,
+        width: i32,
+        slots: i32,
+        add: i32,
+        spare: i32,
     }
 
     RowPlace {
@@ -239,6 +314,8 @@ shared! {
         key_epsilon: f32,
         /// Takes a product of query and key to a power of two.
         scale: f32,
+        amplitude: f32,
+        value_dim: i32,
         spare: i32,
     }
 

@@ -3,12 +3,16 @@
 // Keys are taken in segments, and within those in chunks, both fixed by absolute position. A segment gives a query a
 // partial result, and those are folded in order: by `attend` as it goes, or by `merge` when blocks shared them out.
 // Keys that a query can't see leave its bits as they are, so decoding and prefill agree.
+//
+// With LATENT, a key is its own value and is held once. Such heads are too wide for one warp's sums, so two warps take
+// the same queries and half of the columns each.
 #include "common.cuh"
 
 constexpr int TILES = DIM / 16;
 // One head of one page: keys, then values, each in the order of `mma`'s registers.
-constexpr int PAGE_VECTORS = 2 * TILES * 32;
-constexpr int CHUNK_PAGES = CHUNK_KEYS / PAGE_TOKENS;
+constexpr int PAGE_VECTORS = (2 - LATENT) * TILES * 32;
+constexpr int CHUNK_PAGES = 2 - LATENT, CHUNK_KEYS = CHUNK_PAGES * PAGE_TOKENS;
+constexpr int COLUMN_WARPS = 1 + LATENT, WARP_TILES = TILES / COLUMN_WARPS;
 // A partial result is DIM weighted sums, then their peak score and total weight.
 constexpr int PARTIAL = DIM + 2;
 // Lower than any score, yet finite, so that differences of peaks are never NaN.
@@ -44,9 +48,9 @@ KERNEL(enter, Attend, ATTEND_THREADS) {
     if (column < 2 * a.pairs) {
       float sine, cosine;
       sincosf(row.position * a.frequencies[column % a.pairs], &sine, &cosine);
-      turned[i] = turned[i] * cosine + (column < a.pairs ? -normed(column + a.pairs) : normed(column - a.pairs)) * sine;
+      turned[i] = (turned[i] * cosine + (column < a.pairs ? -normed(column + a.pairs) : normed(column - a.pairs)) * sine) * a.amplitude;
     }
-    values[i] = head >= a.heads && column < a.dim ? raw[a.kv_heads * a.dim + column] : 0.0f;
+    values[i] = head < a.heads || column >= a.dim ? 0.0f : LATENT ? turned[i] : raw[a.kv_heads * a.dim + column];
     overflows |= !(fabsf(values[i]) <= 65504.0f);
   }
   // A weight of zero can't hide a value that is not finite, but a mask can hide a key. So the key takes the blame.
@@ -63,9 +67,19 @@ KERNEL(enter, Attend, ATTEND_THREADS) {
     u16* keys = (u16*)(page_of(a, row.page, head - a.heads) + column / 16 * 32);
     unsigned pair = overflows ? 0x7fff : pack_f16(turned[i], values[i]);
     keys[(slot % 8 * 4 + column % 16 / 4) * 8 + slot / 8 * 4 + column % 4] = (u16)pair;
-    keys[(TILES * 32 + column % 8 * 4 + slot % 8 / 2) * 8 + column % 16 / 8 * 4 + slot / 8 * 2 + slot % 2] = (u16)(pair >> 16);
+    if (!LATENT) keys[(TILES * 32 + column % 8 * 4 + slot % 8 / 2) * 8 + column % 16 / 8 * 4 + slot / 8 * 2 + slot % 2] = (u16)(pair >> 16);
   }
 }
+
+// Latent keys as values. Their columns come out in the order of `column_pair`. What is not finite becomes zero, so that
+// it shows only in the scores, where a mask can hide it.
+INLINE uint4 as_values(uint4 keys) {
+  auto finite = [](unsigned pair) { return transpose(pair & ~((((pair & 0x7c007c00) + 0x04000400) >> 15 & 0x10001) * 0xffff)); };
+  return uint4{finite(keys.x), finite(keys.z), finite(keys.y), finite(keys.w)};
+}
+
+INLINE int first_tile() { return warp_index() % COLUMN_WARPS * WARP_TILES; }
+INLINE int column_pair(int sum) { return LATENT ? (first_tile() + sum / 2) * 8 + lane_index() % 4 * 2 + sum % 2 : sum * 4 + lane_index() % 4; }
 
 // The peak and total weight of the segments folded so far, and the factors that brought the last one in.
 struct Fold {
@@ -82,7 +96,7 @@ struct Fold {
 
 // A warp's 16 queries within one segment. A lane has a share of queries g and g + 8.
 struct Softmax {
-  float sums[2 * TILES][4] = {}, peak[2] = {NO_PEAK, NO_PEAK}, total[2] = {};
+  float sums[2 * WARP_TILES][4] = {}, peak[2] = {NO_PEAK, NO_PEAK}, total[2] = {};
 
   template <class Queries>
   INLINE void add_chunk(const uint4* chunk, int first_key, Queries queries, const int (&low)[2], const int (&high)[2], float scale) {
@@ -118,15 +132,15 @@ struct Softmax {
         total[q] += score;
       }
 #pragma unroll
-      for (int i = 0; i < 4 * TILES; i++) sums[i / 2][2 * q + i % 2] *= kept;
+      for (int i = 0; i < 4 * WARP_TILES; i++) sums[i / 2][2 * q + i % 2] *= kept;
     }
 #pragma unroll
     for (int page = 0; page < CHUNK_PAGES; page++) {
       const float(&early)[4] = scores[2 * page], (&late)[4] = scores[2 * page + 1];
       uint4 weights{pack_f16(early[0], early[1]), pack_f16(early[2], early[3]), pack_f16(late[0], late[1]), pack_f16(late[2], late[3])};
 #pragma unroll
-      for (int tile = 0; tile < TILES; tile++) {
-        uint4 values = chunk[page * PAGE_VECTORS + (TILES + tile) * 32 + lane];
+      for (int tile = 0; tile < WARP_TILES; tile++) {
+        uint4 values = LATENT ? as_values(chunk[(first_tile() + tile) * 32 + lane]) : chunk[page * PAGE_VECTORS + (TILES + tile) * 32 + lane];
         mma_f16(sums[2 * tile], weights, values.x, values.y);
         mma_f16(sums[2 * tile + 1], weights, values.z, values.w);
       }
@@ -142,7 +156,7 @@ KERNEL(attend, Attend, ATTEND_THREADS) {
   int end_key = task.start + (task.end_query - 1) / group + 1, first_segment = first_key / SEGMENT_KEYS + blockIdx.z;
   if (task.end_query == 0 || (!task.split && blockIdx.z > 0) || first_segment * SEGMENT_KEYS >= end_key) return;
 
-  int warp_query = task.first_query + warp_index() * 16, query[2], low[2], high[2];
+  int warp_query = task.first_query + warp_index() / COLUMN_WARPS * 16, query[2], low[2], high[2];
 #pragma unroll
   for (int q = 0; q < 2; q++) {
     query[q] = min(warp_query + q * 8 + lane / 4, task.end_query - 1);
@@ -150,9 +164,9 @@ KERNEL(attend, Attend, ATTEND_THREADS) {
   }
   // Wide heads leave no registers for the queries, which then follow the buffers in shared memory.
   constexpr bool IN_REGISTERS = DIM <= WIDEST_QUERY_IN_REGISTERS;
-  constexpr int STAGES = IN_REGISTERS ? 3 : 2;
+  constexpr int STAGES = IN_REGISTERS || LATENT ? 3 : 2, QUERY_THREADS = ATTEND_THREADS / COLUMN_WARPS;
   uint4 held[IN_REGISTERS ? TILES : 1];
-  uint4* kept_queries = shared<uint4>() + STAGES * CHUNK_PAGES * PAGE_VECTORS + threadIdx.x;
+  uint4* kept_queries = shared<uint4>() + STAGES * CHUNK_PAGES * PAGE_VECTORS + warp_index() / COLUMN_WARPS * 32 + lane;
 #pragma unroll
   for (int tile = 0; tile < TILES; tile++) {
     auto pair = [&](int q, int offset) {
@@ -160,9 +174,10 @@ KERNEL(attend, Attend, ATTEND_THREADS) {
       int column = tile * 16 + lane % 4 * 4 + offset;
       return column < a.dim ? pack_f16(head[column], head[column + 1]) : 0;
     };
-    (IN_REGISTERS ? held[IN_REGISTERS ? tile : 0] : kept_queries[tile * ATTEND_THREADS]) = uint4{pair(0, 0), pair(1, 0), pair(0, 2), pair(1, 2)};
+    if (!IN_REGISTERS && warp_index() % COLUMN_WARPS > 0) break;
+    (IN_REGISTERS ? held[IN_REGISTERS ? tile : 0] : kept_queries[tile * QUERY_THREADS]) = uint4{pair(0, 0), pair(1, 0), pair(0, 2), pair(1, 2)};
   }
-  auto queries = [&](int tile) { return IN_REGISTERS ? held[IN_REGISTERS ? tile : 0] : kept_queries[tile * ATTEND_THREADS]; };
+  auto queries = [&](int tile) { return IN_REGISTERS ? held[IN_REGISTERS ? tile : 0] : kept_queries[tile * QUERY_THREADS]; };
 
   Fold folds[2];
   for (int segment = first_segment; segment * SEGMENT_KEYS < end_key; segment += task.split ? gridDim.z : 1) {
@@ -197,10 +212,10 @@ KERNEL(attend, Attend, ATTEND_THREADS) {
       if (warp_query + q * 8 + lane / 4 >= task.end_query) continue;
       int slot = a.rows[task.first_row + query[q] / group].first_partial + (task.split ? segment : 0);
       float2* partial = (float2*)partial_of(a, slot, kv_head * group + query[q] % group);
-      if (lane % 4 == 0) partial[DIM / 2] = float2{folds[q].peak, folds[q].total};
+      if (lane % 4 == 0 && first_tile() == 0) partial[DIM / 2] = float2{folds[q].peak, folds[q].total};
 #pragma unroll
-      for (int i = 0; i < 2 * TILES; i++) {
-        float2& sums = partial[i * 4 + lane % 4];
+      for (int i = 0; i < 2 * WARP_TILES; i++) {
+        float2& sums = partial[column_pair(i)];
         float2 before = fresh ? float2{0.0f, 0.0f} : sums;
         sums = float2{folds[q].blend(before.x, softmax.sums[i][2 * q]), folds[q].blend(before.y, softmax.sums[i][2 * q + 1])};
       }
@@ -226,11 +241,11 @@ KERNEL(merge, Attend, ATTEND_THREADS) {
   }
 #pragma unroll
   for (int i = 0; i < LANE_COLUMNS; i++) {
-    int column = lane + 32 * i;
-    if (column >= a.dim) break;
+    int column = lane + 32 * i - (a.dim - a.value_dim);
+    if (column < 0 || column >= a.value_dim) continue;
     float value = sums[i] / fold.total;
     if (a.gated) value *= sigmoid(head_of(a, blockIdx.x, a.heads + 2 * a.kv_heads + head)[column]);
-    a.out[((u64)blockIdx.x * a.heads + head) * a.dim + column] = value;
-    emit(a.operand, blockIdx.x, head * a.dim + column, value);
+    a.out[((u64)blockIdx.x * a.heads + head) * a.value_dim + column] = value;
+    emit(a.operand, blockIdx.x, head * a.value_dim + column, value);
   }
 }

@@ -13,12 +13,21 @@ struct Place {
       : lane(row % 8 * 4 + input / 8), mma(input % 8 / 4), value(input % 4 / 2 * 4 + row / 8 * 2 + input % 2) {}
 };
 
+// A `Run` of codes.rs.
+struct CodedRun {
+  u8 codes[32], steps[4];
+  unsigned scales;
+};
+
+// The order of a tile's rows that puts a lane's two side by side.
+INLINE int paired(int row) { return row % 8 * 2 + row / 8; }
+
 template <bool IS_F16> struct Halves {
-  static constexpr int STEP_VECTORS = 128;
-  static constexpr bool F16_OPERAND = IS_F16;
+  static constexpr int STEP_VECTORS = 128, SHARED_WORDS = 0;
+  static constexpr bool F16_OPERAND = IS_F16, FROM_FLOATS = true;
   uint4 fragments[2];
 
-  template <class Load> INLINE void load(const uint4* step, int block, Load read) {
+  template <class Load> INLINE void load(const uint4* step, int block, const unsigned*, Load read) {
     fragments[0] = read(step + block * 64 + lane_index());
     fragments[1] = read(step + block * 64 + 32 + lane_index());
   }
@@ -35,7 +44,9 @@ template <bool IS_F16> struct Halves {
     }
   }
 
-  static INLINE float get(const uint4* step, int block, int row, int input) {
+  static INLINE void set(uint4*, int, unsigned*, int, const CodedRun&) {}
+
+  static INLINE float get(const uint4* step, int block, const unsigned*, int row, int input) {
     u16 bits = ((const u16*)step)[index(block, Place(row, input))];
     return IS_F16 ? widen_f16(bits) : __uint_as_float((unsigned)bits << 16);
   }
@@ -46,12 +57,12 @@ using F16 = Halves<true>;
 
 // The values of GGML's Q8_0, each plus 128. A step's F16 scales follow its bytes, by g, block and half of the tile.
 struct Q8 {
-  static constexpr int STEP_VECTORS = 68;
-  static constexpr bool F16_OPERAND = true;
+  static constexpr int STEP_VECTORS = 68, SHARED_WORDS = 0;
+  static constexpr bool F16_OPERAND = true, FROM_FLOATS = true;
   uint4 bytes;
   unsigned scales;
 
-  template <class Load> INLINE void load(const uint4* step, int block, Load read) {
+  template <class Load> INLINE void load(const uint4* step, int block, const unsigned*, Load read) {
     bytes = read(step + block * 32 + lane_index());
     scales = ((const unsigned*)(step + 64))[lane_index() / 4 * 2 + block];
   }
@@ -81,7 +92,13 @@ struct Q8 {
     for (int input = 0; input < 32; input++) ((u8*)step)[index(block, Place(row, input))] = (u8)((int)roundf(weights[input] * inverse) + 128);
   }
 
-  static INLINE float get(const uint4* step, int block, int row, int input) {
+  static INLINE void set(uint4* step, int block, unsigned*, int row, const CodedRun& run) {
+    ((u16*)step)[scale_index(block, row)] = (u16)run.scales;
+#pragma unroll
+    for (int input = 0; input < 32; input++) ((u8*)step)[index(block, Place(row, input))] = run.codes[input];
+  }
+
+  static INLINE float get(const uint4* step, int block, const unsigned*, int row, int input) {
     return (((const u8*)step)[index(block, Place(row, input))] - 128) * widen_f16(((const u16*)step)[scale_index(block, row)]);
   }
 };

@@ -2,7 +2,7 @@
 //
 // Every product has one order of additions, whatever the number of rows: the inputs are cut into SLICES runs that
 // depend only on the matrix, each run is a chain of `mma`s from zero, and the runs are added in order.
-#include "formats.cuh"
+#include "coded.cuh"
 
 using Weights = FORMAT;
 constexpr int STEP_VECTORS = Weights::STEP_VECTORS;
@@ -11,11 +11,11 @@ INLINE const uint4* step_of(const Packed& matrix, int tile, int step) {
   return matrix.vectors + ((u64)tile * matrix.steps + step) * STEP_VECTORS;
 }
 
-// A thread packs one block of one row.
-KERNEL(pack, Pack, PACK_THREADS) {
-  int index = blockIdx.x * PACK_THREADS + threadIdx.x, blocks = 2 * a.matrix.steps;
-  int row = index / blocks, block = index % blocks;
-  if (row >= a.rows) return;
+INLINE const unsigned* shared_of(const Packed& matrix, int tile, int block) {
+  return matrix.scales + ((u64)tile * matrix.spans + (block >> matrix.shift)) * Weights::SHARED_WORDS;
+}
+
+template <class Format> INLINE void pack_floats(const Pack& a, int row, int block, uint4* step, int row_of_tile) {
   float weights[32];
 #pragma unroll
   for (int i = 0; i < 32; i++) {
@@ -25,18 +25,34 @@ KERNEL(pack, Pack, PACK_THREADS) {
     else if (a.dtype == DTYPE_F16) weights[i] = widen_f16(((const u16*)a.source)[at]);
     else weights[i] = __uint_as_float((unsigned)((const u16*)a.source)[at] << 16);
   }
-  row += a.first_row;
-  int place = a.offset + (a.gated ? row / 8 * 16 + row % 8 : row);
-  Weights::set((uint4*)step_of(a.matrix, place / 16, block / 2), block % 2, place % 16, weights);
+  if constexpr (Format::FROM_FLOATS) Format::set(step, block % 2, row_of_tile, weights);
+}
+
+// A thread packs one block of one row.
+KERNEL(pack, Pack, PACK_THREADS) {
+  int index = blockIdx.x * PACK_THREADS + threadIdx.x, blocks = (a.inputs + 31) / 32;
+  int row = index / blocks, block = index % blocks, of_part = a.first_row + row;
+  if (row >= a.rows) return;
+  int place = a.offset + (a.gated ? of_part / 8 * 16 + of_part % 8 : of_part);
+  uint4* step = (uint4*)step_of(a.matrix, place / 16, block / 2);
+  if (a.dtype != DTYPE_RUNS) return pack_floats<Weights>(a, row, block, step, place % 16);
+  Weights::set(step, block % 2, (unsigned*)shared_of(a.matrix, place / 16, block), place % 16, ((const CodedRun*)a.source)[index]);
 }
 
 KERNEL(embed, Embed, ROW_THREADS) {
   unsigned token = a.samples ? a.samples[a.indices[blockIdx.x]] : a.indices[blockIdx.x];
   for (int input = threadIdx.x; input < a.width; input += ROW_THREADS) {
     const uint4* step = step_of(a.matrix, token / 16, input / 64);
-    a.out[(u64)blockIdx.x * a.width + input] = Weights::get(step, input / 32 % 2, token % 16, input % 32);
+    a.out[(u64)blockIdx.x * a.width + input] = Weights::get(step, input / 32 % 2, shared_of(a.matrix, token / 16, input / 32), token % 16, input % 32);
   }
 }
+
+// The rows of the output that a block gives: `count` from a list, or without one every `stride`-th.
+struct Places {
+  const int* list;
+  int first, count, stride;
+  INLINE int operator[](int i) const { return i >= count ? -1 : list ? list[first + i] : first + i * stride; }
+};
 
 // Adds one block's products for TILES tiles of weights and GROUPS groups of 8 rows.
 template <int TILES, int GROUPS>
@@ -60,14 +76,15 @@ INLINE void accumulate(float (&sums)[TILES][GROUPS][4], const Weights (&weights)
 struct Target {
   int row, output;
   bool exists;
-  INLINE Target(const Project& a, int tile, int group, int i)
-      : row(group * 8 + lane_index() % 4 * 2 + i % 2),
+  INLINE Target(const Project& a, const Places& places, int tile, int group, int i)
+      : row(places[group * 8 + lane_index() % 4 * 2 + i % 2]),
         output((a.gated ? tile * 8 : tile * 16 + i / 2 * 8) + lane_index() / 4),
-        exists(row < a.rows && output < a.outputs && !(a.gated && i >= 2)) {}
+        exists(row >= 0 && output < a.outputs && !(a.gated && i >= 2)) {}
 };
 
 // Bias, gate and residual, for a lane's sums. All the loads come before any store, so that they wait together.
-template <int TILES, int GROUPS> INLINE void finish(const Project& a, int first_tile, int first_group, float (&sums)[TILES][GROUPS][4]) {
+template <int TILES, int GROUPS>
+INLINE void finish(const Project& a, const Places& places, int first_tile, int first_group, float (&sums)[TILES][GROUPS][4]) {
   constexpr float SCALE = Weights::F16_OPERAND ? F16_HEADROOM : 1.0f;
   float biases[TILES][2], before[TILES][GROUPS][4];
 #pragma unroll
@@ -75,17 +92,17 @@ template <int TILES, int GROUPS> INLINE void finish(const Project& a, int first_
     biases[i / 2][i % 2] = a.bias && first_tile + i / 2 < a.matrix.tiles ? a.bias[first_tile * 16 + i * 8 + lane_index() / 4] : 0.0f;
 #pragma unroll
   for (int i = 0; i < TILES * GROUPS * 4; i++) {
-    Target at(a, first_tile + i / 4 / GROUPS, first_group + i / 4 % GROUPS, i % 4);
-    before[i / 4 / GROUPS][i / 4 % GROUPS][i % 4] = a.add && at.exists ? a.out[(u64)at.row * a.outputs + at.output] : 0.0f;
+    Target at(a, places, first_tile + i / 4 / GROUPS, first_group + i / 4 % GROUPS, i % 4);
+    before[i / 4 / GROUPS][i / 4 % GROUPS][i % 4] = a.add && at.exists ? a.out[(u64)at.row * a.stride + at.output] : 0.0f;
   }
 #pragma unroll
   for (int i = 0; i < TILES * GROUPS * 4; i++) {
     int tile = i / 4 / GROUPS, group = i / 4 % GROUPS;
-    Target at(a, first_tile + tile, first_group + group, i % 4);
+    Target at(a, places, first_tile + tile, first_group + group, i % 4);
     if (!at.exists) continue;
     float value = sums[tile][group][i % 4] * SCALE + biases[tile][i % 4 / 2];
     if (a.gated) value = silu(value) * (sums[tile][group][2 + i % 2] * SCALE + biases[tile][1]);
-    a.out[(u64)at.row * a.outputs + at.output] = value += before[tile][group][i % 4];
+    a.out[(u64)at.row * a.stride + at.output] = value += before[tile][group][i % 4];
     emit(a.operand, at.row, at.output, value);
   }
 }
@@ -93,10 +110,15 @@ template <int TILES, int GROUPS> INLINE void finish(const Project& a, int first_
 INLINE int slice_steps(const Packed& matrix) { return (matrix.steps + SLICES - 1) / SLICES; }
 
 // For a few rows, where only bandwidth counts. Each warp streams one slice from memory straight into registers, AHEAD
-// blocks at a time.
-template <int TILES, int GROUPS, int AHEAD> INLINE void few_rows(const Project& a) {
+// blocks at a time. Place i of the output takes row i / sharing of the input.
+template <int TILES, int GROUPS, int AHEAD> INLINE void stream(const Project& a, int member, const Places& places, int sharing) {
   int lane = lane_index(), warp = warp_index(), blocks = 2 * a.matrix.steps, length = 2 * slice_steps(a.matrix);
-  int end = min((warp + 1) * length, blocks), first_group = blockIdx.x * GROUPS;
+  int end = min((warp + 1) * length, blocks), sources[GROUPS];
+#pragma unroll
+  for (int group = 0; group < GROUPS; group++) {
+    int place = places[group * 8 + lane / 4], row = place / sharing;
+    sources[group] = place < 0 ? -1 : row / 8 * blocks * 32 + row % 8 * 4 + lane % 4;
+  }
   float sums[TILES][GROUPS][4] = {};
   for (int first = warp * length; first < end; first += AHEAD) {
     Weights weights[AHEAD][TILES];
@@ -106,13 +128,13 @@ template <int TILES, int GROUPS, int AHEAD> INLINE void few_rows(const Project& 
       int block = min(first + i, end - 1);
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) {
-        const uint4* step = step_of(a.matrix, min((int)blockIdx.y * TILES + tile, a.matrix.tiles - 1), block / 2);
-        weights[i][tile].load(step, i % 2, [](const uint4* from) { return load_once(from); });
+        int index = member * a.matrix.tiles + min((int)blockIdx.y * TILES + tile, a.matrix.tiles - 1);
+        weights[i][tile].load(step_of(a.matrix, index, block / 2), i % 2, shared_of(a.matrix, index, block), [](const uint4* from) { return load_once(from); });
       }
 #pragma unroll
       for (int group = 0; group < GROUPS; group++) {
         inputs[i][group] = uint4{0, 0, 0, 0};
-        if ((first_group + group) * 8 + lane / 4 < a.rows) inputs[i][group] = a.input[((first_group + group) * blocks + block) * 32 + lane];
+        if (sources[group] >= 0) inputs[i][group] = a.input[sources[group] + block * 32];
       }
     }
 #pragma unroll
@@ -135,7 +157,19 @@ template <int TILES, int GROUPS, int AHEAD> INLINE void few_rows(const Project& 
     float4 part = slices[(warp * SLICES + slice) * 32 + lane];
     total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
   }
-  finish(a, blockIdx.y * TILES + warp / GROUPS, first_group + warp % GROUPS, totals);
+  finish(a, places, blockIdx.y * TILES + warp / GROUPS, warp % GROUPS, totals);
+}
+
+template <int TILES, int GROUPS, int AHEAD> INLINE void few_rows(const Project& a) {
+  int first = blockIdx.x * GROUPS * 8;
+  stream<TILES, GROUPS, AHEAD>(a, 0, Places{nullptr, first, a.rows - first, 1}, 1);
+}
+
+// For a bank. A block takes a share of the places that chose one member, or without routes a run of rows in one slot.
+template <int TILES, int GROUPS, int AHEAD> INLINE void each(const Project& a) {
+  int slot = blockIdx.x % a.slots, row = blockIdx.x / a.slots * GROUPS * 8;
+  Share share = a.shares ? a.shares[blockIdx.x] : Share{slot, row * a.slots + slot, a.rows - row};
+  if (share.count > 0) stream<TILES, GROUPS, AHEAD>(a, share.member, Places{a.order, share.first, share.count, a.slots}, a.sharing);
 }
 
 // For many rows. Steps of weights and activations pass through STAGES buffers of shared memory, and each of
@@ -180,7 +214,10 @@ template <int TILES, int ACROSS, int STAGES> INLINE void many_rows(const Project
         Weights weights[TILES];
         uint4 inputs[GROUPS];
 #pragma unroll
-        for (int i = 0; i < TILES; i++) weights[i].load(stage + (my_tile + i) * STEP_VECTORS, block, [](const uint4* from) { return *from; });
+        for (int i = 0; i < TILES; i++) {
+          const unsigned* scales = shared_of(a.matrix, min(first_tile + my_tile + i, a.matrix.tiles - 1), 2 * step + block);
+          weights[i].load(stage + (my_tile + i) * STEP_VECTORS, block, scales, [](const uint4* from) { return *from; });
+        }
 #pragma unroll
         for (int i = 0; i < GROUPS; i++) inputs[i] = stage[WEIGHT_VECTORS + (my_group + i) * 64 + block * 32 + lane_index()];
         accumulate(sums, weights, inputs);
@@ -189,7 +226,7 @@ template <int TILES, int ACROSS, int STAGES> INLINE void many_rows(const Project
 #pragma unroll
     for (int i = 0; i < TILES * GROUPS * 4; i++) totals[i / 16][i / 4 % 4][i % 4] += sums[i / 16][i / 4 % 4][i % 4];
   }
-  finish(a, first_tile + my_tile, first_group + my_group, totals);
+  finish(a, Places{nullptr, 0, a.rows, 1}, first_tile + my_tile, first_group + my_group, totals);
 }
 
 // Named for the rows that a block takes. `TILINGS` in matrix.rs has the launch that goes with each.
@@ -198,3 +235,5 @@ KERNEL(project_16, Project, 32 * SLICES) { few_rows<2, 2, 4>(a); }
 KERNEL(project_32, Project, 32 * SLICES) { few_rows<2, 4, 2>(a); }
 KERNEL(project_64, Project, 128) { many_rows<2, 2, 4>(a); }
 KERNEL(project_128, Project, 256) { many_rows<4, 4, 3>(a); }
+KERNEL(project_each_8, Project, 32 * SLICES) { each<1, 1, 8>(a); }
+KERNEL(project_each_32, Project, 32 * SLICES) { each<2, 4, 2>(a); }

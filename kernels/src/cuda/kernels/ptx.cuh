@@ -62,6 +62,12 @@ INLINE unsigned multiply_f16(unsigned a, unsigned b) {
   return pair;
 }
 
+// Of an 8 x 8 matrix of halves across a warp, in which a lane holds columns 2t and 2t + 1 of row g.
+INLINE unsigned transpose(unsigned pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Exactly 1 at 0, and 0 far below it.
 INLINE float fast_exp2(float x) {
   float power;

@@ -7,6 +7,13 @@ KERNEL(copy_rows, CopyRows, ROW_THREADS) {
   for (int column = threadIdx.x; column < a.width; column += ROW_THREADS) to[column] = from[column];
 }
 
+KERNEL(scatter, Scatter, ROW_THREADS) {
+  u64 row = blockIdx.x;
+  const float* from = a.from + (row * gridDim.y + blockIdx.y) * a.piece;
+  float* to = a.to + row * a.width + blockIdx.y * a.stride;
+  for (int column = threadIdx.x; column < a.piece; column += ROW_THREADS) to[column] = from[column];
+}
+
 // With no right half and no output, this only rounds rows for a matrix kernel.
 KERNEL(concat, Concat, ROW_THREADS) {
   u64 row = blockIdx.x;

@@ -1,0 +1,76 @@
+//! The cases that use banks of matrices.
+
+use super::cases::{ROWS, Run, limits, rows_of};
+use super::data::Recipe;
+use crate::{Backend, Error, Router, Write};
+
+const WIDTH: usize = 72;
+const SLOTS: usize = 3;
+
+impl<B: Backend> Run<'_, B> {
+    fn bank(&mut self, members: usize, inputs: usize, outputs: usize, recipe: Recipe) -> Result<B::Bank, Error> {
+        let mut bank = self.backend.bank(members, SLOTS);
+        for _ in 0..members {
+            self.random.spec(inputs, outputs, recipe, |spec| self.backend.add_member(&mut bank, spec))?;
+        }
+        Ok(bank)
+    }
+
+    pub fn experts(&mut self, recipe: Recipe, grouped: bool) -> Result<(), Error> {
+        const EXPERTS: usize = 36;
+        const INNER: usize = 20;
+        let (held, logit_count) = if grouped { (9..27, EXPERTS) } else { (0..EXPERTS, EXPERTS + 1) };
+        let up = self.bank(held.len(), WIDTH, INNER, Recipe { gated: true, ..recipe })?;
+        let down = self.bank(held.len(), INNER, WIDTH, recipe)?;
+        let Self { backend, random, .. } = self;
+        let router = Router {
+            experts: EXPERTS,
+            chosen: SLOTS,
+            sigmoid: grouped,
+            bias: grouped.then(|| backend.vector(random.values(EXPERTS, 0.2))).transpose()?,
+            groups: if grouped { 6 } else { 1 },
+            chosen_groups: if grouped { 2 } else { 1 },
+            normalize: grouped,
+            scale: 2.5,
+            held,
+        };
+        let (values, mut all_logits) = (random.values(ROWS * WIDTH, 2.0), random.values(ROWS * logit_count, 2.0));
+        // One expert is popular enough to fill several blocks, and one row is all ties.
+        all_logits.iter_mut().skip(10).step_by(logit_count).for_each(|logit| *logit += 2.0);
+        all_logits[..logit_count].fill(0.5);
+        let rows = [WIDTH, WIDTH, logit_count, SLOTS * INNER, SLOTS * WIDTH].map(|width| backend.rows(ROWS, width));
+        let ([input, out, logits, inner, parts], routes) = (rows, &mut backend.routes(ROWS, SLOTS)?);
+        let [input, out, logits, inner, parts] = &mut [input?, out?, logits?, inner?, parts?];
+        backend.reserve(limits(ROWS, WIDTH))?;
+        for rows in self.cuts.of(ROWS, self.seed) {
+            backend.upload(rows_of(&values, &rows, WIDTH), input);
+            backend.upload(rows_of(&values, &rows, WIDTH), out);
+            backend.upload(rows_of(&all_logits, &rows, logit_count), logits);
+            backend.route(logits, &router, routes);
+            backend.project_each(input, &up, Some(routes), inner);
+            backend.project_each(inner, &down, Some(routes), parts);
+            let (shared, write) = if grouped { (None, Write::Add) } else { (Some(&*input), Write::Replace) };
+            backend.mix_experts(parts, routes, shared, write, out);
+            self.results.extend(backend.download(out)?);
+        }
+        Ok(())
+    }
+
+    pub fn heads(&mut self, recipe: Recipe) -> Result<(), Error> {
+        const OUTPUTS: usize = 21;
+        const STRIDE: usize = WIDTH + OUTPUTS;
+        let bank = self.bank(SLOTS, WIDTH, OUTPUTS, recipe)?;
+        let (backend, values) = (&mut *self.backend, self.random.values(ROWS * SLOTS * WIDTH, 2.0));
+        let [input, products, out] = [WIDTH, OUTPUTS, STRIDE].map(|width| backend.rows(ROWS, SLOTS * width));
+        let [input, products, out] = &mut [input?, products?, out?];
+        backend.reserve(limits(ROWS, SLOTS * STRIDE))?;
+        for rows in self.cuts.of(ROWS, self.seed) {
+            backend.upload(rows_of(&values, &rows, SLOTS * WIDTH), input);
+            backend.project_each(input, &bank, None, products);
+            backend.scatter(input, SLOTS, 0, STRIDE, out);
+            backend.scatter(products, SLOTS, WIDTH, STRIDE, out);
+            self.results.extend(backend.download(out)?);
+        }
+        Ok(())
+    }
+}

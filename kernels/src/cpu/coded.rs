@@ -1,0 +1,390 @@
+//! Blocks of weights that a file quantised, kept in about as many bits.
+//!
+//! As in [`Q8`](super::format::Q8), a lane multiplies pairs of 16-bit integers and the sum is exact. A few rows take the
+//! codes straight from their fields. More rows share the work of widening them, for the same bits.
+#![expect(clippy::needless_range_loop, reason = "counted loops over register tiles unroll reliably")]
+
+use std::array::from_fn;
+use std::borrow::Cow;
+
+use bytemuck::{Pod, Zeroable, must_cast, must_cast_mut, must_cast_ref};
+use half::f16;
+
+use super::format::{Block, DEPTH, FromRuns, Line, Panel, Q16, Sums, Words, accumulate_lines};
+use super::simd::{LANES, Simd};
+use crate::codes::{FP8_OVER_F16, LEVELS, Scheme};
+use crate::{Code, Run};
+
+const PAIRS: usize = DEPTH / 2;
+
+/// Inputs with their sums, which the least values multiply: of each half, and of all.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Summed {
+    inputs: Q16,
+    sums: [f32; 3],
+}
+
+impl Summed {
+    #[inline(always)]
+    fn new(values: &[f32; DEPTH]) -> Self {
+        let inputs = Q16::new(values);
+        let halves: [[i16; DEPTH / 2]; 2] = must_cast(inputs.pairs);
+        let [first, second] = halves.map(|half| half.iter().map(|&value| i32::from(value)).sum::<i32>());
+        Self { inputs, sums: [first, second, first + second].map(|sum| sum as f32 * inputs.scale) }
+    }
+}
+
+/// [`Block::accumulate`] for integer weights. `factors(group, half)` gives the scale, and the least value negated.
+#[inline(always)]
+fn accumulate_codes<S: Simd, const R: usize, const H: usize>(
+    simd: S,
+    (groups, has_least): (usize, bool),
+    inputs: &[Summed; R],
+    sums: &mut Sums<S, R, H>,
+    pace: impl Fn(usize),
+    weights: impl Fn(usize, usize) -> S::Ints,
+    factors: impl Fn(usize, usize) -> [S::Floats; 2],
+) {
+    let zero = simd.splat_pair([0, 0]);
+    let mut dots = [[zero; H]; R];
+    // Written out, so that each field's place is a constant.
+    macro_rules! add_pairs {
+        ($($pair:literal)*) => {$(
+            pace($pair);
+            let mut loaded = [zero; H];
+            for h in 0..H {
+                loaded[h] = weights($pair, h);
+            }
+            for r in 0..R {
+                let input = simd.splat_pair(inputs[r].inputs.pairs[$pair]);
+                for h in 0..H {
+                    dots[r][h] = simd.dot_pairs(loaded[h], input, dots[r][h]);
+                }
+            }
+        )*};
+    }
+    macro_rules! settle {
+        ($group:expr, $sum:expr) => {
+            for h in 0..H {
+                let [scales, least] = factors($group, h);
+                for r in 0..R {
+                    let scale = simd.mul(scales, simd.splat(inputs[r].inputs.scale));
+                    sums[r][h] = simd.fma(simd.to_floats(dots[r][h]), scale, sums[r][h]);
+                    if has_least {
+                        sums[r][h] = simd.fma(least, simd.splat(inputs[r].sums[$sum]), sums[r][h]);
+                    }
+                }
+            }
+        };
+    }
+    add_pairs!(0 1 2 3 4 5 6 7);
+    if groups == 2 {
+        settle!(0, 0);
+        dots = [[zero; H]; R];
+    }
+    add_pairs!(8 9 10 11 12 13 14 15);
+    settle!(groups - 1, 3 - groups);
+}
+
+/// Codes of [`Code::ALL`]`[CODE]`. Each half of a word holds the fields of one input of a pair.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Coded<const CODE: usize, const BITS: usize, const STEPS: usize, const GROUPS: usize, const LEAST: bool> {
+    /// Low fields, then high ones. By half.
+    fields: [[Words; 2]; BITS],
+    /// By group, then scale or least value.
+    steps: [[[i8; LANES]; 2]; STEPS],
+}
+
+/// The block for a [`Code`].
+macro_rules! coded {
+    ($code:ident) => {
+        $crate::cpu::coded::Coded<
+            { $crate::Code::$code as usize },
+            { $crate::Code::$code.scheme().bits },
+            { $crate::Code::$code.scheme().step_bytes() },
+            { 1 + ($crate::Code::$code.scheme().groups == 2) as usize },
+            { $crate::Code::$code.scheme().has_least },
+        >
+    };
+}
+pub(super) use coded;
+
+// SAFETY: it is arrays of integers, and the second's size is a multiple of the first's alignment.
+unsafe impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bool> Zeroable
+    for Coded<C, B, T, G, L>
+{
+}
+// SAFETY: as above.
+unsafe impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bool> Pod
+    for Coded<C, B, T, G, L>
+{
+}
+
+impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bool> Coded<C, B, T, G, L> {
+    const SCHEME: Scheme = Code::ALL[C].scheme();
+    /// Of the low field and the high one: its first vector, which is also its place in a code, and its width.
+    const FIELDS: [(usize, usize); 2] =
+        [(0, Self::SCHEME.low_bits()), (Self::SCHEME.low_bits(), B - Self::SCHEME.low_bits())];
+
+    #[inline(always)]
+    fn weights<S: Simd>(&self, simd: S, pair: usize, half: usize) -> S::Ints {
+        let mut codes = simd.splat_pair([0, 0]);
+        for field in 0..if Self::FIELDS[1].1 > 0 { 2 } else { 1 } {
+            let (first, width) = Self::FIELDS[field];
+            let words = simd.load_words(&self.fields[first + pair * width / 16][half]);
+            codes = simd.move_field(words, pair * width % 16, width, first, codes);
+        }
+        if Self::SCHEME.has_levels {
+            codes = simd.look_up(codes, LEVELS);
+        }
+        if Self::SCHEME.offset == 0 { codes } else { simd.subtract_pairs(codes, Self::SCHEME.offset) }
+    }
+
+    #[inline(always)]
+    fn factors<S: Simd>(&self, simd: S, shared: &[Words], group: usize, half: usize) -> [S::Floats; 2] {
+        let mut factors = [simd.splat(0.0); 2];
+        for kind in 0..Self::SHARED {
+            factors[kind] = simd.load_f16(&must_cast_ref::<_, [[f16; LANES]; 2]>(&shared[kind])[half]);
+            if T > 0 {
+                factors[kind] = simd.mul(factors[kind], simd.load_i8(&self.steps[group * Self::SHARED + kind][half]));
+            }
+        }
+        factors
+    }
+}
+
+/// Least values are held negated.
+const SIGNS: u32 = 1 << 31;
+
+impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bool> FromRuns for Coded<C, B, T, G, L> {
+    #[inline(always)]
+    fn set_run(&mut self, shared: &mut [Words], output: usize, run: &Run) {
+        let (half, lane) = (output / LANES, output % LANES);
+        for (first, width) in Self::FIELDS.into_iter().filter(|(_, width)| *width > 0) {
+            for (vector, codes) in run.codes.chunks(DEPTH / width).enumerate() {
+                let field = |(i, code): (usize, &u8)| {
+                    u32::from(code >> first & ((1 << width) - 1)) << (i / 2 * width + i % 2 * 16)
+                };
+                self.fields[first + vector][half][lane] = codes.iter().enumerate().map(field).sum();
+            }
+        }
+        for (index, steps) in self.steps.iter_mut().enumerate() {
+            steps[half][lane] = run.steps[index / Self::SHARED][index % Self::SHARED];
+        }
+        for kind in 0..Self::SHARED {
+            must_cast_mut::<_, [u16; 2 * LANES]>(&mut shared[kind])[output] =
+                ((run.scales ^ SIGNS) >> (16 * kind)) as u16;
+        }
+    }
+}
+
+impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bool> Block for Coded<C, B, T, G, L> {
+    type Input = Summed;
+    type Unfolded = Wide<G, L>;
+    const SHARED: usize = 1 + L as usize;
+    const FEW_ROWS_ONLY: bool = true;
+
+    #[inline(always)]
+    fn unfold<S: Simd>(simd: S, panel: Panel<'_, Self>) -> Cow<'_, [Wide<G, L>]> {
+        let mut unfolded = Vec::with_capacity(panel.blocks.len());
+        for (index, (block, wide)) in panel.blocks.iter().zip(unfolded.spare_capacity_mut()).enumerate() {
+            let wide: *mut Wide<G, L> = wide.as_mut_ptr();
+            for half in 0..2 {
+                macro_rules! widen {
+                    ($($pair:literal)*) => {$(
+                        // SAFETY: this is a place within the spare capacity.
+                        unsafe { (*wide).pairs[$pair][half] = simd.store_words(block.weights(simd, $pair, half)) };
+                    )*};
+                }
+                widen!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+                for group in 0..G {
+                    let [scales, least] = block.factors(simd, panel.shared(index), group, half);
+                    // SAFETY: as above.
+                    unsafe { (*wide).factors[group][half] = [simd.store(scales), simd.store(least)] };
+                }
+            }
+        }
+        // SAFETY: every field of that many has been written.
+        unsafe { unfolded.set_len(panel.blocks.len()) };
+        unfolded.into()
+    }
+
+    fn weights(&self, shared: &[Words], output: usize) -> [f32; DEPTH] {
+        let (half, lane) = (output / LANES, output % LANES);
+        let field = |input: usize, (first, width): (usize, usize)| {
+            let word = self.fields.get(first + input / 2 * width / 16).map_or(0, |words| words[half][lane]);
+            ((word >> (input / 2 * width % 16 + input % 2 * 16) & ((1 << width) - 1)) << first) as u8
+        };
+        let step = |index: usize| self.steps.get(index).map_or(1, |steps| steps[half][lane]);
+        let scale = |kind: usize| u32::from(must_cast_ref::<_, [u16; 2 * LANES]>(&shared[kind])[output]) << (16 * kind);
+        let run = Run {
+            codes: from_fn(|input| field(input, Self::FIELDS[0]) | field(input, Self::FIELDS[1])),
+            steps: from_fn(|group| from_fn(|kind| step(group % G * Self::SHARED + kind))),
+            scales: (0..Self::SHARED).map(scale).sum::<u32>() ^ SIGNS,
+        };
+        from_fn(|input| Code::ALL[C].weight(&run, input))
+    }
+
+    #[inline(always)]
+    fn input(values: &[f32; DEPTH]) -> Summed {
+        Summed::new(values)
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const R: usize, const H: usize>(
+        &self,
+        simd: S,
+        shared: &[Words],
+        inputs: &[Summed; R],
+        first_half: usize,
+        sums: &mut Sums<S, R, H>,
+        pace: impl Fn(usize),
+    ) {
+        accumulate_codes(
+            simd,
+            (G, L),
+            inputs,
+            sums,
+            pace,
+            #[inline(always)]
+            |pair, h| self.weights(simd, pair, first_half + h),
+            #[inline(always)]
+            |group, h| self.factors(simd, shared, group, first_half + h),
+        );
+    }
+}
+
+/// A [`Coded`] block with 16-bit weights and whole factors.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub struct Wide<const GROUPS: usize, const LEAST: bool> {
+    pairs: [[Words; 2]; PAIRS],
+    /// By group and half.
+    factors: [[[[f32; LANES]; 2]; 2]; GROUPS],
+}
+
+// SAFETY: it is arrays of numbers, each a multiple of its alignment long.
+unsafe impl<const G: usize, const L: bool> Zeroable for Wide<G, L> {}
+// SAFETY: as above.
+unsafe impl<const G: usize, const L: bool> Pod for Wide<G, L> {}
+
+impl<const G: usize, const L: bool> Block for Wide<G, L> {
+    type Input = Summed;
+    type Unfolded = Self;
+
+    #[inline(always)]
+    fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Cow<'_, [Self]> {
+        panel.blocks.into()
+    }
+
+    fn weights(&self, _: &[Words], _: usize) -> [f32; DEPTH] {
+        unreachable!("no matrix is held in this form")
+    }
+
+    #[inline(always)]
+    fn input(values: &[f32; DEPTH]) -> Summed {
+        Summed::new(values)
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const R: usize, const H: usize>(
+        &self,
+        simd: S,
+        _: &[Words],
+        inputs: &[Summed; R],
+        first_half: usize,
+        sums: &mut Sums<S, R, H>,
+        pace: impl Fn(usize),
+    ) {
+        accumulate_codes(
+            simd,
+            (G, L),
+            inputs,
+            sums,
+            pace,
+            #[inline(always)]
+            |pair, h| simd.load_words(&self.pairs[pair][first_half + h]),
+            #[inline(always)]
+            |group, h| {
+                let [scales, least] = &self.factors[group][first_half + h];
+                [simd.load(scales), simd.load(least)]
+            },
+        );
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Fp8Line([[u8; LANES]; 2]);
+
+impl Line for Fp8Line {
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S, half: usize) -> S::Floats {
+        simd.load_fp8(&self.0[half])
+    }
+}
+
+/// Its shared vectors are the F32 scales of each half.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Fp8([Fp8Line; DEPTH]);
+
+impl FromRuns for Fp8 {
+    #[inline(always)]
+    fn set_run(&mut self, shared: &mut [Words], output: usize, run: &Run) {
+        for (line, code) in self.0.iter_mut().zip(run.codes) {
+            line.0[output / LANES][output % LANES] = code;
+        }
+        shared[output / LANES][output % LANES] = run.scales;
+    }
+}
+
+impl Block for Fp8 {
+    type Input = [f32; DEPTH];
+    type Unfolded = Self;
+    const SHARED: usize = 2;
+
+    #[inline(always)]
+    fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Cow<'_, [Self]> {
+        panel.blocks.into()
+    }
+
+    fn weights(&self, shared: &[Words], output: usize) -> [f32; DEPTH] {
+        let (half, lane) = (output / LANES, output % LANES);
+        let run = Run { codes: self.0.map(|line| line.0[half][lane]), scales: shared[half][lane], ..Run::default() };
+        from_fn(|input| Code::Fp8.weight(&run, input))
+    }
+
+    #[inline(always)]
+    fn input(values: &[f32; DEPTH]) -> Self::Input {
+        values.map(|value| value * FP8_OVER_F16)
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const R: usize, const H: usize>(
+        &self,
+        simd: S,
+        shared: &[Words],
+        inputs: &[Self::Input; R],
+        first_half: usize,
+        sums: &mut Sums<S, R, H>,
+        pace: impl Fn(usize),
+    ) {
+        let dots: Sums<S, R, H> = accumulate_lines(
+            simd,
+            inputs,
+            first_half,
+            pace,
+            #[inline(always)]
+            |four, line| self.0[4 * four + line],
+        );
+        for h in 0..H {
+            let scales = simd.load(must_cast_ref(&shared[first_half + h]));
+            for r in 0..R {
+                sums[r][h] = simd.fma(dots[r][h], scales, sums[r][h]);
+            }
+        }
+    }
+}

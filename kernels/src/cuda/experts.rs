@@ -1,0 +1,144 @@
+//! Routing and banks of matrices. The host never learns which experts were chosen, so one graph serves every choice.
+
+use super::arguments::{Group, MAX_EXPERTS, Mix, Project, Ptr, ROW_THREADS, Route, Share, int};
+use super::compile::Unit;
+use super::driver::{Kernel, Memory};
+use super::matrix::{Section, operand_for};
+use super::{Cuda, Rows};
+use crate::{Error, MatrixSpec, Router, Write};
+
+/// The rows that a block of each `project_each` kernel takes.
+pub const SHARE_ROWS: [usize; 2] = [8, 32];
+
+pub struct Bank {
+    members: usize,
+    slots: usize,
+    /// Once it has a member.
+    section: Option<Section>,
+    loaded: usize,
+}
+
+impl Bank {
+    pub(super) fn new(members: usize, slots: usize) -> Self {
+        Self { members, slots, section: None, loaded: 0 }
+    }
+
+    pub(super) fn add(&mut self, gpu: &mut Cuda, spec: MatrixSpec<'_>) -> Result<(), Error> {
+        assert!(self.loaded < self.members && spec.bias.is_none() && spec.sections().len() == 1);
+        let section = match &mut self.section {
+            Some(section) => section,
+            empty => empty.insert(Section::new(gpu, &spec, self.members, self.slots)?),
+        };
+        section.pack(gpu, &spec, self.loaded)?;
+        self.loaded += 1;
+        Ok(())
+    }
+}
+
+pub struct Routes {
+    /// `route`, `group` and `mix`.
+    kernels: [Kernel; 3],
+    slots: usize,
+    /// By place, which counts slots through all rows.
+    choices: Memory<i32>,
+    order: Memory<i32>,
+    weights: Memory<f32>,
+    shares: Memory<Share>,
+    /// Of the last routing: its rows, its index in [`SHARE_ROWS`], and the most shares that it can have made.
+    rows: usize,
+    size: usize,
+    share_count: usize,
+}
+
+impl Routes {
+    pub(super) fn new(gpu: &mut Cuda, capacity: usize, slots: usize) -> Result<Self, Error> {
+        let module = gpu.module(Unit::Experts)?;
+        let kernels = [
+            module.kernel("route", 32, 3 * 4 * MAX_EXPERTS)?,
+            module.kernel("group", ROW_THREADS, 4 * (MAX_EXPERTS + 2))?,
+            module.kernel("mix", ROW_THREADS, 0)?,
+        ];
+        let (stream, places) = (&gpu.queue.stream, capacity * slots);
+        let (choices, order, shares) =
+            (Memory::new(stream, places)?, Memory::new(stream, places)?, Memory::new(stream, places)?);
+        let weights = Memory::new(stream, places + capacity)?;
+        Ok(Self { kernels, slots, choices, order, weights, shares, rows: 0, size: 0, share_count: 0 })
+    }
+}
+
+pub fn route(gpu: &mut Cuda, logits: &Rows, router: &Router<Cuda>, routes: &mut Routes) {
+    let (rows, places, held) = (logits.length, logits.length * routes.slots, router.held.len());
+    assert!(router.chosen == routes.slots && places <= routes.choices.length);
+    assert!(router.experts <= MAX_EXPERTS.min(logits.width) && router.held.end <= router.experts);
+    let size = usize::from(rows > SHARE_ROWS[0] && 2 * places > SHARE_ROWS[0] * router.experts);
+    (routes.rows, routes.size, routes.share_count) = (rows, size, places.min(held + places / SHARE_ROWS[size]));
+    let route = Route {
+        logits: logits.ptr(),
+        bias: router.bias.as_ref().map(Memory::ptr).unwrap_or_default(),
+        choices: routes.choices.ptr(),
+        weights: routes.weights.ptr(),
+        width: int(logits.width),
+        experts: int(router.experts),
+        slots: int(routes.slots),
+        sigmoid: router.sigmoid.into(),
+        groups: int(router.groups),
+        chosen_groups: int(router.chosen_groups),
+        normalize: router.normalize.into(),
+        scale: router.scale,
+        first_held: int(router.held.start),
+        held: int(held),
+    };
+    gpu.queue.launch(routes.kernels[0], [rows, 1, 1], route);
+    let [places, share_rows, share_count] = [places, SHARE_ROWS[size], routes.share_count].map(int);
+    let (choices, order, shares) = (route.choices, routes.order.ptr(), routes.shares.ptr());
+    let group = Group { choices, order, shares, places, held: route.held, share_rows, share_count };
+    gpu.queue.launch(routes.kernels[1], [rows.min(1), 1, 1], group);
+}
+
+pub fn project_each(gpu: &mut Cuda, input: &Rows, bank: &Bank, routes: Option<&Routes>, out: &mut Rows) {
+    let section = bank.section.as_ref().filter(|_| bank.loaded == bank.members).expect("a bank with all its members");
+    let (rows, slots, inputs) = (input.length, bank.slots, section.inputs);
+    assert!([inputs, slots * inputs].contains(&input.width) && out.width == slots * section.outputs);
+    assert!(routes.map_or(slots == bank.members, |routes| (routes.rows, routes.slots) == (rows, slots)));
+    let operand = operand_for(gpu, input, section);
+    let size = routes.map_or(usize::from(rows > SHARE_ROWS[0]), |routes| routes.size);
+    let shares = routes.map_or(slots * rows.div_ceil(SHARE_ROWS[size]), |routes| routes.share_count);
+    let arguments = Project {
+        order: routes.map(|routes| routes.order.ptr()).unwrap_or_default(),
+        shares: routes.map(|routes| routes.shares.ptr()).unwrap_or_default(),
+        slots: int(slots),
+        sharing: int(if input.width == inputs { slots } else { 1 }),
+        ..section.arguments(operand, rows, out.resize(rows), section.outputs)
+    };
+    let (kernel, grid) = section.each(size, shares);
+    if inputs == section.outputs {
+        gpu.queue.launch(kernel, grid, arguments);
+    } else {
+        gpu.queue.launch_emitter(kernel, grid, arguments, emitted(out, section.outputs));
+    }
+}
+
+/// What stands for `rows` in the queue, as an operand of this width. Cut into slots, they make another one than whole.
+pub fn emitted(rows: &Rows, width: usize) -> Ptr<f32> {
+    Ptr::new(rows.ptr().0 + u64::from(width != rows.width))
+}
+
+pub fn mix(gpu: &mut Cuda, parts: &Rows, routes: &Routes, shared: Option<&Rows>, write: Write, out: &mut Rows) {
+    let (rows, width) = (routes.rows, out.width);
+    assert!(
+        (parts.length, parts.width) == (rows, routes.slots * width) && (write == Write::Replace || out.length == rows)
+    );
+    assert!(shared.is_none_or(|shared| (shared.length, shared.width) == (rows, width)));
+    let arguments = Mix {
+        parts: parts.ptr(),
+        shared: shared.map(Rows::ptr).unwrap_or_default(),
+        choices: routes.choices.ptr(),
+        weights: routes.weights.ptr(),
+        out: out.resize(rows),
+        width: int(width),
+        slots: int(routes.slots),
+        add: (write == Write::Add).into(),
+        spare: 0,
+    };
+    gpu.queue.launch(routes.kernels[2], [rows, width.div_ceil(ROW_THREADS), 1], arguments);
+}
