@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use baton_topology::planner::{self, Host, Links, Order, Planner, Terms, USABLE_MEMORY};
-use baton_topology::{Drafting, ModelConfig, ModelFiles, Room};
+use baton_topology::{Drafting, ModelConfig, ModelFiles, Parameters, Room};
 use baton_wire::{Quantization, Speed};
 
 use crate::host::{gibibytes, parse_bytes, parse_count};
@@ -16,7 +16,7 @@ const USUAL_FLOP_PER_BYTE: f64 = 80.0;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face id, a folder, or a config.json
+    /// A Hugging Face id, a folder, a GGUF file, or a config.json
     model: String,
     /// [COUNTx]MEMORY[@BANDWIDTH[@FLOPS]], such as 24GiB or 4x80GiB@2TB/s@200TFLOPS; repeat it for each, in order
     /// [default speed: 900GB/s, and 80 FLOPS for each byte a second]
@@ -74,7 +74,9 @@ fn parse_hosts(text: &str) -> Result<(usize, Host), String> {
 
 pub fn main(args: Args) -> Result<()> {
     let text = match Path::new(&args.model) {
-        path if path.is_file() => std::fs::read_to_string(path).with_context(|| args.model.clone())?,
+        path if path.is_file() && path.extension().is_some_and(|extension| extension == "json") => {
+            std::fs::read_to_string(path).with_context(|| args.model.clone())?
+        }
         _ => ModelFiles::find(&args.model)?.text("config.json")?,
     };
     let config = ModelConfig::parse(&text)?;
@@ -101,6 +103,11 @@ pub fn main(args: Args) -> Result<()> {
         );
     };
 
+    let Parameters { trunk, routed, active, mtp } = config.parameters();
+    let experts =
+        if routed > 0 { format!(", {routed} in routed experts, {active} used for a token") } else { String::new() };
+    let head = if mtp > 0 { format!(", and {mtp} more in the MTP head") } else { String::new() };
+    println!("Parameters: {trunk}{experts}{head}.\n");
     println!(
         "{:>4}{:>12}{:>10}{:>12}{:>12}{:>12}{:>12}",
         "Host", "Memory", "Layers", "Weights", "KV cache", "States", "To spare"

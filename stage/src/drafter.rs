@@ -10,7 +10,6 @@ use baton_wire::{Draft, Outcome, PAGE_TOKENS, Span, Token};
 use crate::Error;
 use crate::executor::layout;
 use crate::layer::{Layer, Workspace};
-use crate::mixer::Mixer;
 use crate::terminal::{Picker, kept, pick_at};
 use crate::weights::{Loader, Part};
 
@@ -51,14 +50,18 @@ struct Chain<'a> {
 
 impl<B: Backend> Drafter<B> {
     pub fn load(loader: &mut Loader<B>, vocab: Option<&[u32]>, lm_head: &str, capacity: usize) -> Result<Self, Error> {
-        let (hidden, mut mixer) = (loader.config.hidden, Mixer::attention(loader, "mtp.layers.0", None, 1)?);
-        let kv_pages = loader.assignment.kv_pages as usize;
-        mixer.resize(loader.backend, kv_pages, 0)?;
+        // Only a head from a file of its own has a vocabulary.
+        let config = &if vocab.is_some() { loader.config.for_head_file() } else { loader.config.clone() };
+        let Loader { backend, assignment, share, lookup, .. } = loader;
+        let loader = &mut Loader { backend: &mut **backend, config, assignment, share: share.clone(), lookup };
+        let (hidden, kv_pages, mut layer) =
+            (config.hidden, assignment.kv_pages as usize, Layer::load(loader, config.layers())?);
+        layer.mixer.resize(loader.backend, kv_pages, 0)?;
         Ok(Self {
             embedding_norm: loader.norm("mtp.pre_fc_norm_embedding", hidden)?,
             hidden_norm: loader.norm("mtp.pre_fc_norm_hidden", hidden)?,
             fc: loader.linear(&[Part::new("mtp.fc".into(), hidden, 0..hidden)], 2 * hidden, false, false)?,
-            layer: Layer::load(loader, "mtp.layers.0", mixer)?,
+            layer,
             norm: loader.norm("mtp.norm", hidden)?,
             shortlist: vocab
                 .map(|vocab| loader.table(lm_head, Some(vocab)).map(|rows| (vocab.to_vec(), rows)))

@@ -14,7 +14,7 @@ use baton_wire::{
 
 use crate::drafter::{Drafter, Tables};
 use crate::layer::Workspace;
-use crate::shards::{Identity, Shard, table_names};
+use crate::shards::{Identity, Shard};
 use crate::terminal::Terminal;
 use crate::trunk::{Followers, Trunk};
 use crate::weights::Loader;
@@ -62,7 +62,7 @@ impl<B: Backend> Executor<B> {
         pulse: Pulse,
     ) -> Result<Self, Error> {
         let (Shards { mut all, identity }, config) = (shards, ModelConfig::parse(&assignment.config)?);
-        let (is_terminal, table_names) = (assignment.layers.end as usize == config.layers(), table_names(&config));
+        let (is_terminal, table_names) = (assignment.layers.end as usize == config.layers(), config.table_names());
         let drafts = mtp_head.is_some() || assignment.native_mtp;
         require(
             !drafts || (is_terminal && all[0].tables.contains_key(&table_names[0])),
@@ -72,9 +72,9 @@ impl<B: Backend> Executor<B> {
 
         let (share, limits) = (Share::new(&config, 0, all.len())?, limits(&config, assignment, drafts));
         let mut trunk = Trunk::new(all.remove(0), &config, &share, assignment)?;
-        let lookup = &mut |name: &str, shape: &[usize]| match &mtp_head {
-            Some(head) if name.starts_with("mtp.") => Ok(head.tensors.tensor(name, shape)?),
-            _ => Ok(weights.tensor(name, shape)?),
+        let lookup = &mut |name: &str| match &mtp_head {
+            Some(head) if name.starts_with("mtp.") => Ok(head.tensors.find(name)?),
+            _ => Ok(weights.find(name)?),
         };
         let (backend, share) = (&mut trunk.shard.backend, Share::new(&config, 0, 1)?);
         let loader = &mut Loader { backend, config: &config, assignment, share, lookup };

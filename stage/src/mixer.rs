@@ -1,41 +1,55 @@
 //! The half of a layer that looks at earlier tokens: attention, or a recurrence.
 
-use std::ops::Range;
-
 use baton_kernels::{Attention, Backend, DeltaShape, Heads, Norm, Recurrence, Write};
-use baton_topology::{DeltaConfig, ModelConfig};
+use baton_topology::{DeltaConfig, LayerKind, ModelConfig, Rope};
 
 use crate::Error;
+use crate::latent::{Latent, LatentRows};
 use crate::stopwatch::Stopwatch;
 use crate::weights::{Loader, Part, columns};
 
 pub struct Mixer<B: Backend> {
-    input: B::Matrix,
     pub output: B::Matrix,
     core: Core<B>,
 }
 
+/// With the matrix that gives its inputs.
 enum Core<B: Backend> {
-    Attention(Attention<B>, Heads),
-    Recurrence(Recurrence<B>, DeltaShape),
+    Attention(B::Matrix, Attention<B>, Heads),
+    Recurrence(B::Matrix, Recurrence<B>, DeltaShape),
+    Latent(Box<Latent<B>>),
 }
 
 /// The rows that enter and leave each kind of core.
 pub struct MixerRows<B: Backend> {
     attention: [B::Rows; 2],
     recurrence: [B::Rows; 2],
+    latent: Option<LatentRows<B>>,
 }
 
 impl<B: Backend> MixerRows<B> {
     pub fn new(backend: &mut B, config: &ModelConfig, capacity: usize) -> Result<Self, Error> {
-        let heads = config.heads * (1 + usize::from(config.attention_gate)) + 2 * config.kv_heads;
+        let latent = config.latent.map(|latent| LatentRows::new(backend, config, latent, capacity)).transpose()?;
+        let heads = Heads::new(config.heads, config.kv_heads, if latent.is_some() { 0 } else { config.head_dim });
         let [inputs, outputs] = config.delta.map(shape).map_or([0, 0], |shape| [shape.inputs(), shape.outputs()]);
         let mut rows = |width| backend.rows(capacity, width);
         Ok(Self {
-            attention: [rows(heads * config.head_dim)?, rows(config.heads * config.head_dim)?],
+            attention: [rows(heads.inputs(config.attention_gate))?, rows(heads.outputs())?],
             recurrence: [rows(inputs)?, rows(outputs)?],
+            latent,
         })
     }
+}
+
+/// Which of a head's stored columns goes to `column`. Back ends pair the two halves of the columns that turn.
+pub fn rotary_column(rope: &Rope, column: usize) -> usize {
+    if rope.adjacent && column < rope.dim { column % (rope.dim / 2) * 2 + column / (rope.dim / 2) } else { column }
+}
+
+/// With the model's scales, and no pages yet.
+pub fn attention<B: Backend>(loader: &mut Loader<B>, heads: Heads) -> Result<Attention<B>, Error> {
+    let (plain, config) = (Attention::plain(loader.backend.kv_cache(0, heads)?, heads), loader.config);
+    Ok(Attention { scale: config.score_scale, amplitude: config.rope.amplitude(), ..plain })
 }
 
 fn shape(DeltaConfig { key_heads, value_heads, key_dim, value_dim, taps }: DeltaConfig) -> DeltaShape {
@@ -43,57 +57,87 @@ fn shape(DeltaConfig { key_heads, value_heads, key_dim, value_dim, taps }: Delta
 }
 
 impl<B: Backend> Mixer<B> {
+    /// Of layer number `index`, whose tensors are under `prefix`.
+    pub fn load(loader: &mut Loader<B>, prefix: &str, index: usize) -> Result<Self, Error> {
+        // The MTP head has no row at position 0.
+        let (config, first_key) = (loader.config, usize::from(index == loader.config.layers()));
+        match (config.kinds.get(index), config.delta, config.latent) {
+            (Some(LayerKind::Recurrent), Some(delta), _) => Self::recurrence(loader, prefix, delta),
+            (_, _, Some(latent)) => {
+                let (name, values) =
+                    (format!("{prefix}.self_attn.o_proj"), columns(&loader.share.heads, latent.value_dim));
+                let output = loader.output(&name, config.heads * latent.value_dim, [values], false)?;
+                Ok(Self { output, core: Core::Latent(Latent::load(loader, prefix, latent, first_key)?.into()) })
+            }
+            (Some(&LayerKind::Attention { window }), ..) => Self::attention(loader, prefix, window, first_key),
+            _ => Self::attention(loader, prefix, None, first_key),
+        }
+    }
+
     /// `window` and `first_key` are as in [`Attention`].
-    pub fn attention(
-        loader: &mut Loader<B>,
-        prefix: &str,
-        window: Option<usize>,
-        first_key: usize,
-    ) -> Result<Self, Error> {
+    fn attention(loader: &mut Loader<B>, prefix: &str, window: Option<usize>, first_key: usize) -> Result<Self, Error> {
         let &ModelConfig { hidden, heads, kv_heads, head_dim, qkv_bias, output_bias, attention_gate: gated, .. } =
             loader.config;
         let (name, share) = (|name: &str| format!("{prefix}.self_attn.{name}_proj"), loader.share.clone());
         let (queries, keys) = (columns(&share.heads, head_dim), columns(&share.kv_heads, head_dim));
+        let rope = &loader.config.rope;
+        let turned = |column: usize| column / head_dim * head_dim + rotary_column(rope, column % head_dim);
         // With gates, the checkpoint follows each head's queries with that head's gates.
         let kinds = 1 + usize::from(gated);
         let of_q = |kind: usize| {
-            let rows = queries.clone().map(|column| (column / head_dim * kinds + kind) * head_dim + column % head_dim);
+            let columns = queries.clone().map(|column| if kind == 0 { turned(column) } else { column });
+            let rows = columns.map(|column| (column / head_dim * kinds + kind) * head_dim + column % head_dim);
             Part::new(name("q"), kinds * heads * head_dim, rows)
         };
-        let [k, v] = ["k", "v"].map(|kind| Part::new(name(kind), kv_heads * head_dim, keys.clone()));
+        let k = Part::new(name("k"), kv_heads * head_dim, keys.clone().map(turned));
+        let v = Part::new(name("v"), kv_heads * head_dim, keys);
         let parts: Vec<_> = [of_q(0), k, v].into_iter().chain(gated.then(|| of_q(1))).collect();
         let input = loader.linear(&parts, hidden, qkv_bias, false)?;
-        let output = loader.output(&name("o"), heads * head_dim, queries, output_bias)?;
+        let output = loader.output(&name("o"), heads * head_dim, [queries], output_bias)?;
         let has_norms = loader.config.qk_norm;
         let mut norm = |name: &str| loader.norm(&format!("{prefix}.self_attn.{name}_norm"), head_dim);
         let norms = if has_norms { Some([norm("q")?, norm("k")?]) } else { None };
-        let heads = Heads { query: share.heads.len(), kv: share.kv_heads.len(), dim: head_dim };
-        let cache = loader.backend.kv_cache(0, heads)?;
-        Ok(Self { input, output, core: Core::Attention(Attention { cache, norms, window, first_key, gated }, heads) })
+        let heads = Heads::new(share.heads.len(), share.kv_heads.len(), head_dim);
+        let attention = Attention { norms, window, first_key, gated, ..attention(loader, heads)? };
+        Ok(Self { output, core: Core::Attention(input, attention, heads) })
     }
 
-    pub fn recurrence(loader: &mut Loader<B>, prefix: &str, config: DeltaConfig) -> Result<Self, Error> {
-        let (whole, share) = (shape(config), loader.share.clone());
-        let (heads, values) = (&share.value_heads, columns(&share.value_heads, whole.value_dim));
+    fn recurrence(loader: &mut Loader<B>, prefix: &str, config: DeltaConfig) -> Result<Self, Error> {
+        let (whole, share, is_gguf) = (shape(config), loader.share.clone(), loader.config.storage.is_gguf);
+        // GGUF deals the value heads out to the key heads in turn, where the checkpoint gives each a run of them.
+        let group = whole.value_heads / whole.key_heads;
+        let stored = |head: usize| if is_gguf { head % group * whole.key_heads + head / group } else { head };
+        let heads: Vec<_> = share.value_heads.clone().map(stored).collect();
+        let pieces = || heads.iter().map(|&head| columns(&(head..head + 1), whole.value_dim));
         let (keys, all_keys) = (columns(&share.key_heads, whole.key_dim), whole.key_heads * whole.key_dim);
-        let after = |start: usize, range: &Range<usize>| start + range.start..start + range.end;
-        let channels = keys.clone().chain(after(all_keys, &keys)).chain(after(2 * all_keys, &values));
+        let values = |start: usize| pieces().flatten().map(move |row| start + row);
+        let channels = keys.clone().chain(keys.map(|row| all_keys + row)).chain(values(2 * all_keys));
         let name = |name: &str| format!("{prefix}.linear_attn.{name}");
-        let parts = [
-            Part::new(name("in_proj_qkv"), whole.channels(), channels.clone()),
-            Part::new(name("in_proj_b"), whole.value_heads, heads.clone()),
-            Part::new(name("in_proj_a"), whole.value_heads, heads.clone()),
-            Part::new(name("in_proj_z"), whole.outputs(), values.clone()),
-        ];
+        // Some GGUF files join two matrices into one. This gives each one's name, height and first row.
+        let mut pair = |joined: &str, kinds: [&str; 2], [first, second]: [usize; 2]| {
+            Ok::<_, Error>(match is_gguf && loader.has(&name(&format!("{joined}.weight")))? {
+                true => [0, first].map(|start| (name(joined), first + second, start)),
+                false => [(name(kinds[0]), first, 0), (name(kinds[1]), second, 0)],
+            })
+        };
+        let [qkv, z] = pair("in_proj_qkvz", ["in_proj_qkv", "in_proj_z"], [whole.channels(), whole.outputs()])?;
+        let [b, a] = pair("in_proj_ba", ["in_proj_b", "in_proj_a"], [whole.value_heads; 2])?
+            .map(|(name, height, start)| Part::new(name, height, heads.iter().map(|head| start + head)));
+        let parts = [Part::new(qkv.0, qkv.1, channels.clone()), b, a, Part::new(z.0, z.1, values(z.2))];
         let input = loader.linear(&parts, loader.config.hidden, false, false)?;
-        let output = loader.output(&name("out_proj"), whole.outputs(), values, false)?;
+        let output = loader.output(&name("out_proj"), whole.outputs(), pieces(), false)?;
 
         let by_channel = &loader.floats(&name("conv1d.weight"), &[whole.channels(), 1, whole.taps])?;
         let of_tap = |tap| channels.clone().map(move |channel| by_channel[channel * whole.taps + tap]);
         let by_tap = (0..whole.taps).flat_map(of_tap).collect();
-        let mut by_head =
-            |kind| loader.floats(&name(kind), &[whole.value_heads]).map(|all| all[heads.clone()].to_vec());
-        let (rates, biases) = (by_head("A_log")?.into_iter().map(libm::expf).collect(), by_head("dt_bias")?);
+        let mut by_head = |kind| {
+            loader
+                .floats(&name(kind), &[whole.value_heads])
+                .map(|all| heads.iter().map(|&head| all[head]).collect::<Vec<_>>())
+        };
+        // GGUF has the rates themselves, negated.
+        let rate = |stored: f32| if is_gguf { -stored } else { libm::expf(stored) };
+        let (rates, biases) = (by_head("A_log")?.into_iter().map(rate).collect(), by_head("dt_bias")?);
         let norm = loader.floats(&name("norm.weight"), &[whole.value_dim])?;
         let shape = DeltaShape { key_heads: share.key_heads.len(), value_heads: heads.len(), ..whole };
         let backend = &mut *loader.backend;
@@ -104,14 +148,15 @@ impl<B: Backend> Mixer<B> {
             decay_biases: backend.vector(biases)?,
             norm: Norm { weight: backend.vector(norm)?, epsilon: loader.config.norm_epsilon },
         };
-        Ok(Self { input, output, core: Core::Recurrence(recurrence, shape) })
+        Ok(Self { output, core: Core::Recurrence(input, recurrence, shape) })
     }
 
     /// Replaces its KV pages or its state slots, of which it has none at first.
     pub fn resize(&mut self, backend: &mut B, pages: usize, slots: usize) -> Result<(), Error> {
         match &mut self.core {
-            Core::Attention(attention, heads) => attention.cache = backend.kv_cache(pages, *heads)?,
-            Core::Recurrence(recurrence, shape) => recurrence.states = backend.states(slots, *shape)?,
+            Core::Attention(_, attention, heads) => attention.cache = backend.kv_cache(pages, *heads)?,
+            Core::Latent(latent) => latent.attention.cache = backend.kv_cache(pages, latent.heads)?,
+            Core::Recurrence(_, recurrence, shape) => recurrence.states = backend.states(slots, *shape)?,
         }
         Ok(())
     }
@@ -125,17 +170,27 @@ impl<B: Backend> Mixer<B> {
         rows: &'a mut MixerRows<B>,
         stopwatch: &mut Stopwatch,
     ) -> &'a B::Rows {
-        let [entering, leaving] = match self.core {
-            Core::Attention(..) => &mut rows.attention,
-            Core::Recurrence(..) => &mut rows.recurrence,
-        };
-        backend.project(normed, &self.input, Write::Replace, entering);
-        stopwatch.lap(backend, "mixer_input");
         match &mut self.core {
-            Core::Attention(attention, _) => backend.attend(entering, attention, batch, leaving),
-            Core::Recurrence(recurrence, _) => backend.recur(entering, recurrence, batch, leaving),
+            Core::Attention(input, attention, _) => {
+                let [entering, leaving] = &mut rows.attention;
+                backend.project(normed, input, Write::Replace, entering);
+                stopwatch.lap(backend, "mixer_input");
+                backend.attend(entering, attention, batch, leaving);
+                stopwatch.lap(backend, "attention");
+                leaving
+            }
+            Core::Recurrence(input, recurrence, _) => {
+                let [entering, leaving] = &mut rows.recurrence;
+                backend.project(normed, input, Write::Replace, entering);
+                stopwatch.lap(backend, "mixer_input");
+                backend.recur(entering, recurrence, batch, leaving);
+                stopwatch.lap(backend, "recurrence");
+                leaving
+            }
+            Core::Latent(latent) => {
+                let rows = rows.latent.as_mut().expect("a model with latent attention has rows for it");
+                latent.mix(backend, normed, batch, rows, stopwatch)
+            }
         }
-        stopwatch.lap(backend, if matches!(self.core, Core::Attention(..)) { "attention" } else { "recurrence" });
-        leaving
     }
 }

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use baton_kernels::Backend;
-use baton_topology::{LayerKind, ModelConfig, Share, Weights};
+use baton_topology::{ModelConfig, Share, Weights};
 use baton_wire::{Assignment, ModelSource, Quantization, WeightFile};
 
 use crate::layer::Layer;
-use crate::mixer::Mixer;
 use crate::weights::Loader;
 use crate::{Error, require};
 
@@ -25,12 +24,6 @@ pub(crate) type Identity = (ModelSource, Vec<WeightFile>, String, Quantization);
 pub struct Shards<B: Backend> {
     pub(crate) all: Vec<Shard<B>>,
     pub(crate) identity: Option<Identity>,
-}
-
-/// Those of the embedding and the LM head, which are the same if they are tied.
-pub(crate) fn table_names(config: &ModelConfig) -> [String; 2] {
-    let embedding = format!("{}.embed_tokens.weight", config.prefix);
-    [embedding.clone(), if config.tied { embedding } else { "lm_head.weight".into() }]
 }
 
 impl<B: Backend> Shards<B> {
@@ -53,7 +46,7 @@ impl<B: Backend> Shards<B> {
         let Assignment { weights: manifest, quantization, .. } = assignment;
         let identity = Some((manifest.model.clone(), manifest.files.clone(), assignment.config.clone(), *quantization));
         let is_same = std::mem::replace(&mut self.identity, identity.clone()) == identity;
-        let [embedding, lm_head] = table_names(config);
+        let [embedding, lm_head] = config.table_names();
         // A terminal stage is given the embedding if it drafts.
         let embeds = range.start == 0 || manifest.tensors.iter().any(|entry| entry.name == embedding);
         let tables = &[embeds.then_some(embedding), (range.end == config.layers()).then_some(lm_head)];
@@ -62,8 +55,8 @@ impl<B: Backend> Shards<B> {
         let load = |rank: usize, shard: &mut Shard<B>| {
             shard.layers.retain(|index, _| is_same && range.contains(index));
             shard.tables.retain(|name, _| is_same && tables.iter().flatten().any(|wanted| wanted == name));
-            let lookup = &mut |name: &str, shape: &[usize]| {
-                if go_on() { Ok(weights.tensor(name, shape)?) } else { Err(Error::Superseded) }
+            let lookup = &mut |name: &str| {
+                if go_on() { Ok(weights.find(name)?) } else { Err(Error::Superseded) }
             };
             let loader = &mut Loader {
                 backend: &mut shard.backend,
@@ -74,7 +67,7 @@ impl<B: Backend> Shards<B> {
             };
             let lacking: Vec<_> = range.clone().filter(|index| !shard.layers.contains_key(index)).collect();
             for &index in &lacking {
-                shard.layers.insert(index, load_layer(loader, index)?);
+                shard.layers.insert(index, Layer::load(loader, index)?);
             }
             for name in tables.iter().flatten().filter(|_| rank == 0) {
                 if !shard.tables.contains_key(name) {
@@ -94,14 +87,4 @@ impl<B: Backend> Shards<B> {
                 .and(loaded)
         })
     }
-}
-
-fn load_layer<B: Backend>(loader: &mut Loader<B>, index: usize) -> Result<Layer<B>, Error> {
-    let (config, prefix) = (loader.config, format!("{}.layers.{index}", loader.config.prefix));
-    let mixer = match (config.kinds[index], config.delta) {
-        (LayerKind::Attention { window }, _) => Mixer::attention(loader, &prefix, window, 0)?,
-        (LayerKind::Recurrent, Some(delta)) => Mixer::recurrence(loader, &prefix, delta)?,
-        (LayerKind::Recurrent, None) => unreachable!("a config with recurrent layers has their shape"),
-    };
-    Layer::load(loader, &prefix, mixer)
 }

@@ -1,17 +1,18 @@
 //! Moving named tensors from a file to a back end.
 
-use std::io;
 use std::ops::Range;
 
-use baton_kernels::{Backend, Dtype, MatrixSpec, Norm, WeightSource};
+use baton_kernels::{Backend, Code, MatrixSpec, Norm, WeightSource};
 use baton_topology::{ModelConfig, Share, Tensor};
 use baton_wire::{Assignment, Quantization};
 
 use crate::Error;
+use crate::source::{Scales, Source};
 
-/// Finds the tensor with a name, and checks its shape.
-pub type Lookup<'a> = &'a mut dyn FnMut(&str, &[usize]) -> Result<Tensor, Error>;
+/// Finds the tensor with a stored name, if there is one.
+pub type Lookup<'a> = &'a mut dyn FnMut(&str) -> Result<Option<Tensor>, Error>;
 
+/// Its methods take names as [`ModelConfig::stored_names`] does.
 pub struct Loader<'a, B> {
     pub backend: &'a mut B,
     pub config: &'a ModelConfig,
@@ -26,12 +27,12 @@ pub struct Part {
     name: String,
     outputs: usize,
     /// Those of its outputs to take.
-    only: Vec<u32>,
+    only: Vec<usize>,
 }
 
 impl Part {
     pub fn new(name: String, outputs: usize, only: impl IntoIterator<Item = usize>) -> Self {
-        Self { name, outputs, only: only.into_iter().map(|output| output as u32).collect() }
+        Self { name, outputs, only: only.into_iter().collect() }
     }
 }
 
@@ -40,87 +41,120 @@ pub fn columns(heads: &Range<usize>, dim: usize) -> Range<usize> {
     heads.start * dim..heads.end * dim
 }
 
+fn mismatch(problem: String) -> Error {
+    baton_topology::Error::Mismatch(problem).into()
+}
+
 impl<B: Backend> Loader<'_, B> {
     /// Linear layers that read the same `inputs`, as one matrix. `gated` is as in [`MatrixSpec`].
     pub fn linear(&mut self, parts: &[Part], inputs: usize, bias: bool, gated: bool) -> Result<B::Matrix, Error> {
         let (mut sources, mut biases) = (Vec::new(), Vec::new());
         for Part { name, outputs, only } in parts {
-            sources.push(Source { only: Some(only), ..self.source(&format!("{name}.weight"), &[*outputs, inputs])? });
+            sources.push(self.source(&format!("{name}.weight"), &[*outputs, inputs])?.rows(only.iter().copied()));
             if bias {
                 let all = self.floats(&format!("{name}.bias"), &[*outputs])?;
-                biases.extend(only.iter().map(|&row| all[row as usize]));
+                biases.extend(only.iter().map(|&row| all[row]));
             }
         }
-        self.matrix(&sources, bias.then_some(biases), gated)
+        self.matrix(&sources, bias.then_some(biases), gated, self.quantizes())
     }
 
-    /// The `columns` of a linear layer that adds to the residual stream. Of several shards, the first adds its bias.
-    pub fn output(&mut self, name: &str, inputs: usize, columns: Range<usize>, bias: bool) -> Result<B::Matrix, Error> {
+    /// Some `columns` of a linear layer that adds to the residual stream. Of several shards, the first adds its bias.
+    pub fn output(
+        &mut self,
+        name: &str,
+        inputs: usize,
+        columns: impl IntoIterator<Item = Range<usize>>,
+        bias: bool,
+    ) -> Result<B::Matrix, Error> {
         let hidden = self.config.hidden;
-        let source = Source { columns, ..self.source(&format!("{name}.weight"), &[hidden, inputs])? };
+        let source = self.source(&format!("{name}.weight"), &[hidden, inputs])?.columns(columns);
         let bias = (bias && self.share.rank == 0).then(|| self.floats(&format!("{name}.bias"), &[hidden]));
-        self.matrix(&[source], bias.transpose()?, false)
+        self.matrix(&[source], bias.transpose()?, false, self.quantizes())
     }
 
     /// A matrix with a row for each token of the vocabulary, or for those of `only`.
     pub fn table(&mut self, name: &str, only: Option<&[u32]>) -> Result<B::Matrix, Error> {
-        let source = Source { only, ..self.source(name, &[self.config.vocab, self.config.hidden])? };
-        self.matrix(&[source], None, false)
+        let all = self.source(name, &[self.config.vocab, self.config.hidden])?;
+        let source = only.map(|tokens| all.rows(tokens.iter().map(|&token| token as usize)));
+        self.matrix(&[source.unwrap_or(all)], None, false, self.quantizes())
     }
 
-    fn matrix(&mut self, sources: &[Source], bias: Option<Vec<f32>>, gated: bool) -> Result<B::Matrix, Error> {
+    pub fn quantizes(&self) -> bool {
+        self.assignment.quantization == Quantization::Q8_0
+    }
+
+    pub fn matrix(
+        &mut self,
+        sources: &[Source],
+        bias: Option<Vec<f32>>,
+        gated: bool,
+        quantize: bool,
+    ) -> Result<B::Matrix, Error> {
         let parts: Vec<_> = sources.iter().map(|source| source as &dyn WeightSource).collect();
-        let quantize = self.assignment.quantization == Quantization::Q8_0;
         Ok(self.backend.matrix(MatrixSpec { parts: &parts, gated, bias, quantize })?)
+    }
+
+    /// Adds a member to `bank`. Two `parts` are gates and the values that they gate.
+    pub fn member(&mut self, bank: &mut B::Bank, parts: &[&dyn WeightSource], quantize: bool) -> Result<(), Error> {
+        Ok(self.backend.add_member(bank, MatrixSpec { parts, gated: parts.len() == 2, bias: None, quantize })?)
     }
 
     pub fn norm(&mut self, name: &str, width: usize) -> Result<Norm<B>, Error> {
         let mut weight = self.floats(&format!("{name}.weight"), &[width])?;
-        weight.iter_mut().for_each(|weight| *weight += self.config.norm_offset);
+        // GGUF's converter has added it already.
+        let offset = if self.config.storage.is_gguf { 0.0 } else { self.config.norm_offset };
+        weight.iter_mut().for_each(|weight| *weight += offset);
         Ok(Norm { weight: self.backend.vector(weight)?, epsilon: self.config.norm_epsilon })
     }
 
     pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>, Error> {
-        let source = self.source(name, shape)?;
-        let mut values = vec![0.0; shape.iter().product()];
-        source.read(0, &mut values).map_err(baton_kernels::Error::from)?;
-        Ok(values)
+        Ok(self.source(name, shape)?.floats().map_err(baton_kernels::Error::from)?)
     }
 
-    fn source(&mut self, name: &str, shape: &[usize]) -> Result<Source<'static>, Error> {
-        let tensor = (self.lookup)(name, shape)?;
-        Ok(Source { columns: 0..tensor.columns, tensor, only: None })
-    }
-}
-
-struct Source<'a> {
-    tensor: Tensor,
-    only: Option<&'a [u32]>,
-    columns: Range<usize>,
-}
-
-impl WeightSource for Source<'_> {
-    fn shape(&self) -> (usize, usize) {
-        (self.only.map_or(self.tensor.rows, <[_]>::len), self.columns.len())
+    /// The tensor and its stored name.
+    fn find(&mut self, name: &str) -> Result<Option<(Tensor, String)>, Error> {
+        let found = |name: String| (self.lookup)(&name).transpose().map(|tensor| Ok((tensor?, name)));
+        self.config.stored_names(name).into_iter().find_map(found).transpose()
     }
 
-    fn dtype(&self) -> Dtype {
-        match self.tensor.dtype {
-            baton_topology::Dtype::Bf16 => Dtype::Bf16,
-            baton_topology::Dtype::F16 => Dtype::F16,
-            baton_topology::Dtype::F32 => Dtype::F32,
-        }
+    pub fn has(&mut self, name: &str) -> Result<bool, Error> {
+        Ok(self.find(name)?.is_some())
     }
 
-    fn read_bytes(&self, first: usize, out: &mut [u8]) -> io::Result<()> {
-        let row_bytes = self.columns.len() * self.tensor.value_bytes();
-        let row = |index: usize| self.only.map_or(first + index, |rows| rows[first + index] as usize);
-        let (count, is_whole, mut start) = (out.len() / row_bytes, self.columns.len() == self.tensor.columns, 0);
-        // One read for each run of rows that lie together in the file.
-        for end in (1..=count).filter(|&end| end == count || !is_whole || row(end) != row(end - 1) + 1) {
-            self.tensor.read_from(row(start), self.columns.start, &mut out[start * row_bytes..end * row_bytes])?;
-            start = end;
-        }
-        Ok(())
+    pub fn source(&mut self, name: &str, shape: &[usize]) -> Result<Source, Error> {
+        let Some((tensor, name)) = self.find(name)? else {
+            return Err(mismatch(format!("the checkpoint has no tensor {}", self.config.stored_names(name)[0])));
+        };
+        let tensor = tensor.shaped(shape)?;
+        let height = shape.iter().rev().nth(1).copied().unwrap_or(1);
+        let scales = (tensor.dtype.name == Code::Fp8.name()).then(|| self.scales(&tensor, &name, height));
+        Ok(Source::new(tensor, scales.transpose()?))
+    }
+
+    /// Of FP8 `weights`, which are matrices of `height` rows: by block, by row or for a whole matrix. Despite one of
+    /// their names, weights are multiplied by them.
+    fn scales(&mut self, weights: &Tensor, name: &str, height: usize) -> Result<Scales, Error> {
+        let found =
+            ["_scale_inv", "_scale"].into_iter().find_map(|end| (self.lookup)(&format!("{name}{end}")).transpose());
+        let found = found.transpose()?.filter(|scales| scales.dtype.block_bytes > 1);
+        let scales =
+            found.ok_or_else(|| mismatch(format!("{} is FP8 and has no {name}_scale_inv or _scale", weights.label)))?;
+        let (matrices, width) = (weights.rows / height, weights.columns);
+        let fits = |[rows, columns]: &[usize; 2]| {
+            let across = width.div_ceil(*columns);
+            scales.rows * scales.columns == matrices * height.div_ceil(*rows) * across
+                && (across == 1 || across == scales.columns)
+        };
+        let block = self.config.storage.fp8_block.into_iter().chain([[1, width], [height, width]]).find(fits);
+        let misfit = || {
+            mismatch(format!("{} has shape {:?}, which doesn't fit {:?}", scales.label, scales.shape, weights.shape))
+        };
+        let block = block.ok_or_else(misfit)?;
+        Ok(Scales {
+            values: Source::new(scales, None).floats().map_err(baton_kernels::Error::from)?.into(),
+            block,
+            height,
+        })
     }
 }

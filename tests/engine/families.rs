@@ -6,16 +6,43 @@ use baton_wire::{Quantization, Sampling, Token};
 
 use crate::harness::{Seen, Setup, fixture, run};
 
-pub const FAMILIES: [&str; 7] = ["llama", "llama-biased", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5-text"];
+pub const FAMILIES: [&str; 14] = [
+    "llama",
+    "llama-biased",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_5",
+    "qwen3_5-text",
+    "qwen3_moe",
+    "qwen3_5_moe",
+    "glm4_moe",
+    "deepseek_v3",
+    "qwen3_moe-fp8",
+    "glm4_moe-fp8",
+    "deepseek_v3-fp8",
+];
+/// What llama.cpp's converter made of some of them.
+pub const CONVERTED: [&str; 7] = [
+    "llama.gguf",
+    "qwen3.gguf",
+    "qwen3_moe.gguf",
+    "qwen3_5.gguf",
+    "qwen3_5_moe.gguf",
+    "glm4_moe-00001-of-00003.gguf",
+    "deepseek_v3.gguf",
+];
 pub const VOCAB: usize = 270;
 
 /// The mean and the largest error over every token's log-probability at every position.
 pub fn errors(setup: &Setup) -> (f64, f64) {
+    let name = setup.model.file_name().unwrap().to_str().unwrap();
+    let folder = fixture(name.trim_end_matches(".gguf").trim_end_matches("-00001-of-00003"));
     let expected: serde_json::Value =
-        serde_json::from_slice(&std::fs::read(setup.model.join("expected.json")).unwrap()).unwrap();
+        serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
     let prompt: Vec<_> =
         expected["tokens"].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect();
-    let reference = TensorFile::open(&setup.model.join("logits.safetensors")).unwrap();
+    let reference = TensorFile::open(&folder.join("logits.safetensors")).unwrap();
     let name = if setup.quantization == Quantization::None { "logits" } else { "quantised" };
     let reference = reference.tensor(name, &[prompt.len(), VOCAB]).unwrap();
 
@@ -43,9 +70,19 @@ pub fn errors(setup: &Setup) -> (f64, f64) {
 #[test]
 fn logits_match_transformers() {
     for family in FAMILIES {
-        for quantization in [Quantization::None, Quantization::Q8_0] {
-            let (mean, largest) = errors(&Setup { stages: 2, quantization, ..Setup::plain(fixture(family)) });
+        for (stages, quantization) in [(1, Quantization::None), (2, Quantization::None), (2, Quantization::Q8_0)] {
+            let (mean, largest) = errors(&Setup { stages, quantization, ..Setup::plain(fixture(family)) });
             assert!(mean < 0.002 && largest < 0.03, "{family}, {quantization:?}: mean {mean}, largest {largest}");
+        }
+    }
+}
+
+#[test]
+fn gguf_files_match_transformers_whole_split_and_sharded() {
+    for model in CONVERTED {
+        for (stages, shards) in [(1, 1), (2, 2)] {
+            let (mean, largest) = errors(&Setup { stages, shards, ..Setup::plain(fixture(model)) });
+            assert!(mean < 0.002 && largest < 0.03, "{model}, {stages} stages: mean {mean}, largest {largest}");
         }
     }
 }

@@ -127,12 +127,13 @@ fn assert_one_answer(plain: &Setup) {
 #[test]
 fn no_split_batch_cache_or_draft_changes_a_bit() {
     assert_one_answer(&on_gpu("llama"));
-    assert_one_answer(&Setup { quantization: Quantization::Q8_0, ..on_gpu("qwen3_5") });
+    assert_one_answer(&Setup { quantization: Quantization::Q8_0, ..on_gpu("qwen3_5_moe") });
+    assert_one_answer(&on_gpu("deepseek_v3-fp8"));
 }
 
 #[test]
 fn shards_match_transformers_and_keep_the_promise() {
-    for (family, shards) in [("llama-biased", 2), ("qwen3_5", 4)] {
+    for (family, shards) in [("llama-biased", 2), ("deepseek_v3.gguf", 2), ("qwen3_5_moe", 4)] {
         if shards > cards().len() {
             return eprintln!("skipped: there are not {shards} cards");
         }
@@ -149,7 +150,7 @@ fn logits_that_are_not_finite_fail_only_their_own_job() {
 
 #[test]
 fn a_step_allocates_nothing_and_decoding_replays_graphs() {
-    let mut setup = Setup { stages: 2, ..on_gpu("qwen3_5") };
+    let mut setup = Setup { stages: 2, ..on_gpu("qwen3_5_moe") };
     (setup.settings.speculate, setup.settings.mtp_head) = (Speculate::Mtp, true);
     let forbidden =
         ["cuMemAlloc_v2", "cuMemHostAlloc", "cuMemFree_v2", "cuCtxSynchronize", "cuModuleLoadData", "cuEventCreate"];

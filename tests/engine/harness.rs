@@ -16,7 +16,22 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/tiny").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures")
+        .join(if name.ends_with(".gguf") { "gguf" } else { "tiny" })
+        .join(name)
+}
+
+fn open(model: &Path) -> (Checkpoint, String, ModelConfig) {
+    let checkpoint = Checkpoint::open(ModelFiles::find(model.to_str().unwrap()).unwrap(), false).unwrap();
+    let text = checkpoint.files().text("config.json").unwrap();
+    let config = ModelConfig::parse(&text).unwrap();
+    (checkpoint, text, config)
+}
+
+pub fn has_native_head(model: &Path) -> bool {
+    let (checkpoint, _, config) = open(model);
+    checkpoint.has_mtp_head(&config)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -115,13 +130,11 @@ struct Stage {
 }
 
 fn load(setup: &Setup) -> Vec<Stage> {
-    let checkpoint = Checkpoint::open(ModelFiles::find(setup.model.to_str().unwrap()).unwrap(), false).unwrap();
-    let text = checkpoint.files().text("config.json").unwrap();
-    let config = ModelConfig::parse(&text).unwrap();
+    let (checkpoint, text, config) = open(&setup.model);
     let stage = |index: usize| {
         let layers = index * config.layers() / setup.stages..(index + 1) * config.layers() / setup.stages;
         let drafts = setup.settings.mtp_head && index + 1 == setup.stages;
-        let native_mtp = drafts && setup.model.ends_with("qwen3_5");
+        let native_mtp = drafts && checkpoint.has_mtp_head(&config);
         let assignment = Assignment {
             native_mtp,
             state_slots: setup.settings.state_slots as u32,

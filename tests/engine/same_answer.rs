@@ -8,7 +8,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use crate::families::{FAMILIES, VOCAB};
-use crate::harness::{Device, Seen, Setup, fixture, run};
+use crate::harness::{Device, Seen, Setup, fixture, has_native_head, run};
 
 /// The events without the counts that may differ. Distinct floats print differently, so this compares bits.
 pub fn answer(events: &[Event]) -> Vec<String> {
@@ -61,7 +61,7 @@ fn workload(plain: &Setup, rng: &mut StdRng) -> Vec<Job> {
 
 pub fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
     let is_llama = plain.model.ends_with("llama");
-    let has_head = is_llama || plain.model.ends_with("qwen3_5");
+    let has_head = is_llama || has_native_head(&plain.model);
     let speculate = *[Speculate::Off, Speculate::Ngram, Speculate::Auto, Speculate::Mtp][..3 + usize::from(has_head)]
         .choose(rng)
         .unwrap();
@@ -89,9 +89,11 @@ pub fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
 #[test]
 fn no_split_batch_chunk_cache_draft_or_preemption_changes_a_bit() {
     let (mut seen, mut cached, mut accepted, mut overturned) = (Seen::default(), 0, 0, 0);
-    for (round, family) in FAMILIES.into_iter().chain(["llama", "qwen3_5", "qwen3_5", "llama"]).enumerate() {
+    for (round, family) in
+        FAMILIES.into_iter().chain(["llama", "llama", "qwen3_5_moe", "deepseek_v3", "qwen3_5"]).enumerate()
+    {
         let quantization = [Quantization::None, Quantization::Q8_0][round % 2];
-        let shards = [2, 1, 4].get(round.wrapping_sub(8)).copied().unwrap_or(1);
+        let shards = [1, 4, 2, 2, 2].get(round.wrapping_sub(FAMILIES.len())).copied().unwrap_or(1);
         let plain = Setup { quantization, shards, ..Setup::plain(fixture(family)) };
         let jobs = workload(&plain, &mut StdRng::seed_from_u64(round as u64));
         let expected = run(&plain, &jobs, &[], 0, &mut Seen::default());

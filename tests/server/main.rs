@@ -6,6 +6,7 @@ mod chat;
 #[cfg(feature = "etcd")]
 mod etcd;
 mod failover;
+mod formats;
 #[cfg(target_arch = "x86_64")]
 mod gpu;
 mod harness;

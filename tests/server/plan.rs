@@ -3,7 +3,7 @@
 use crate::harness::*;
 
 fn plan(flags: &str) -> (bool, String) {
-    let output = baton(&format!("plan {flags}"), &[&fixture("qwen3.5-27b.json")]).output().unwrap();
+    let output = baton(&format!("plan {flags}"), &[&fixture("configs/Qwen3.5-27B.json")]).output().unwrap();
     (output.status.success(), String::from_utf8_lossy(&output.stdout).into_owned() + &stderr(&output))
 }
 
@@ -34,4 +34,17 @@ fn one_stream_is_predicted_from_the_bytes_that_it_reads_and_the_links() {
     // All but the embedding: 52.1 GB, the MTP head included.
     assert_eq!(rate("--host 80GiB@521GB/s"), 10.0);
     assert_eq!(rate("--host 2x80GiB@521GB/s --link-ms 50"), 5.0);
+}
+
+#[test]
+fn every_published_config_and_a_gguf_file_can_be_planned() {
+    let configs = std::fs::read_dir(fixture("configs")).unwrap().map(|entry| entry.unwrap().path());
+    let planned = |path: std::path::PathBuf| {
+        let output = baton("plan --host 32x141GiB --min-stages 1", &[path.to_str().unwrap()]).output().unwrap();
+        assert!(output.status.success(), "{path:?}: {}", stderr(&output));
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let plans: String = configs.chain([fixture("gguf/deepseek_v3.gguf").into()]).map(planned).collect();
+    assert_eq!(plans.matches("Predicted").count(), 8);
+    assert!(plans.contains("Parameters: 671026419200, 653908770816 in routed experts, 37552297472 used"), "{plans}");
 }

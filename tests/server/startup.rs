@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::harness::*;
 
 #[track_caller]
-fn refused(command: &mut Command, words: &str) {
+pub fn refused(command: &mut Command, words: &str) {
     let output = command.output().unwrap();
     let log = stderr(&output);
     let lines: Vec<_> = log.lines().filter(|line| !line.contains(" INFO ")).collect();
@@ -25,7 +25,7 @@ fn a_bad_checkpoint() {
     let serve = |folder: &tempfile::TempDir| Server::command(folder.path().to_str().unwrap(), "--stages 2");
     for (changes, words) in [
         (json!({"model_type": "mamba"}), "mamba"),
-        (json!({"rope_parameters": {"rope_type": "yarn", "factor": 4}}), "yarn"),
+        (json!({"rope_parameters": {"rope_type": "longrope", "factor": 4}}), "longrope"),
         (json!({"intermediate_size": 64}), "gate_proj"),
         (json!({"num_hidden_layers": 6}), "model.layers.5"),
         (json!({"tie_word_embeddings": false}), "lm_head"),
@@ -42,7 +42,7 @@ fn a_bad_checkpoint() {
         fs::remove_file(path).unwrap();
         refused(&mut serve(&folder), &format!("has no {file}"));
     }
-    refused(&mut Server::command("./no/such/folder", ""), "neither a folder nor");
+    refused(&mut Server::command("./no/such/folder", ""), "not a folder, a GGUF file or");
     let cache = tempfile::tempdir().unwrap();
     refused(
         Server::command("no/model", "").env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", cache.path()),

@@ -1,9 +1,12 @@
 //! A model's files, in a folder or on the hub.
 
+use std::fs::File;
+use std::io::{BufReader, Write};
 use std::path::{Component, Path, PathBuf};
 
 use baton_wire::ModelSource;
 
+use crate::gguf::{self, Gguf};
 use crate::hub::{self, Repository};
 use crate::tensors::Header;
 use crate::{Error, Sink};
@@ -11,6 +14,7 @@ use crate::{Error, Sink};
 pub struct ModelFiles {
     source: ModelSource,
     place: Place,
+    gguf: Option<Gguf>,
 }
 
 enum Place {
@@ -19,22 +23,38 @@ enum Place {
 }
 
 impl ModelFiles {
-    /// `model` is a folder or, failing that, a Hugging Face id, whose current commit is looked up.
+    /// `model` is a folder, a GGUF file or, failing those, a Hugging Face id, whose current commit is looked up.
+    /// An id that is followed by a type, as in `owner/name:Q4_K_M`, stands for that GGUF file.
     pub fn find(model: &str) -> Result<Self, Error> {
-        let path = Path::new(model);
-        if path.is_dir() {
-            let folder = std::path::absolute(path).map_err(Error::io(path))?;
-            return Self::at(
-                ModelSource::Folder(folder.to_string_lossy().into_owned()),
-                hub::Settings::from_environment(),
-            );
-        }
-        if path.exists() || !hub::is_id(model) {
-            return Err(Error::NoSuchModel(model.into()));
-        }
-        let repository = Repository::latest(hub::Settings::from_environment(), model)?;
-        let source = ModelSource::Hub { id: model.into(), commit: repository.commit().into() };
-        Ok(Self { source, place: Place::Hub(repository) })
+        Self::find_with(model, hub::Settings::from_environment())
+    }
+
+    pub(crate) fn find_with(model: &str, settings: hub::Settings) -> Result<Self, Error> {
+        let (path, unknown) = (Path::new(model), || Error::NoSuchModel(model.into()));
+        let (mut files, name) = if path.exists() {
+            let path = std::path::absolute(path).map_err(Error::io(path))?;
+            let (folder, name) = match (path.parent(), path.file_name()) {
+                _ if path.is_dir() => (&*path, lone_gguf(&path)?),
+                (Some(folder), Some(name)) => (folder, Some(name.to_string_lossy().into_owned())),
+                _ => return Err(unknown()),
+            };
+            (Self::at(ModelSource::Folder(folder.to_string_lossy().into_owned()), settings)?, name)
+        } else {
+            let (repository, id, name) = match model.split_once(':') {
+                None if hub::is_id(model) && !model.ends_with(gguf::EXTENSION) => {
+                    (Repository::latest(settings, model)?, model, None)
+                }
+                Some((id, tag)) if hub::is_id(id) && !tag.is_empty() => {
+                    let (repository, names) = Repository::listed(settings, id)?;
+                    (repository, id, Some(gguf::tagged(id, &names, tag)?.clone()))
+                }
+                _ => return Err(unknown()),
+            };
+            let source = ModelSource::Hub { id: id.into(), commit: repository.commit().into() };
+            (Self { source, place: Place::Hub(repository), gguf: None }, name)
+        };
+        files.gguf = name.map(|name| Gguf::open(&files, &name)).transpose()?;
+        Ok(files)
     }
 
     /// The files that another process found. This host need not have them.
@@ -43,7 +63,7 @@ impl ModelFiles {
             ModelSource::Folder(path) => Place::Folder(path.into()),
             ModelSource::Hub { id, commit } => Place::Hub(Repository::at(hub, id, commit)?),
         };
-        Ok(Self { source, place })
+        Ok(Self { source, place, gguf: None })
     }
 
     pub fn source(&self) -> &ModelSource {
@@ -52,7 +72,33 @@ impl ModelFiles {
 
     /// The text of a file that the model need not have.
     pub fn optional_text(&self, name: &str) -> Result<Option<String>, Error> {
-        self.optional(name)?.map(|path| std::fs::read_to_string(&path).map_err(Error::io(&path))).transpose()
+        match &self.gguf {
+            Some(gguf) => Ok(gguf.texts.get(name).cloned()),
+            None => self.optional(name)?.map(|path| read_text(&path)).transpose(),
+        }
+    }
+
+    pub(crate) fn gguf_parts(&self) -> Option<&[String]> {
+        self.gguf.as_ref().map(|gguf| &gguf.parts[..])
+    }
+
+    pub(crate) fn gguf_header(&self, name: &str) -> Result<gguf::header::Header, Error> {
+        let Some(path) = self.on_disk(name) else {
+            let Header { bytes, file_bytes } = self.header(name)?;
+            return gguf::header::Header::read(name, &bytes[..], file_bytes);
+        };
+        let file = File::open(&path).map_err(Error::io(&path))?;
+        let file_bytes = file.metadata().map_err(Error::io(&path))?.len();
+        gguf::header::Header::read(&path.display().to_string(), BufReader::new(file), file_bytes)
+    }
+
+    /// Part of a file, wherever it is.
+    pub(crate) fn read_part(&self, name: &str, start: u64, bytes: u64, out: &mut Vec<u8>) -> Result<(), Error> {
+        let sink = &mut |piece: &[u8]| out.write_all(piece);
+        let Some(path) = self.on_disk(name) else { return self.read_remote(name, start, bytes, sink) };
+        File::open(&path)
+            .and_then(|file| crate::weights::read_range(&file, start, bytes, sink))
+            .map_err(Error::io(&path))
     }
 
     pub fn text(&self, name: &str) -> Result<String, Error> {
@@ -84,7 +130,7 @@ impl ModelFiles {
         self.optional(name)?.ok_or_else(|| self.missing(name))
     }
 
-    /// Of a safetensors file that is not on this host.
+    /// Of a file that is not on this host.
     pub(crate) fn header(&self, name: &str) -> Result<Header, Error> {
         let Place::Hub(repository) = &self.place else { return Err(self.missing(name)) };
         repository.header(name)?.ok_or_else(|| self.missing(name))
@@ -104,6 +150,36 @@ impl ModelFiles {
                 Error::MissingFile { model: model.clone(), file: file.into() }
             }
         }
+    }
+}
+
+/// As Python reads it, with any byte order mark and either kind of line end.
+fn read_text(path: &Path) -> Result<String, Error> {
+    let (bytes, file) = (std::fs::read(path).map_err(Error::io(path))?, path.display().to_string());
+    crate::tensors::refuse_pointer(&file, if bytes.starts_with(b"version https://") { &bytes } else { &[] })?;
+    let wide = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes[2..].as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text = text.ok_or_else(|| Error::Damaged { file, reason: "it is not Unicode text".into() })?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// The GGUF model in a folder that has no other.
+fn lone_gguf(folder: &Path) -> Result<Option<String>, Error> {
+    let entries = std::fs::read_dir(folder).map_err(Error::io(folder))?.flatten();
+    let names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    let has_others = names.iter().any(|name| name.ends_with(".safetensors"));
+    match &gguf::models(&names)[..] {
+        [name] if !has_others => Ok(Some((*name).clone())),
+        several @ [_, ..] if !has_others => {
+            Err(Error::Hub(format!("{} has several models; name one of {several:?}", folder.display())))
+        }
+        _ => Ok(None),
     }
 }
 

@@ -1,11 +1,15 @@
 //! What a model is (its config and tensors, and where their bytes lie), and where it goes.
 
 mod config;
+mod dtype;
 mod files;
 mod footprint;
+mod gguf;
 mod hub;
 pub mod membership;
 mod mtp;
+mod names;
+mod parameters;
 pub mod planner;
 mod share;
 mod tensors;
@@ -13,21 +17,25 @@ mod weights;
 
 use std::path::{Path, PathBuf};
 
-pub use config::{DeltaConfig, LayerKind, ModelConfig, RopeScaling};
+pub use config::{DeltaConfig, ExpertConfig, LatentConfig, LayerKind, ModelConfig, Rope, Storage};
+pub use dtype::Dtype;
 pub use files::ModelFiles;
 pub use footprint::{Drafting, Footprint, Room};
 pub use hub::{cache_folder, https};
 pub use mtp::MtpHead;
+pub use parameters::Parameters;
 pub use share::Share;
-pub use tensors::{Dtype, Tensor, TensorFile};
+pub use tensors::{Tensor, TensorFile};
 pub use weights::{Checkpoint, Need, Sink, Store, Supplier, Weights};
 
 /// Each of these reads as one line that says what to do.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0:?} is neither a folder nor a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct")]
+    #[error("{0:?} is not a folder, a GGUF file or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct")]
     NoSuchModel(String),
-    #[error("{model} has no {file}; Baton needs config.json, tokenizer.json and safetensors weights")]
+    #[error(
+        "{model} has no {file}; Baton needs config.json, tokenizer.json and every safetensors shard, or every part of a GGUF model"
+    )]
     MissingFile { model: String, file: String },
     #[error("{}: {reason}", path.display())]
     Io { path: PathBuf, reason: std::io::Error },
@@ -37,7 +45,7 @@ pub enum Error {
     Config(String),
     #[error("{what} is not supported; {instead}")]
     Unsupported { what: String, instead: &'static str },
-    #[error("{0}; the weights don't belong with this config.json")]
+    #[error("{0}; the weights don't belong with the model's config")]
     Mismatch(String),
     #[error("{0}")]
     Hub(String),
@@ -56,7 +64,7 @@ pub enum Error {
     StageCount { layers: usize, stages: usize },
     #[error("--split needs one count of layers for each stage, and they must add up to {layers}")]
     Split { layers: usize },
-    #[error("this model's heads can't be divided among {shards} devices; give a stage any of {fitting:?}")]
+    #[error("this model's heads and experts can't be divided among {shards} devices; give a stage any of {fitting:?}")]
     Shards { shards: usize, fitting: Vec<usize> },
 }
 

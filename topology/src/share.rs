@@ -1,8 +1,8 @@
-//! How the devices of one stage divide each layer's heads and FFN among them.
+//! How the devices of one stage divide each layer's heads, FFN and experts among them.
 
 use std::ops::Range;
 
-use crate::{DeltaConfig, Error, ModelConfig};
+use crate::{DeltaConfig, Error, ExpertConfig, ModelConfig};
 
 /// The FFN is cut between blocks of quantised weights, if it has enough of them.
 const FFN_BLOCK: usize = 32;
@@ -19,6 +19,16 @@ pub struct Share {
     pub value_heads: Range<usize>,
     pub key_heads: Range<usize>,
     pub ffn: Range<usize>,
+    /// Whole routed experts, and a part of the shared one's width.
+    pub experts: Range<usize>,
+    pub shared_ffn: Range<usize>,
+}
+
+/// A rank's part of `count` things, cut between blocks if there are enough. Unless there are none, each gets some.
+fn cut(count: usize, block: usize, rank: usize, shards: usize) -> Option<Range<usize>> {
+    let block = if count >= block * shards { block } else { 1 };
+    let edge = |rank: usize| count.min((rank * count.div_ceil(block)).div_ceil(shards) * block);
+    (count == 0 || count >= shards).then(|| edge(rank)..edge(rank + 1))
 }
 
 /// A rank's heads and the shared heads that they read, if they divide evenly.
@@ -41,18 +51,10 @@ impl Share {
             Some(delta) => divide(delta.value_heads, delta.key_heads, rank, shards)?,
             None => [0..0, 0..0],
         };
-        let width = config.intermediate;
-        let block = if width >= FFN_BLOCK * shards { FFN_BLOCK } else { 1 };
-        let cut = |rank: usize| width.min((rank * width.div_ceil(block)).div_ceil(shards) * block);
-        (width >= shards).then(|| Self {
-            rank,
-            shards,
-            heads,
-            kv_heads,
-            value_heads,
-            key_heads,
-            ffn: cut(rank)..cut(rank + 1),
-        })
+        let (experts, shared) = config.experts.as_ref().map_or((0, 0), |experts| (experts.count, experts.shared_width));
+        let [ffn, shared_ffn] = [config.intermediate, shared].map(|width| cut(width, FFN_BLOCK, rank, shards));
+        let (ffn, shared_ffn, experts) = (ffn?, shared_ffn?, cut(experts, 1, rank, shards)?);
+        Some(Self { rank, shards, heads, kv_heads, value_heads, key_heads, ffn, experts, shared_ffn })
     }
 
     /// The config of a model whose layers are this share of `whole`'s.
@@ -63,6 +65,11 @@ impl Share {
             kv_heads: self.kv_heads.len(),
             intermediate: self.ffn.len(),
             delta: whole.delta.map(|delta| DeltaConfig { key_heads, value_heads, ..delta }),
+            experts: whole.experts.clone().map(|experts| ExpertConfig {
+                held: self.experts.len(),
+                shared_width: self.shared_ffn.len(),
+                ..experts
+            }),
             ..whole.clone()
         }
     }
@@ -74,7 +81,7 @@ mod tests {
 
     #[test]
     fn shards_cover_a_published_model_and_replicate_its_four_kv_heads() {
-        let config = ModelConfig::parse(include_str!("../../tests/fixtures/qwen3.5-27b.json")).unwrap();
+        let config = ModelConfig::parse(include_str!("../../tests/fixtures/configs/Qwen3.5-27B.json")).unwrap();
         let shares: Vec<_> = (0..8).map(|rank| Share::new(&config, rank, 8).unwrap()).collect();
         assert!(shares.iter().flat_map(|share| share.heads.clone()).eq(0..24));
         assert!(shares.iter().flat_map(|share| share.kv_heads.clone()).eq([0, 0, 1, 1, 2, 2, 3, 3]));

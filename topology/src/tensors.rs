@@ -1,4 +1,4 @@
-//! One safetensors file: its index, and reads of single tensors.
+//! One safetensors or GGUF file: its index, and reads of single tensors.
 //!
 //! Tensors are read rather than mapped, so that the file's pages never count against a stage's memory and a file that
 //! shrinks gives an error instead of a signal.
@@ -13,31 +13,30 @@ use std::sync::Arc;
 use baton_wire::TensorEntry;
 use safetensors::tensor::Metadata;
 
-use crate::Error;
+use crate::{Dtype, Error, gguf};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Dtype {
-    Bf16,
-    F16,
-    F32,
-}
-
-/// The JSON at the start of a file, and that file's size.
+/// The index at the start of a file, and that file's size.
 pub(crate) struct Header {
-    pub json: Vec<u8>,
+    /// A safetensors file's JSON, or all of a GGUF file before its data.
+    pub bytes: Vec<u8>,
     pub file_bytes: u64,
 }
 
+pub(crate) fn refuse_pointer(name: &str, start: &[u8]) -> Result<(), Error> {
+    match start.starts_with(b"version ") {
+        true => Err(Error::Unsupported { what: format!("the Git LFS pointer {name}"), instead: "run `git lfs pull`" }),
+        false => Ok(()),
+    }
+}
+
 impl Header {
-    /// The length of the JSON, from the file's first eight bytes.
+    /// The length of a safetensors file's JSON, from its first eight bytes.
     pub fn length(name: &str, start: [u8; 8], file_bytes: u64) -> Result<u64, Error> {
+        refuse_pointer(name, &start)?;
         match u64::from_le_bytes(start) {
-            _ if &start == b"version " => {
-                Err(Error::Unsupported { what: format!("the Git LFS pointer {name}"), instead: "run `git lfs pull`" })
-            }
             length if length <= MAX_HEADER_BYTES && 8 + length <= file_bytes => Ok(length),
             _ => Err(Error::Damaged { file: name.into(), reason: "it has no whole safetensors header".into() }),
         }
@@ -50,10 +49,17 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub fn parse(name: &str, Header { json, file_bytes }: Header) -> Result<Self, Error> {
+    fn of_gguf(name: &str, source: impl io::Read, file_bytes: u64) -> Result<Self, Error> {
+        Ok(Self { tensors: gguf::header::Header::read(name, source, file_bytes)?.tensors, metadata: HashMap::new() })
+    }
+
+    pub fn parse(name: &str, &Header { bytes: ref json, file_bytes }: &Header) -> Result<Self, Error> {
+        if json.starts_with(gguf::header::MAGIC) {
+            return Self::of_gguf(name, &json[..], file_bytes);
+        }
         let damaged = |reason: String| Error::Damaged { file: name.into(), reason };
         // Deserialising also checks that the tensors' extents tile the data and match their shapes.
-        let index: Metadata = serde_json::from_slice(&json).map_err(|error| damaged(error.to_string()))?;
+        let index: Metadata = serde_json::from_slice(json).map_err(|error| damaged(error.to_string()))?;
         let data_start = 8 + json.len() as u64;
         let expected = data_start.saturating_add(index.data_len() as u64);
         if file_bytes != expected {
@@ -91,15 +97,30 @@ impl TensorFile {
         };
         let (file_bytes, mut start) = (file.metadata().map_err(unreadable)?.len(), [0; 8]);
         file.read_exact_at(&mut start, 0).map_err(unreadable)?;
-        let mut json = vec![0; Header::length(&name, start, file_bytes)? as usize];
-        file.read_exact_at(&mut json, 8).map_err(unreadable)?;
-        Ok(Self { index: Index::parse(&name, Header { json, file_bytes })?, name, file: Arc::new(file) })
+        let index = if start.starts_with(gguf::header::MAGIC) || name.ends_with(gguf::EXTENSION) {
+            io::Seek::rewind(&mut &file).map_err(unreadable)?;
+            Index::of_gguf(&name, io::BufReader::new(&file), file_bytes)?
+        } else {
+            let mut bytes = vec![0; Header::length(&name, start, file_bytes)? as usize];
+            file.read_exact_at(&mut bytes, 8).map_err(unreadable)?;
+            Index::parse(&name, &Header { bytes, file_bytes })?
+        };
+        Ok(Self { index, name, file: Arc::new(file) })
+    }
+
+    /// The weights called `name`, if it has them.
+    pub fn find(&self, name: &str) -> Result<Option<Tensor>, Error> {
+        self.index
+            .tensors
+            .get(name)
+            .map(|entry| Tensor::new(self.file.clone(), &self.name, entry.start, entry))
+            .transpose()
     }
 
     /// The weights called `name`, which must have `shape`.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, Error> {
         let entry = self.entry(name)?;
-        Tensor::new(self.file.clone(), entry.start, entry, shape)
+        Tensor::new(self.file.clone(), &self.name, entry.start, entry)?.shaped(shape)
     }
 
     /// A list of I32.
@@ -126,53 +147,52 @@ impl TensorFile {
     }
 }
 
-/// Where a row-major matrix lies. A vector is one row.
+/// Where a row-major matrix lies. A vector is one row, and a stack of matrices is all their rows.
+#[derive(Clone)]
 pub struct Tensor {
     file: Arc<File>,
     start: u64,
+    /// Its name and its file's.
+    pub label: String,
     pub dtype: Dtype,
+    pub shape: Vec<usize>,
     pub rows: usize,
     pub columns: usize,
 }
 
 impl Tensor {
-    /// The weights that `entry` describes, which lie in `file` from `start` and must have `shape`.
-    pub(crate) fn new(file: Arc<File>, start: u64, entry: &TensorEntry, shape: &[usize]) -> Result<Self, Error> {
-        let name = &entry.name;
-        let dtype = match &entry.dtype[..] {
-            "BF16" => Dtype::Bf16,
-            "F16" => Dtype::F16,
-            "F32" => Dtype::F32,
-            other => {
-                return Err(Error::Unsupported {
-                    what: format!("type {other} of {name}"),
-                    instead: "BF16, F16 and F32 are",
-                });
-            }
-        };
-        if !entry.shape.iter().copied().eq(shape.iter().map(|&size| size as u64)) {
-            return Err(Error::Mismatch(format!("{name} has shape {:?}, not {shape:?}", entry.shape)));
-        }
+    /// The weights that `entry` describes, which lie in `file` from `start`. Errors call that `file_name`.
+    pub(crate) fn new(file: Arc<File>, file_name: &str, start: u64, entry: &TensorEntry) -> Result<Self, Error> {
+        let (dtype, label) =
+            (Dtype::named(&entry.dtype, &entry.name, file_name)?, format!("{} in {file_name}", entry.name));
+        let shape: Vec<_> = entry.shape.iter().map(|&size| size as usize).collect();
+        let (columns, above) = shape.split_last().map_or((1, &[][..]), |(columns, above)| (*columns, above));
         Ok(Self {
             file,
             start,
+            label,
             dtype,
-            rows: shape[..shape.len() - 1].iter().product(),
-            columns: shape[shape.len() - 1],
+            rows: above.iter().fold(1, |rows, &size| size.saturating_mul(rows)),
+            columns,
+            shape,
         })
     }
 
-    pub fn value_bytes(&self) -> usize {
-        if self.dtype == Dtype::F32 { 4 } else { 2 }
+    /// Checks its shape. Dimensions of 1 don't count, since converters drop them.
+    pub fn shaped(self, shape: &[usize]) -> Result<Self, Error> {
+        let (sizes, columns) = (
+            |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>(),
+            shape[shape.len() - 1],
+        );
+        if sizes(&self.shape) != sizes(shape) || !columns.is_multiple_of(self.dtype.block) {
+            return Err(Error::Mismatch(format!("{} has shape {:?}, not {shape:?}", self.label, self.shape)));
+        }
+        Ok(Self { rows: shape[..shape.len() - 1].iter().product(), columns, ..self })
     }
 
     /// Fills `out` with the bytes of rows `first` and on.
     pub fn read_rows(&self, first: usize, out: &mut [u8]) -> io::Result<()> {
-        self.read_from(first, 0, out)
-    }
-
-    /// Fills `out` with the bytes from one value on.
-    pub fn read_from(&self, row: usize, column: usize, out: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(out, self.start + ((row * self.columns + column) * self.value_bytes()) as u64)
+        let outcome = self.file.read_exact_at(out, self.start + (first * self.dtype.bytes(self.columns)) as u64);
+        outcome.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", self.label)))
     }
 }

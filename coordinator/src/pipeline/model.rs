@@ -42,7 +42,7 @@ pub struct Capacity {
 }
 
 impl Model {
-    /// Reads the config, tokenizer and index of `name`, a folder or a hub id, and checks that `stages` can run it.
+    /// Reads the config, tokenizer and index of `name`, a folder, GGUF file or hub id, and checks that `stages` can run it.
     /// For local stages it also downloads the weights. Blocks.
     pub fn open(name: &str, source: Source, stages: usize, options: Options) -> Result<Self, Error> {
         let files = ModelFiles::find(name)?;
@@ -65,7 +65,7 @@ impl Model {
         let drafting = match head {
             _ if !matches!(options.speculate, Speculate::Mtp | Speculate::Auto) => Drafting::None,
             Some(head) => Drafting::File { draft_vocab: head.draft_vocab.len() },
-            None if config.claims_mtp && checkpoint.has_mtp_head() => Drafting::Native,
+            None if config.claims_mtp && checkpoint.has_mtp_head(&config) => Drafting::Native,
             None => Drafting::None,
         };
         let head_file = head_file.filter(|_| drafting != Drafting::None);
@@ -120,7 +120,12 @@ impl Model {
         let ModelConfig { hidden, intermediate, heads, kv_heads, head_dim, delta, .. } = self.config;
         let recurrent =
             delta.map_or(0, |delta| 4 * (delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim));
-        let row = 6 * hidden + 3 * intermediate / 2 + (4 * heads + 2 * kv_heads) * head_dim + recurrent;
+        let experts = self.config.experts.as_ref();
+        let experts =
+            experts.map_or(0, |experts| (experts.chosen + 1) * (hidden + 3 * experts.width / 2) + experts.count);
+        let latent = self.config.latent.map_or(0, |latent| 4 * heads * latent.rank);
+        let row =
+            6 * hidden + experts + latent + 3 * intermediate / 2 + (4 * heads + 2 * kv_heads) * head_dim + recurrent;
         // The MTP head has rows of its own, and twice as many.
         (4 * row * self.options.max_step_tokens * if self.drafting == Drafting::None { 1 } else { 3 }) as u64
     }

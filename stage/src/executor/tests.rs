@@ -111,22 +111,32 @@ fn settled_at(position: u32, span: Span) -> Span {
 }
 
 #[test]
-fn a_native_head_matches_transformers_for_three_chained_drafts() {
-    let folder = in_repository("tests/fixtures/tiny/qwen3_5");
-    let executor = &mut load(folder.to_str().unwrap(), 0..4, None);
+fn native_heads_match_transformers_for_three_chained_drafts() {
+    for name in ["qwen3_5", "qwen3_5_moe", "glm4_moe", "glm4_moe-fp8", "deepseek_v3", "deepseek_v3-fp8"] {
+        assert_drafts_match(&format!("tiny/{name}"), name);
+    }
+    assert_drafts_match("gguf/qwen3_5.gguf", "qwen3_5");
+    assert_drafts_match("gguf/glm4_moe-00001-of-00003.gguf", "glm4_moe");
+}
+
+fn assert_drafts_match(model: &str, reference: &str) {
+    let (folder, layers) =
+        (in_repository(&format!("tests/fixtures/tiny/{reference}")), 3 + u32::from(reference == "qwen3_5"));
+    let executor = &mut load(in_repository(&format!("tests/fixtures/{model}")).to_str().unwrap(), 0..layers, None);
+    let settled = |span| if model.contains("qwen3_5") { settled_at(40, span) } else { span };
     let expected: serde_json::Value =
         serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
     let context: Vec<_> =
         expected["tokens"].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect();
     let reference = TensorFile::open(&folder.join("logits.safetensors")).unwrap().tensor("drafts", &[3, 270]).unwrap();
     for depth in 0..3 {
-        let (_, _, got) = draft(executor, &[settled_at(40, span(0, &context, SAMPLE, depth as u8 + 1))]);
+        let (_, _, got) = draft(executor, &[settled(span(0, &context, SAMPLE, depth as u8 + 1))]);
         let mut want = [0; 4 * 270];
         reference.read_rows(depth, &mut want).unwrap();
         let errors = got.iter().zip(want.as_chunks().0).map(|(got, want)| (got - f32::from_le_bytes(*want)).abs());
         assert!(
             got.len() == 270 && errors.clone().all(|error| error < 0.02),
-            "draft {depth}: {}",
+            "{model}, draft {depth}: {}",
             errors.fold(0.0, f32::max)
         );
     }

@@ -125,6 +125,17 @@ impl Client {
         Err(transfer("too many redirects"))
     }
 
+    /// The head of the main branch, and the names of its files.
+    pub fn list(&self, id: &str) -> Result<(String, Vec<String>), Failure> {
+        let url = format!("{}/api/models/{id}/revision/main", self.endpoint);
+        let about: serde_json::Value =
+            checked(self.authorised(self.agent.get(&url)).call())?.body_mut().read_json().map_err(transfer)?;
+        let commit = about["sha"].as_str().filter(|commit| super::is_name(commit));
+        let names = about["siblings"].as_array().into_iter().flatten().filter_map(|file| file["rfilename"].as_str());
+        let names = names.filter(|name| name.split('/').all(super::is_name)).map(String::from).collect();
+        Ok((commit.ok_or(transfer("the reply names no commit, so it is not from a hub"))?.into(), names))
+    }
+
     /// Completes the file at `partial`. What has arrived stays there for the next try, unless it proves wrong.
     pub fn download(&self, remote: &RemoteFile, name: &str, partial: &Path) -> Result<(), Failure> {
         let mut file = File::options().create(true).read(true).append(true).open(partial).map_err(Failure::Disk)?;

@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 use client::{Client, Failure};
 pub use client::{https, progress_bar};
 
-use crate::tensors::Header;
-use crate::{Error, Sink};
+use crate::tensors::{Header, Index};
+use crate::{Error, Sink, gguf};
 
 #[derive(Clone)]
 pub struct Settings {
@@ -76,7 +76,7 @@ pub struct Repository {
     commit: String,
     folder: PathBuf,
     locks: PathBuf,
-    /// By commit and file: the file's size as eight little-endian bytes, then its JSON. The number is that format's.
+    /// By commit and file: the file's size as eight little-endian bytes, then its header. The number is that format's.
     headers: PathBuf,
     /// Absent when the hub is not to be asked.
     client: Option<Client>,
@@ -96,26 +96,49 @@ impl Repository {
 
     /// The head of the main branch, or the cached one when the hub can't or mustn't be asked.
     pub fn latest(settings: Settings, id: &str) -> Result<Self, Error> {
+        Self::head(settings, id, "config.json", |client| Ok(client.describe(id, "main", "config.json")?.commit))
+    }
+
+    /// The same, with the names of its files. Without the hub, they are those that this host has seen.
+    pub fn listed(settings: Settings, id: &str) -> Result<(Self, Vec<String>), Error> {
+        let mut names = Vec::new();
+        let list = |client: &Client| client.list(id).map(|(commit, listed)| (names = listed, commit).1);
+        let repository = Self::head(settings, id, "list of files", list)?;
+        if repository.is_offline() {
+            [repository.cached(""), repository.headers.join(&repository.commit)]
+                .iter()
+                .for_each(|root| walk(root, "", &mut names));
+        }
+        Ok((repository, names))
+    }
+
+    /// `ask` finds the commit, by way of `what`.
+    fn head(
+        settings: Settings,
+        id: &str,
+        what: &str,
+        ask: impl FnOnce(&Client) -> Result<String, Failure>,
+    ) -> Result<Self, Error> {
         let mut repository = Self::at(settings, id, "main")?;
         let reference = repository.folder.join("refs/main");
         let cached =
             fs::read_to_string(&reference).ok().map(|text| text.trim().to_owned()).filter(|text| is_name(text));
-        let asked = repository.client.as_ref().map(|client| client.describe(id, "main", "config.json"));
+        let asked = repository.client.as_ref().map(ask);
         repository.commit = match (asked, cached) {
-            (Some(Ok(file)), cached) => {
-                if cached.as_ref() != Some(&file.commit) {
-                    replace(&reference, |temporary| fs::write(temporary, &file.commit))?;
+            (Some(Ok(commit)), cached) => {
+                if cached.as_ref() != Some(&commit) {
+                    replace(&reference, |temporary| fs::write(temporary, &commit))?;
                 }
-                file.commit
+                commit
             }
             (None, Some(commit)) => commit,
-            (None, None) => return Err(repository.not_cached("config.json")),
+            (None, None) => return Err(repository.not_cached(what)),
             (Some(Err(failure)), Some(commit)) => {
-                tracing::warn!("using the cached copy: {}", repository.explain("config.json", failure));
+                tracing::warn!("using the cached copy: {}", repository.explain(what, failure));
                 repository.client = None;
                 commit
             }
-            (Some(Err(failure)), None) => return Err(repository.explain("config.json", failure)),
+            (Some(Err(failure)), None) => return Err(repository.explain(what, failure)),
         };
         Ok(repository)
     }
@@ -141,20 +164,28 @@ impl Repository {
         }
     }
 
-    /// Of a safetensors file, without the rest. It is remembered, for when the hub is down.
+    /// Of a file of tensors, without the rest. It is remembered, for when the hub is down.
     pub(crate) fn header(&self, name: &str) -> Result<Option<Header>, Error> {
         let path = self.headers.join(&self.commit).join(name);
-        if let Some((size, json)) = fs::read(&path).unwrap_or_default().split_first_chunk()
-            && serde_json::from_slice::<serde::de::IgnoredAny>(json).is_ok()
+        if let Some((size, bytes)) = fs::read(&path).unwrap_or_default().split_first_chunk()
+            && let header = (Header { bytes: bytes.to_vec(), file_bytes: u64::from_le_bytes(*size) })
+            && Index::parse(name, &header).is_ok()
         {
-            return Ok(Some(Header { json: json.to_vec(), file_bytes: u64::from_le_bytes(*size) }));
+            return Ok(Some(header));
         }
-        let (mut start, mut json) = ([0; 8], Vec::new());
+        let (mut start, mut bytes) = ([0; 8], Vec::new());
         let mut rest = &mut start[..];
         let Some(file_bytes) = self.range(name, 0, 8, &mut |piece| rest.write_all(piece))? else { return Ok(None) };
-        self.range(name, 8, Header::length(name, start, file_bytes)?, &mut |piece| json.write_all(piece))?;
-        _ = replace(&path, |temporary| fs::write(temporary, [&file_bytes.to_le_bytes(), &json[..]].concat()));
-        Ok(Some(Header { json, file_bytes }))
+        if name.ends_with(gguf::EXTENSION) {
+            let mut remote = Remote { repository: self, name, file_bytes, bytes: start.into(), given: 0 };
+            let length = gguf::header::Header::read(name, &mut remote, file_bytes)?.bytes;
+            bytes = remote.bytes;
+            bytes.truncate(length as usize);
+        } else {
+            self.range(name, 8, Header::length(name, start, file_bytes)?, &mut |piece| bytes.write_all(piece))?;
+        }
+        _ = replace(&path, |temporary| fs::write(temporary, [&file_bytes.to_le_bytes(), &bytes[..]].concat()));
+        Ok(Some(Header { bytes, file_bytes }))
     }
 
     /// The cached file, after downloading it if need be. `None` if there is no such file to be had.
@@ -200,7 +231,9 @@ impl Repository {
         let id = &self.id;
         Error::Hub(match failure {
             Failure::NotFound => {
-                format!("there is no folder {id}, and the hub has no such model with a {name}; check the name")
+                format!(
+                    "there is no folder {id}, and the hub has no such model with a {name}; check the name, and for GGUF files add their type, as in {id}:Q4_K_M"
+                )
             }
             Failure::Denied(status) => {
                 format!(
@@ -214,6 +247,40 @@ impl Repository {
                 format!("cannot fetch {name} of {id}: {reason}; check the network and HF_ENDPOINT")
             }
         })
+    }
+}
+
+/// The start of a file on the hub, fetched as far as it is read, since a GGUF header doesn't give its own length.
+struct Remote<'a> {
+    repository: &'a Repository,
+    name: &'a str,
+    file_bytes: u64,
+    bytes: Vec<u8>,
+    given: usize,
+}
+
+impl io::Read for Remote<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if self.given == self.bytes.len() {
+            let start = self.given as u64;
+            let more = (3 * start).clamp(1 << 16, 1 << 23).min(self.file_bytes.saturating_sub(start));
+            self.repository
+                .range(self.name, start, more, &mut |piece| self.bytes.write_all(piece))
+                .map_err(io::Error::other)?;
+        }
+        (&self.bytes[self.given..]).read(out).inspect(|count| self.given += count)
+    }
+}
+
+/// Adds the names of the files under `folder`, each after `prefix`.
+fn walk(folder: &Path, prefix: &str, names: &mut Vec<String>) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            walk(&entry.path(), &(name + "/"), names)
+        } else {
+            names.push(name)
+        }
     }
 }
 

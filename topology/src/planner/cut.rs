@@ -14,8 +14,7 @@ impl Planner {
             <= self.hosts[host].memory_bytes as f64 * USABLE_MEMORY;
         let suits =
             terms.kinds.is_none_or(|kinds| kinds[layers.clone()].iter().all(|kind| *kind == self.hosts[host].kind));
-        (fits && suits)
-            .then(|| self.footprints[host].step_bytes(layers, true) as f64 * self.seconds_per_byte(host, ROWS))
+        (fits && suits).then(|| self.seconds(host, layers, true, ROWS))
     }
 
     /// Makes the slowest stage as fast as it can be, then all of them together, and then as even as can be.

@@ -108,8 +108,8 @@ pub struct Planner {
     /// Of each host's first shard.
     footprints: Vec<Footprint>,
     layers: usize,
-    quantization: Quantization,
-    bytes_per_weight: f64,
+    /// The weights are quantised.
+    in_integers: bool,
 }
 
 /// A plan, and what to make as small as possible: how many stages it is short, and then its time.
@@ -125,9 +125,14 @@ impl Planner {
     ) -> Result<Self, Error> {
         let footprint = |host: &Host| Footprint::of_first_shard(config, quantization, drafting, host.shards);
         let footprints = hosts.iter().map(footprint).collect::<Result<_, _>>()?;
-        let bytes_per_weight =
-            if quantization == Quantization::None { config.weight_bytes as f64 } else { 34.0 / 32.0 };
-        Ok(Self { hosts, links, footprints, layers: config.layers(), quantization, bytes_per_weight })
+        let is_coded = config.storage.is_gguf && config.storage.widths.layers[0][0] < 2.0;
+        Ok(Self {
+            hosts,
+            links,
+            footprints,
+            layers: config.layers(),
+            in_integers: is_coded || quantization == Quantization::Q8_0,
+        })
     }
 
     pub fn footprint(&self, host: usize) -> &Footprint {
@@ -198,7 +203,7 @@ impl Planner {
     /// Starts from the fastest, largest and nearest hosts, then drops, adds and moves single ones.
     fn search(&self, all: Vec<usize>, terms: Terms, best: &mut Option<Scored>) {
         let nearness = |host: usize| -self.links.between[host].iter().map(|seconds| seconds.min(1.0)).sum::<f64>();
-        let speed = |host: usize| -self.seconds_per_byte(host, cut::ROWS) / self.hosts[host].shards as f64;
+        let speed = |host: usize| -self.seconds(host, &(0..self.layers), false, cut::ROWS);
         let size = |host: usize| self.hosts[host].memory_bytes as f64 * self.hosts[host].shards as f64;
         let mut tried = std::collections::HashSet::new();
         let mut consider =

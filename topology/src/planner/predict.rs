@@ -3,7 +3,7 @@
 //! A stage's step takes as long as reading its weights or multiplying by them, whichever is more. Attention, the links'
 //! bandwidth, the exchange among shards and speculation are left out.
 
-use baton_wire::Quantization;
+use std::ops::Range;
 
 use super::{Plan, Planner};
 
@@ -28,18 +28,16 @@ pub struct Prediction {
 }
 
 impl Planner {
-    pub(super) fn seconds_per_byte(&self, host: usize, rows: usize) -> f64 {
-        let speed = self.hosts[host].speed;
-        let flops = speed.flops[usize::from(self.quantization == Quantization::Q8_0)];
-        (1.0 / speed.bytes_per_second).max(2.0 * rows as f64 / self.bytes_per_weight / flops)
+    /// Of a step on one host.
+    pub(super) fn seconds(&self, host: usize, layers: &Range<usize>, heads: bool, rows: usize) -> f64 {
+        let (speed, [bytes, weights]) = (self.hosts[host].speed, self.footprints[host].step_work(layers, heads, rows));
+        (bytes / speed.bytes_per_second).max(2.0 * rows as f64 * weights / speed.flops[usize::from(self.in_integers)])
     }
 
     /// A step's round trip, and how often steps can follow one another. Prefill seldom needs the `heads`.
     fn step_seconds(&self, plan: &Plan, rows: usize, heads: bool) -> (f64, f64) {
         let order: Vec<_> = plan.stages.iter().map(|(host, _)| *host).collect();
-        let stages = plan.stages.iter().map(|(host, layers)| {
-            self.footprints[*host].step_bytes(layers, heads) as f64 * self.seconds_per_byte(*host, rows)
-        });
+        let stages = plan.stages.iter().map(|(host, layers)| self.seconds(*host, layers, heads, rows));
         let links = self.links.round(&order) + HOP_SECONDS * (order.len() + 1) as f64;
         (stages.clone().sum::<f64>() + links, stages.fold(0.0, f64::max))
     }

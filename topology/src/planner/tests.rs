@@ -72,7 +72,7 @@ fn what_is_missing_is_just_enough() {
 
 #[test]
 fn sixty_four_hosts_in_two_sites_cross_between_them_once_at_most() {
-    let config = ModelConfig::parse(include_str!("../../../tests/fixtures/qwen3.5-27b.json")).unwrap();
+    let config = ModelConfig::parse(include_str!("../../../tests/fixtures/configs/Qwen3.5-27B.json")).unwrap();
     let mut planner = planner(&config, vec![host(4 * GIB, 50.0); 64], 0.0);
     for (from, to) in (0..64).flat_map(|from| (0..64).map(move |to| (from, to))) {
         planner.links.between[from][to] = if from % 2 == to % 2 { 1e-4 } else { 0.03 };

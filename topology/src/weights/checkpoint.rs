@@ -34,7 +34,7 @@ impl Checkpoint {
         let open = |name: &String| {
             let (index, file) = match files.on_disk(name) {
                 Some(path) => TensorFile::open(&path).map(|opened| (opened.index, Some(opened.file)))?,
-                None => (Index::parse(name, files.header(name)?)?, None),
+                None => (Index::parse(name, &files.header(name)?)?, None),
             };
             let version = match (files.source(), &file) {
                 (ModelSource::Hub { commit, .. }, _) => commit.clone(),
@@ -60,31 +60,39 @@ impl Checkpoint {
         &self.files
     }
 
-    pub fn has_mtp_head(&self) -> bool {
-        self.tensors.contains_key("mtp.fc.weight")
+    pub fn has_mtp_head(&self, config: &ModelConfig) -> bool {
+        self.tensors.contains_key(&config.stored_names("mtp.fc.weight")[0])
     }
 
     /// What a stage with these layers reads. The terminal one also embeds if it drafts.
     pub fn manifest(&self, config: &ModelConfig, layers: &Range<usize>, drafting: Drafting) -> Manifest {
-        let (is_terminal, prefix) = (layers.end == config.layers(), config.prefix);
-        let mut prefixes: Vec<_> = layers.clone().map(|index| format!("{prefix}.layers.{index}.")).collect();
+        let (is_terminal, [embedding, lm_head]) = (layers.end == config.layers(), config.table_names());
+        let mut prefixes: Vec<_> = layers.clone().map(|layer| config.layer_prefix(layer)).collect();
         let others = [
-            (
-                format!("{prefix}.embed_tokens."),
-                layers.start == 0 || (is_terminal && (drafting != Drafting::None || config.tied)),
-            ),
-            (format!("{prefix}.norm."), is_terminal),
-            ("lm_head.".into(), is_terminal && !config.tied),
-            ("mtp.".into(), is_terminal && drafting == Drafting::Native),
+            (embedding, layers.start == 0 || (is_terminal && (drafting != Drafting::None || config.tied))),
+            (config.stored_names(&format!("{}.norm.weight", config.prefix)).remove(0), is_terminal),
+            (lm_head, is_terminal && !config.tied),
+            (config.layer_prefix(config.layers()), is_terminal && drafting == Drafting::Native),
         ];
         prefixes.extend(others.into_iter().filter_map(|(prefix, needed)| needed.then_some(prefix)));
+        // Some MTP heads come with copies of the tables.
+        let is_copy = |name: &str| {
+            let is_table =
+                [".embed_tokens.", ".shared_head.head.", ".shared_head_head."].iter().any(|table| name.contains(table));
+            is_table && name.starts_with(&config.layer_prefix(config.layers()))
+        };
         let under = |prefix: String| {
             self.tensors.range(prefix.clone()..).take_while(move |(name, _)| name.starts_with(&prefix))
         };
         Manifest {
             model: self.files.source().clone(),
             files: self.shards.iter().map(|(about, _)| about.clone()).collect(),
-            tensors: prefixes.into_iter().flat_map(under).map(|(_, entry)| entry.clone()).collect(),
+            tensors: prefixes
+                .into_iter()
+                .flat_map(under)
+                .filter(|(name, _)| !is_copy(name))
+                .map(|(_, entry)| entry.clone())
+                .collect(),
         }
     }
 }
@@ -93,6 +101,9 @@ fn shard_names(files: &ModelFiles) -> Result<Vec<String>, Error> {
     #[derive(Deserialize)]
     struct ShardIndex {
         weight_map: HashMap<String, String>,
+    }
+    if let Some(parts) = files.gguf_parts() {
+        return Ok(parts.to_vec());
     }
     let Some(text) = files.optional_text(SHARD_INDEX)? else { return Ok(vec![SINGLE_FILE.into()]) };
     let damaged = |reason: String| Error::Damaged { file: SHARD_INDEX.into(), reason };

@@ -36,7 +36,7 @@ fn version_of(file: &File) -> io::Result<String> {
     Ok(format!("{}-{}-{}.{}", about.ino(), about.size(), about.mtime(), about.mtime_nsec()))
 }
 
-fn read_range(file: &File, start: u64, bytes: u64, sink: Sink) -> io::Result<()> {
+pub(crate) fn read_range(file: &File, start: u64, bytes: u64, sink: Sink) -> io::Result<()> {
     let mut piece = vec![0; bytes.min(PIECE_BYTES) as usize];
     (0..bytes).step_by(PIECE_BYTES as usize).try_for_each(|offset| {
         let piece = &mut piece[..(bytes - offset).min(PIECE_BYTES) as usize];
@@ -55,7 +55,7 @@ fn digest_of<E>(read: impl FnOnce(Sink) -> Result<(), E>) -> Result<Vec<u8>, E> 
 }
 
 /// Does `work` for each item on a few threads, since each waits on a disk or a network. It stops at an error.
-fn each_in_parallel<T: Sync, R: Send>(
+pub(crate) fn each_in_parallel<T: Sync, R: Send>(
     items: &[T],
     work: impl Fn(&T) -> Result<R, Error> + Sync,
 ) -> Result<Vec<R>, Error> {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use baton_wire::{Manifest, ModelSource, TensorEntry};
+use baton_wire::{Manifest, ModelSource, TensorEntry, WeightFile};
 use indicatif::ProgressBar;
 
 use super::cache::Cache;
@@ -51,17 +51,20 @@ struct Found {
 }
 
 /// Tensors that are all on this host.
-pub struct Weights(HashMap<String, Found>);
+pub struct Weights {
+    tensors: HashMap<String, Found>,
+    files: Vec<WeightFile>,
+}
 
 impl Weights {
-    /// The weights called `name`, which must have `shape`.
-    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, Error> {
-        let found = self.0.get(name).ok_or_else(|| Error::Mismatch(format!("the checkpoint has no tensor {name}")))?;
+    /// The weights called `name`, if there are any.
+    pub fn find(&self, name: &str) -> Result<Option<Tensor>, Error> {
+        let Some(found) = self.tensors.get(name) else { return Ok(None) };
         let (file, start) = match &found.place {
             Place::Local { file, start, .. } => (file.clone(), *start),
             Place::Cached => (Arc::new(File::open(&found.path).map_err(Error::io(&found.path))?), 0),
         };
-        Tensor::new(file, start, &found.entry, shape)
+        Tensor::new(file, &self.files[found.entry.file as usize].name, start, &found.entry).map(Some)
     }
 }
 
@@ -130,7 +133,8 @@ impl Store {
             gathering.bar = hub::progress_bar(&format!("{} tensors", work.len()), bytes);
         }
         each_in_parallel(&work, |found| gathering.settle(found))?;
-        Ok(Weights(found.into_iter().map(|found| (found.entry.name.clone(), found)).collect()))
+        let tensors = found.into_iter().map(|found| (found.entry.name.clone(), found)).collect();
+        Ok(Weights { tensors, files: manifest.files.clone() })
     }
 }
 

@@ -41,7 +41,7 @@ impl Coordinator {
         for entry in &manifest.tensors {
             let (shape, mut bytes): (Vec<_>, _) =
                 (entry.shape.iter().map(|&size| size as usize).collect(), vec![0; entry.bytes as usize]);
-            weights.tensor(&entry.name, &shape)?.read_rows(0, &mut bytes).unwrap();
+            weights.find(&entry.name)?.unwrap().shaped(&shape)?.read_rows(0, &mut bytes).unwrap();
             assert_eq!(digest_of(|sink| sink(&bytes)).unwrap(), self.checkpoint.digest(&entry.name)?);
         }
         Ok(budget - self.budget.load(Relaxed))

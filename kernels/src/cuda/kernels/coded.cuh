@@ -46,7 +46,7 @@ template <int WIDTH> struct Field {
   static INLINE uint2 load(const u8* block) {
     if (WIDTH == 4) return ((const uint2*)block)[lane_index()];
     unsigned both = WIDTH == 2 ? ((const unsigned*)block)[lane_index()] : ((const u16*)block)[lane_index()];
-    return uint2{both, both >> 8 * WIDTH};
+    return uint2{both, both >> 8 * WIDTH % 32};
   }
 
   // Those of inputs 2j and 2j + 1, in the halves of a word.

@@ -1,0 +1,106 @@
+//! GGUF models. Their metadata is put in the form of the files that other models have, so only loading tells them apart.
+
+mod config;
+pub(crate) mod header;
+#[cfg(test)]
+mod tests;
+mod tokenizer;
+
+use std::collections::HashMap;
+
+use baton_wire::TensorEntry;
+use header::Header;
+
+use crate::weights::each_in_parallel;
+use crate::{Error, ModelFiles};
+
+pub(crate) const EXTENSION: &str = ".gguf";
+
+pub(crate) struct Gguf {
+    /// Its files.
+    pub parts: Vec<String>,
+    /// `config.json` and the like, by name.
+    pub texts: HashMap<&'static str, String>,
+}
+
+/// A name such as `STEM-00001-of-00003.gguf` has a stem and a count of parts. Any other is a whole model.
+fn stem_and_count(name: &str) -> (&str, Option<usize>) {
+    let stem = name.strip_suffix(EXTENSION).unwrap_or(name);
+    let number = |text: &str| text.parse::<usize>().ok().filter(|&number| text.len() == 5 && number > 0);
+    match stem.rsplitn(4, '-').collect::<Vec<_>>()[..] {
+        [count, "of", index, stem] if number(index).and(number(count)).is_some() => (stem, number(count)),
+        _ => (stem, None),
+    }
+}
+
+/// One file of each model among `names`. Vision projectors, importance matrices and lone MTP heads are none.
+pub(crate) fn models(names: &[String]) -> Vec<&String> {
+    let is_model = |name: &&String| {
+        let last = name.rsplit('/').next().unwrap_or_default().to_lowercase();
+        name.ends_with(EXTENSION) && !last.contains("mmproj") && !last.contains("imatrix") && !last.starts_with("mtp-")
+    };
+    let mut models: Vec<_> = names.iter().filter(is_model).collect();
+    models.sort();
+    models.dedup_by_key(|name| stem_and_count(name).0);
+    models
+}
+
+/// The model among the files of `id` that `tag` names: its type, such as `Q4_K_M`, or its file.
+pub(crate) fn tagged<'a>(id: &str, names: &'a [String], tag: &str) -> Result<&'a String, Error> {
+    let (models, wanted) = (models(names), stem_and_count(tag).0.to_lowercase());
+    let fits = |name: &&&String| {
+        let stem = stem_and_count(name).0.to_lowercase();
+        stem.strip_suffix(&wanted).is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_', '/']))
+    };
+    models.iter().filter(fits).min_by_key(|name| stem_and_count(name).0.len()).copied().ok_or_else(|| {
+        let stems: Vec<_> = models.iter().map(|name| stem_and_count(name).0).collect();
+        Error::Hub(format!("{id} has no GGUF file for {tag:?}; it has {stems:?}"))
+    })
+}
+
+impl Gguf {
+    /// `name` is any of its files.
+    pub fn open(files: &ModelFiles, name: &str) -> Result<Self, Error> {
+        let parts: Vec<_> = match stem_and_count(name) {
+            (stem, Some(count)) => {
+                (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}{EXTENSION}")).collect()
+            }
+            _ => vec![name.into()],
+        };
+        let headers = each_in_parallel(&parts, |name| files.gguf_header(name))?;
+        let (mut tensors, mut first) = (HashMap::new(), None);
+        for (file, (name, Header { metadata, tensors: entries, .. })) in (0..).zip(parts.iter().zip(headers)) {
+            let (index, count) =
+                (metadata.number("split.no").unwrap_or(0.0), metadata.number("split.count").unwrap_or(1.0));
+            if (index, count.max(1.0)) != (file.into(), parts.len() as f64) {
+                let what = format!("{name} is part {} of {count}, and under this name", index + 1.0);
+                return Err(Error::Unsupported {
+                    what,
+                    instead: "keep the names that end as -00001-of-00002.gguf does",
+                });
+            }
+            tensors.extend(entries.into_iter().map(|(name, entry)| (name, TensorEntry { file, ..entry })));
+            first.get_or_insert(metadata);
+        }
+        let (name, metadata) = (&parts[0], first.unwrap_or_default());
+        if let Some(count) = metadata.number("split.tensors.count").filter(|&count| count != tensors.len() as f64) {
+            let reason = format!("its parts have {} tensors, and should have {count}", tensors.len());
+            return Err(Error::Damaged { file: name.clone(), reason });
+        }
+        let floats = |entry: &TensorEntry| {
+            let mut bytes = Vec::new();
+            files.read_part(&parts[entry.file as usize], entry.start, entry.bytes, &mut bytes)?;
+            Ok(bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect())
+        };
+        let config = config::config(name, &metadata, &tensors, floats)?.to_string();
+        // Its faults are this file's.
+        crate::ModelConfig::parse(&config).map_err(|error| match error {
+            Error::Config(reason) => {
+                Error::Damaged { file: name.clone(), reason: format!("in its metadata, {reason}") }
+            }
+            other => other,
+        })?;
+        let texts = tokenizer::files(name, &metadata)?.into_iter().chain([("config.json", config)]).collect();
+        Ok(Self { parts, texts })
+    }
+}

@@ -1,0 +1,171 @@
+//! The GGUF reader on damaged headers, and GGUF models on an imitation of the hub.
+
+use std::path::PathBuf;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::header::Value;
+use super::*;
+use crate::hub::tests::{server, settings};
+use crate::{Checkpoint, ModelConfig, Supplier};
+
+fn fixture(name: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/gguf").join(name)
+}
+
+fn read(bytes: &[u8]) -> Result<Header, Error> {
+    Header::read("the.gguf", bytes, bytes.len() as u64)
+}
+
+fn text(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
+}
+
+/// A file with these values and one tensor of two rows.
+fn written(values: &[(String, Value)], dtype: u32, columns: u64) -> Vec<u8> {
+    let mut bytes = [&b"GGUF\x03\0\0\0"[..], &1u64.to_le_bytes(), &(values.len() as u64).to_le_bytes()].concat();
+    let array = |kind: u32, count: usize| {
+        [&9u32.to_le_bytes()[..], &kind.to_le_bytes(), &(count as u64).to_le_bytes()].concat()
+    };
+    for (key, value) in values {
+        bytes.extend(text(key));
+        bytes.extend(match value {
+            Value::Number(number) => [&12u32.to_le_bytes()[..], &number.to_le_bytes()].concat(),
+            Value::Text(value) => [&8u32.to_le_bytes()[..], &text(value)].concat(),
+            Value::Numbers(all) => {
+                [array(12, all.len()), all.iter().flat_map(|number| number.to_le_bytes()).collect()].concat()
+            }
+            Value::Texts(all) => [array(8, all.len()), all.iter().flat_map(|value| text(value)).collect()].concat(),
+        });
+    }
+    bytes.extend(
+        [
+            &text("odd.weight")[..],
+            &2u32.to_le_bytes(),
+            &columns.to_le_bytes(),
+            &2u64.to_le_bytes(),
+            &dtype.to_le_bytes(),
+            &[0; 8],
+        ]
+        .concat(),
+    );
+    bytes.resize(bytes.len().next_multiple_of(32) + 256, 0);
+    bytes
+}
+
+fn value() -> impl Strategy<Value = Value> {
+    prop_oneof![
+        (-1e9..1e9).prop_map(Value::Number),
+        ".{0,9}".prop_map(Value::Text),
+        prop::collection::vec(-9.0..9.0, 0..5).prop_map(Value::Numbers),
+        prop::collection::vec(".{0,4}", 0..5).prop_map(Value::Texts),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn what_was_written_is_read_and_no_shorter_file_is(values in prop::collection::hash_map("[a-z.]{0,9}", value(), 0..6), cut: usize) {
+        let bytes = written(&values.clone().into_iter().collect::<Vec<_>>(), 0, 32);
+        let header = read(&bytes).unwrap();
+        let entry = &header.tensors["odd.weight"];
+        prop_assert_eq!((&entry.shape[..], entry.bytes, entry.start + 256), (&[2, 32][..], 256, bytes.len() as u64));
+        prop_assert_eq!(header.metadata.0, values);
+        let refusal = read(&bytes[..cut % bytes.len()]).unwrap_err().to_string();
+        prop_assert!(refusal.contains("the.gguf") && refusal.contains("cut short"), "{}", refusal);
+    }
+
+    #[test]
+    fn a_damaged_model_is_refused_or_stays_within_its_file(
+        name in prop::sample::select(&["llama.gguf", "qwen3_5_moe.gguf", "deepseek_v3.gguf"]),
+        // The model's own keys come first.
+        changes in prop::collection::vec((prop_oneof![0..1500usize, any::<usize>()], prop_oneof![Just(0), Just(255), any::<u8>()]), 1..4),
+    ) {
+        let mut bytes = std::fs::read(fixture(name)).unwrap();
+        let length = read(&bytes).unwrap().bytes as usize;
+        changes.into_iter().for_each(|(at, byte)| bytes[at % length] = byte);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, &bytes).unwrap();
+        if let Ok(files) = ModelFiles::find(file.path().to_str().unwrap()) {
+            let config = ModelConfig::parse(&files.text("config.json").unwrap()).unwrap();
+            let manifest = Checkpoint::open(files, false).unwrap().manifest(&config, &(0..config.layers()), crate::Drafting::None);
+            prop_assert!(manifest.tensors.iter().all(|entry| entry.start + entry.bytes <= bytes.len() as u64));
+        }
+    }
+}
+
+#[test]
+fn each_fault_is_named() {
+    let with = |at: usize, patch: &[u8]| {
+        let mut bytes = written(&[("key".into(), Value::Texts(vec!["a".into()]))], 0, 32);
+        bytes[at..at + patch.len()].copy_from_slice(patch);
+        bytes
+    };
+    for (bytes, words) in [
+        (written(&[], 19, 256), "type IQ1_S of \"odd.weight\""),
+        (written(&[], 99, 256), "type number 99"),
+        (written(&[], 12, 100), "shape [2, 100] in Q4_K"),
+        (written(&[], 0, u64::MAX), "can't have the shape"),
+        (written(&[("general.alignment".into(), Value::Number(0.0))], 0, 32), "alignment"),
+        (with(0, b"PK"), "not a GGUF file"),
+        (with(0, b"version https"), "git lfs pull"),
+        (with(4, &[1]), "version 1"),
+        (with(4, &[0, 0, 0, 3]), "big-endian"),
+        (with(8, &[255; 8]), "claims 18446744073709551615 tensors"),
+        (with(20, &[1]), "claims 4294967297 keys"),
+        (with(29, &[1]), "bytes in a string"),
+        (with(47, &[1]), "items in an array"),
+        (with(35, &[77]), "unknown kind 77"),
+    ] {
+        let refusal = read(&bytes).unwrap_err().to_string();
+        assert!(refusal.contains("the.gguf") && refusal.contains(words), "{words}: {refusal}");
+    }
+}
+
+#[test]
+fn a_tag_names_one_model() {
+    let names = ["m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf", "m-IQ4_XS.gguf", "mmproj-F16.gguf", "m.BF16.gguf", "README.md"];
+    let parts = ["Q8_0/m-Q8_0-00002-of-00002.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf"];
+    let names: Vec<_> = names.into_iter().chain(parts).map(String::from).collect();
+    for (tag, index) in [("q4_k_m", 1), ("UD-Q4_K_M", 0), ("bf16", 4), ("Q8_0", 7), ("m-IQ4_XS.gguf", 2)] {
+        assert_eq!(tagged("o/m", &names, tag).unwrap(), &names[index]);
+    }
+    for tag in ["F16", "Q4_XS"] {
+        assert!(tagged("o/m", &names, tag).unwrap_err().to_string().contains("m-IQ4_XS"));
+    }
+}
+
+#[test]
+fn a_split_model_on_the_hub_is_opened_from_its_headers_and_again_offline() {
+    let names = ["glm4_moe-00001-of-00003.gguf", "glm4_moe-00002-of-00003.gguf", "glm4_moe-00003-of-00003.gguf"];
+    let stored = |name: &str| format!("bf16/{}", name.replace("moe", "moe-bf16"));
+    let (url, _) = server(move |head| {
+        let Some(name) = names.iter().find(|name| head.contains(&format!("/o/m/resolve/c0ffee/{}", stored(name))))
+        else {
+            assert!(head.starts_with("get /api/models/o/m/revision/main"), "{head}");
+            let list = serde_json::json!({"sha": "c0ffee", "siblings": names.map(|name| serde_json::json!({"rfilename": stored(name)}))});
+            return format!("200 OK\r\n\r\n{list}").into_bytes();
+        };
+        let (bytes, range) = (
+            std::fs::read(fixture(name)).unwrap(),
+            head.split("range: bytes=").nth(1).unwrap().lines().next().unwrap(),
+        );
+        let (first, last) = range.split_once('-').unwrap();
+        let head = format!("206 Part\r\ncontent-range: bytes {range}/{}\r\n\r\n", bytes.len());
+        [head.as_bytes(), &bytes[first.parse().unwrap()..=last.parse().unwrap()]].concat()
+    });
+    let (home, local) = (tempfile::tempdir().unwrap(), ModelFiles::find(fixture(names[1]).to_str().unwrap()).unwrap());
+    let open = |variables| ModelFiles::find_with("o/m:BF16", settings(home.path(), variables)).unwrap();
+    let variables = [("HF_ENDPOINT", &url[..]), ("HF_HUB_OFFLINE", "1")];
+    let (online, offline) = (open(&variables[..1]), open(&variables));
+    for name in ["config.json", "tokenizer.json"] {
+        assert_eq!(
+            [online.text(name).unwrap(), offline.text(name).unwrap()],
+            [(); 2].map(|()| local.text(name).unwrap())
+        );
+    }
+    let digest = |files| Checkpoint::open(files, false).unwrap().digest("blk.3.nextn.eh_proj.weight").unwrap();
+    assert_eq!(digest(online), digest(local));
+}
