@@ -59,6 +59,7 @@ class Row:
 
 ONE, TWO, FAR = Setup(threads=2), Setup(hosts=2), Setup(hosts=2, delay_ms=10)
 FOUR = Setup(hosts=4, delay_ms=10)
+Q4 = replace(ONE, model=LARGE, weights="q4_k_m")
 ROWS = [
     Row("A1", ONE, DECODE, 1.25),
     Row("A2", ONE, PREFILL, 1.5),
@@ -66,6 +67,8 @@ ROWS = [
     Row("A4", replace(ONE, model=LARGE), DECODE, 1.25),
     Row("A5", replace(ONE, weights="bf16"), DECODE, 1.25),
     Row("A6", ONE, LONG, 1.25),
+    Row("Q1", Q4, DECODE, 1.1),
+    Row("Q2", Q4, PREFILL, 1.1),
     Row("B1", TWO, DECODE, 1.5, ("Baton, 1 host", Setup(), 0.95)),
     Row("B2", TWO, PREFILL, 2.5),
     Row("B3", TWO, STREAMS, 3, ("Baton, 1 host", Setup(), 1.6)),
@@ -148,7 +151,7 @@ def peak_megabytes(pid: int) -> float:
 def run_memory(programs: Programs) -> None:
     """Peaks since each process started, with a KV cache small enough for the clients to fill."""
     print("\n| Set-up | Process | Peak resident MB | Limit |\n| --- | --- | --- | --- |")
-    for setup in (TWO, replace(TWO, weights="bf16"), replace(ONE, model=LARGE)):
+    for setup in (TWO, replace(TWO, weights="bf16"), replace(ONE, model=LARGE), Q4):
         setup = replace(setup, kv_tokens=4096)
         with running(programs, setup) as server:
             bench(programs, server, CROWD, 1)
@@ -168,7 +171,7 @@ def main() -> None:
     names = [*dict.fromkeys(row.name for row in ROWS), "M"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("peer", type=Path, help="the folder with llama-server and rpc-server")
-    parser.add_argument("gguf", type=Path, help="the folder with 360M-q8_0.gguf, 360M-bf16.gguf and 1.7B-q8_0.gguf")
+    parser.add_argument("gguf", type=Path, help="the folder with 360M-{q8_0,bf16}.gguf and 1.7B-{q8_0,q4_k_m}.gguf")
     parser.add_argument("--baton", type=Path, default=HERE.parents[1] / "target/release/baton")
     parser.add_argument("--rows", nargs="+", choices=names, default=names, help="M is the memory check")
     parser.add_argument("--rounds", type=int, default=3)

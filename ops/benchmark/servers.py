@@ -19,6 +19,8 @@ HERE = Path(__file__).resolve().parent
 MTP_HEAD = HERE.parent / "heads/smollm2-135m-instruct.safetensors"
 KV_TOKENS = 8192
 START_TIMEOUT_S = 1800
+# The last is the average in the 1.7B model's file.
+BYTES_PER_WEIGHT = {"bf16": 2, "q8_0": 34 / 32, "q4_k_m": 0.6158}
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,10 @@ class Setup:
     def weight_bytes(self, first: int, end: int) -> float:
         """These models tie their LM head to the embedding, which the first and the last stage each hold."""
         table = self.model.table_weights if first == 0 or end == self.model.layers else 0
-        return ((end - first) * self.model.layer_weights + table) * (34 / 32 if self.weights == "q8_0" else 2)
+        return ((end - first) * self.model.layer_weights + table) * BYTES_PER_WEIGHT[self.weights]
+
+    def gguf_name(self) -> str:
+        return f"{self.model.size}-{self.weights}.gguf"
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,13 @@ class Server:
         with urllib.request.urlopen(self.url + path, timeout=10) as reply:
             return json.load(reply)
 
+    def post(self, path: str, body: object) -> Any:
+        request = urllib.request.Request(
+            self.url + path, json.dumps(body).encode(), {"content-type": "application/json"}
+        )
+        with urllib.request.urlopen(request, timeout=600) as reply:
+            return json.load(reply)
+
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
         while time.monotonic() < deadline and all(process.poll() is None for process in self.processes):
@@ -120,12 +132,14 @@ def start_baton(server: Server, programs: Programs, setup: Setup) -> None:
         )
         # The coordinator shares the first host.
         flags += ["--stage", server.behind_link(socket.SOCK_DGRAM, port, setup.delay_ms if host else 0)]
-    server.spawn(programs.baton, "serve", f"HuggingFaceTB/SmolLM2-{setup.model.size}-Instruct", *flags)
+    checkpoint = f"HuggingFaceTB/SmolLM2-{setup.model.size}-Instruct"
+    model = programs.gguf / setup.gguf_name() if setup.weights == "q4_k_m" else checkpoint
+    server.spawn(programs.baton, "serve", model, *flags)
 
 
 def start_peer(server: Server, programs: Programs, setup: Setup) -> None:
     flags: list[object] = ["--host", "127.0.0.1", "--port", server.port, "--threads", setup.threads]
-    flags += ["--model", programs.gguf / f"{setup.model.size}-{setup.weights}.gguf"]
+    flags += ["--model", programs.gguf / setup.gguf_name()]
     flags += ["--parallel", 8, "--ctx-size", 8 * 4352, "--no-cache-prompt", "--cache-ram", 0, "--flash-attn", "on"]
     remotes = []
     for _ in range(setup.hosts - 1):
