@@ -107,13 +107,12 @@ impl MatrixSpec<'_> {
 
     /// Neighbouring parts that can be packed together, and the first output of each such section.
     pub(crate) fn sections(&self) -> Vec<(usize, MatrixSpec<'_>)> {
-        let coded = |part: &dyn WeightSource| Some(part.dtype()).filter(|dtype| matches!(dtype, Dtype::Coded { .. }));
         let mut first = 0;
         let section = |parts| {
             let (start, section) = (first, MatrixSpec { parts, bias: None, ..*self });
             first += section.heights().iter().sum::<usize>();
             (start, MatrixSpec { bias: self.bias.as_ref().map(|bias| bias[start..first].to_vec()), ..section })
         };
-        self.parts.chunk_by(|a, b| self.gated || coded(*a) == coded(*b)).map(section).collect()
+        self.parts.chunk_by(|a, b| self.gated || a.dtype() == b.dtype()).map(section).collect()
     }
 }

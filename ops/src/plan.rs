@@ -75,7 +75,7 @@ fn parse_hosts(text: &str) -> Result<(usize, Host), String> {
 pub fn main(args: Args) -> Result<()> {
     let text = match Path::new(&args.model) {
         path if path.is_file() && path.extension().is_some_and(|extension| extension == "json") => {
-            std::fs::read_to_string(path).with_context(|| args.model.clone())?
+            baton_topology::read_text(path)?
         }
         _ => ModelFiles::find(&args.model)?.text("config.json")?,
     };

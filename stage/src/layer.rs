@@ -47,9 +47,7 @@ pub struct Layer<B: Backend> {
 impl<B: Backend> Layer<B> {
     /// The layer after the last is the MTP head's.
     pub fn load(loader: &mut Loader<B>, index: usize) -> Result<Self, Error> {
-        let (config, hidden) = (loader.config, loader.config.hidden);
-        let prefix =
-            &if index == config.layers() { "mtp.layers.0".into() } else { format!("{}.layers.{index}", config.prefix) };
+        let (prefix, hidden) = (&loader.config.layer_name(index), loader.config.hidden);
         Ok(Self {
             mixer: Mixer::load(loader, prefix, index)?,
             mixer_norm: loader.norm(&format!("{prefix}.input_layernorm"), hidden)?,

@@ -154,19 +154,13 @@ impl ModelFiles {
 }
 
 /// As Python reads it, with any byte order mark and either kind of line end.
-fn read_text(path: &Path) -> Result<String, Error> {
+pub fn read_text(path: &Path) -> Result<String, Error> {
     let (bytes, file) = (std::fs::read(path).map_err(Error::io(path))?, path.display().to_string());
     crate::tensors::refuse_pointer(&file, if bytes.starts_with(b"version https://") { &bytes } else { &[] })?;
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes[2..].as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => wide(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => wide(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text.ok_or_else(|| Error::Damaged { file, reason: "it is not Unicode text".into() })?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
+        _ => Err(Error::Damaged { file, reason: "it is not Unicode text".into() }),
+    }
 }
 
 /// The GGUF model in a folder that has no other.

@@ -11,6 +11,7 @@ mod mtp;
 mod names;
 mod parameters;
 pub mod planner;
+mod shapes;
 mod share;
 mod tensors;
 mod weights;
@@ -19,7 +20,7 @@ use std::path::{Path, PathBuf};
 
 pub use config::{DeltaConfig, ExpertConfig, LatentConfig, LayerKind, ModelConfig, Rope, Storage};
 pub use dtype::Dtype;
-pub use files::ModelFiles;
+pub use files::{ModelFiles, read_text};
 pub use footprint::{Drafting, Footprint, Room};
 pub use hub::{cache_folder, https};
 pub use mtp::MtpHead;

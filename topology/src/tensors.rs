@@ -147,6 +147,17 @@ impl TensorFile {
     }
 }
 
+/// Dimensions of 1 don't count, since converters drop them.
+pub(crate) fn check_shape(label: &str, dtype: Dtype, stored: &[usize], wanted: &[usize]) -> Result<(), Error> {
+    let counts = |size: &&usize| **size != 1;
+    match stored.iter().filter(counts).eq(wanted.iter().filter(counts))
+        && wanted[wanted.len() - 1].is_multiple_of(dtype.block)
+    {
+        true => Ok(()),
+        false => Err(Error::Mismatch(format!("{label} has shape {stored:?}, not {wanted:?}"))),
+    }
+}
+
 /// Where a row-major matrix lies. A vector is one row, and a stack of matrices is all their rows.
 #[derive(Clone)]
 pub struct Tensor {
@@ -178,15 +189,10 @@ impl Tensor {
         })
     }
 
-    /// Checks its shape. Dimensions of 1 don't count, since converters drop them.
+    /// Checks its shape.
     pub fn shaped(self, shape: &[usize]) -> Result<Self, Error> {
-        let (sizes, columns) = (
-            |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>(),
-            shape[shape.len() - 1],
-        );
-        if sizes(&self.shape) != sizes(shape) || !columns.is_multiple_of(self.dtype.block) {
-            return Err(Error::Mismatch(format!("{} has shape {:?}, not {shape:?}", self.label, self.shape)));
-        }
+        check_shape(&self.label, self.dtype, &self.shape, shape)?;
+        let columns = shape[shape.len() - 1];
         Ok(Self { rows: shape[..shape.len() - 1].iter().product(), columns, ..self })
     }
 

@@ -57,10 +57,7 @@ impl Model {
         let head =
             options.mtp_head.as_deref().map(|path| MtpHead::new(TensorFile::open(path)?, files.source(), &config));
         let (head, text) = (head.transpose()?, Text::load(&files, &config_text, config.vocab, &options.chat)?);
-        let may_draft = head.is_some() || config.claims_mtp;
-        // Before a long download, and again once the tensors have shown whether there is a head.
-        check(&options, &config, may_draft)?;
-        let checkpoint = Checkpoint::open(files, source == Source::Local)?;
+        let checkpoint = Checkpoint::open(files, false)?;
         let head_file = head.as_ref().map(|head| head.tensors.file.clone());
         let drafting = match head {
             _ if !matches!(options.speculate, Speculate::Mtp | Speculate::Auto) => Drafting::None,
@@ -70,6 +67,8 @@ impl Model {
         };
         let head_file = head_file.filter(|_| drafting != Drafting::None);
         check(&options, &config, drafting != Drafting::None)?;
+        checkpoint.check(&config, drafting)?;
+        let checkpoint = if source == Source::Local { checkpoint.downloaded()? } else { checkpoint };
         Ok(Self { options, text, config, checkpoint, split, head_file, config_text, drafting })
     }
 
@@ -122,7 +121,7 @@ impl Model {
             delta.map_or(0, |delta| 4 * (delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim));
         let experts = self.config.experts.as_ref();
         let experts =
-            experts.map_or(0, |experts| (experts.chosen + 1) * (hidden + 3 * experts.width / 2) + experts.count);
+            experts.map_or(0, |experts| (experts.chosen + 1) * 3 * (hidden + experts.width) / 2 + experts.count);
         let latent = self.config.latent.map_or(0, |latent| 4 * heads * latent.rank);
         let row =
             6 * hidden + experts + latent + 3 * intermediate / 2 + (4 * heads + 2 * kv_heads) * head_dim + recurrent;

@@ -112,7 +112,7 @@ pub struct ExpertConfig {
 impl ModelConfig {
     /// Missing options take the defaults that transformers gives them.
     pub fn parse(text: &str) -> Result<Self, Error> {
-        let config = families::parse(&serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(invalid)?)?;
+        let config = families::parse(&serde_json::from_str(text).map_err(invalid)?)?;
         config.check()?;
         Ok(config)
     }

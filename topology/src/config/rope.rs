@@ -66,7 +66,9 @@ impl Rope {
     pub(super) fn parse(keys: &Keys, head_dim: usize, usual_share: Option<f64>) -> Result<Self, Error> {
         let mut options = serde_json::Map::new();
         options.extend(["rope_theta", "partial_rotary_factor"].map(|name| (name.into(), keys.0[name].clone())));
-        options.insert("original_max_position_embeddings".into(), keys.0["max_position_embeddings"].clone());
+        options.extend(
+            keys.0.get("max_position_embeddings").map(|all| ("original_max_position_embeddings".into(), all.clone())),
+        );
         for name in ["rope_parameters", "rope_scaling"] {
             match &keys.0[name] {
                 Value::Null => {}

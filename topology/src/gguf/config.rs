@@ -76,6 +76,9 @@ pub(super) fn config(
     if architecture == "llama" && get("expert_count") > Some(0.0) {
         return refuse("the llama architecture with experts".into(), "it is without them");
     }
+    if get("rope.scaling.attn_factor").is_some_and(|factor| factor != 1.0) {
+        return refuse(full("rope.scaling.attn_factor"), "use a model without it");
+    }
     let embedding = tensors.get("token_embd.weight").ok_or_else(|| lacks("token_embd.weight".into()))?;
     let heads = get("nextn_predict_layers").unwrap_or(0.0);
     let layers = need("block_count")? - heads;
@@ -118,6 +121,10 @@ pub(super) fn config(
         config["layer_types"] = all_layers.map(kind).collect();
     }
     if architecture == "deepseek2" {
+        // Early files of V3 and R1 don't record their groups.
+        if get("expert_group_count").is_none() && get("expert_count") == Some(256.0) {
+            (config["n_group"], config["topk_group"]) = (8.into(), 4.into());
+        }
         // Newer files give the cache's widths under the plain names.
         let [key, value] = ["key", "value"].map(|kind| {
             get(&format!("attention.{kind}_length_mla")).map_or_else(|| need(&format!("attention.{kind}_length")), Ok)
@@ -155,7 +162,6 @@ fn rope_scaling(
                 "rope_type": kind.unwrap_or("linear"),
                 "factor": factor.unwrap_or(1.0),
                 "original_max_position_embeddings": get("original_context_length"),
-                "attention_factor": get("yarn_attn_factor"),
                 "beta_fast": get("yarn_beta_fast"),
                 "beta_slow": get("yarn_beta_slow"),
                 "mscale": weight,
@@ -168,7 +174,11 @@ fn rope_scaling(
 fn widths(tensors: &HashMap<String, TensorEntry>, layers: usize) -> Widths {
     let size = |entry: &TensorEntry| {
         let weights = entry.shape.iter().map(|&size| size as f64).product::<f64>();
-        let bits = Dtype::named(&entry.dtype, "", "").map_or(0.0, |dtype| dtype.held_bits);
+        let partners = [entry.name.replace("ffn_gate", "ffn_up"), entry.name.replace("ffn_up", "ffn_gate")];
+        let is_widened =
+            partners.iter().filter_map(|name| tensors.get(name)).any(|partner| partner.dtype != entry.dtype);
+        let bits =
+            Dtype::named(&entry.dtype, "", "").ok().filter(|_| !is_widened).map_or(32.0, |dtype| dtype.held_bits);
         [weights * bits / 8.0, weights]
     };
     // Bytes and weights, in the shape of the result.

@@ -47,6 +47,9 @@ pub(crate) fn models(names: &[String]) -> Vec<&String> {
 
 /// The model among the files of `id` that `tag` names: its type, such as `Q4_K_M`, or its file.
 pub(crate) fn tagged<'a>(id: &str, names: &'a [String], tag: &str) -> Result<&'a String, Error> {
+    if let Some(exact) = names.iter().find(|name| *name == tag && name.ends_with(EXTENSION)) {
+        return Ok(exact);
+    }
     let (models, wanted) = (models(names), stem_and_count(tag).0.to_lowercase());
     let fits = |name: &&&String| {
         let stem = stem_and_count(name).0.to_lowercase();

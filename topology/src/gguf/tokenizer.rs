@@ -13,8 +13,9 @@ use crate::Error;
 const UNKNOWN: f64 = 2.0;
 const CONTROL: f64 = 3.0;
 const USER_DEFINED: f64 = 4.0;
+const UNUSED: f64 = 5.0;
 
-/// Files name only some of the control tokens that end an answer. llama.cpp knows these by their spelling.
+/// Files mark only some of the control tokens that end an answer. llama.cpp knows these by their spelling.
 const ENDINGS: [&str; 6] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"];
 
 /// How a family's `tokenizer.json` cuts text into words, and whether it is one of those that take a word that is in the
@@ -86,7 +87,11 @@ fn merges_by_score<'a>(tokens: &'a [String], scores: &[f64]) -> Vec<(&'a str, &'
 pub(super) fn files(file: &str, metadata: &Metadata) -> Result<[(&'static str, String); 3], Error> {
     let get = |key: &str| metadata.number(&format!("tokenizer.ggml.{key}"));
     let (tokens, kinds) = (metadata.texts("tokenizer.ggml.tokens"), metadata.numbers("tokenizer.ggml.token_type"));
-    let vocab: HashMap<_, _> = tokens.iter().map(String::as_str).zip(0..).collect();
+    let kind_of =
+        |id: usize| if ENDINGS.contains(&&*tokens[id]) { CONTROL } else { kinds.get(id).copied().unwrap_or(1.0) };
+    // Unused tokens only pad the tables, and stand for no text.
+    let vocab: HashMap<_, _> =
+        tokens.iter().map(String::as_str).zip(0..).filter(|&(_, id)| kind_of(id) != UNUSED).collect();
     let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
     let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
     let refuse = |what: String, instead| Error::Unsupported { what: format!("{what} of {file}"), instead };
@@ -131,13 +136,15 @@ pub(super) fn files(file: &str, metadata: &Metadata) -> Result<[(&'static str, S
         let usual = ["unknown", "bos", "eos"].iter().position(|usual| is_pieces && *usual == role);
         get(&format!("{role}_token_id")).map(|id| id as usize).or(usual).filter(|&id| id < tokens.len())
     };
-    let endings =
-        ENDINGS.iter().filter_map(|token| vocab.get(token).copied()).filter(|&id| kinds.get(id) == Some(&CONTROL));
+    let endings = ENDINGS.iter().filter_map(|token| vocab.get(token).copied());
     let endings: Vec<_> = ["eos", "eot", "eom"].into_iter().filter_map(id).chain(endings).collect();
-    let added =
-        tokens.iter().zip(kinds).enumerate().filter(|(_, (_, kind))| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind));
+    let added = tokens
+        .iter()
+        .zip((0..tokens.len()).map(kind_of))
+        .enumerate()
+        .filter(|(_, (_, kind))| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind));
     rest["added_tokens"] = added
-        .map(|(id, (token, &kind))| {
+        .map(|(id, (token, kind))| {
             json!({"id": id, "content": token, "special": kind != USER_DEFINED, "normalized": false,
                    "single_word": false, "lstrip": false, "rstrip": false})
         })

@@ -22,6 +22,7 @@ const TRANSFER_TURN: Duration = Duration::from_secs(120);
 /// Attempts in a row that may bring no new byte.
 const FRUITLESS_ATTEMPTS: u32 = 3;
 const RETRY_STEP: Duration = Duration::from_millis(200);
+const LIMIT_WINDOW_SECONDS: u64 = 300;
 const MAX_RENAMES: usize = 5;
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -29,6 +30,8 @@ const BUFFER_BYTES: usize = 1 << 18;
 pub enum Failure {
     NotFound,
     Denied(u16),
+    /// Too many requests, for so many more seconds.
+    Limited(u64),
     Disk(io::Error),
     Transfer(String),
 }
@@ -190,9 +193,16 @@ impl Client {
                 pour(reply, end - from, &mut |piece| sink(piece).map(|()| reached += piece.len() as u64))
             };
             let outcome = { attempt }();
+            if let Err(Failure::Limited(seconds)) = outcome {
+                tracing::warn!("the hub limits requests, so waiting {seconds} s; it allows more with HF_TOKEN");
+                // The sink may call it off meanwhile.
+                (0..seconds)
+                    .try_for_each(|_| sink(&[]).map(|()| std::thread::sleep(Duration::from_secs(1))))
+                    .map_err(Failure::Disk)?;
+            }
             fruitless = if reached > from { 0 } else { fruitless + 1 };
             match outcome {
-                Ok(()) | Err(Failure::Transfer(_)) if fruitless < FRUITLESS_ATTEMPTS => {
+                Ok(()) | Err(Failure::Transfer(_) | Failure::Limited(_)) if fruitless < FRUITLESS_ATTEMPTS => {
                     std::thread::sleep(RETRY_STEP * fruitless)
                 }
                 outcome => outcome.and(Err(transfer("the reply is empty")))?,
@@ -230,6 +240,13 @@ fn checked(reply: Result<Reply, ureq::Error>) -> Result<Reply, Failure> {
         ..=399 => Ok(reply),
         404 => Err(Failure::NotFound),
         status @ (401 | 403) => Err(Failure::Denied(status)),
+        429 => {
+            let header = |name: &str| reply.headers().get(name)?.to_str().ok();
+            let reset =
+                header("ratelimit").and_then(|limit| limit.split(';').find_map(|part| part.trim().strip_prefix("t=")));
+            let seconds = reset.or(header("retry-after")).and_then(|seconds| seconds.parse::<u64>().ok());
+            Err(Failure::Limited(seconds.unwrap_or(60).min(LIMIT_WINDOW_SECONDS) + 1))
+        }
         status => Err(transfer(format!("status {status}"))),
     }
 }

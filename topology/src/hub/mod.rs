@@ -240,6 +240,9 @@ impl Repository {
                     "the hub refused {id} ({status}); check the name, and set HF_TOKEN if the model is private or gated"
                 )
             }
+            Failure::Limited(seconds) => {
+                format!("the hub has had too many requests; try again in {seconds} s, or set HF_TOKEN")
+            }
             Failure::Disk(reason) => {
                 format!("cannot store {name} in {}: {reason}; make room or set HF_HOME", self.folder.display())
             }

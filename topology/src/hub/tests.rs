@@ -102,6 +102,23 @@ fn a_refusal_points_to_the_token() {
 }
 
 #[test]
+fn a_range_waits_out_the_hubs_rate_limit() {
+    let (home, is_first) = (tempfile::tempdir().unwrap(), std::sync::atomic::AtomicBool::new(true));
+    let (url, _) = server(move |_| match is_first.swap(false, std::sync::atomic::Ordering::Relaxed) {
+        true => "429 Slow\r\nratelimit: \"resolvers\";r=0;t=1\r\n\r\n",
+        false => "206 Part\r\ncontent-range: bytes 0-1/9\r\n\r\nhi",
+    });
+    let (repository, mut pieces) =
+        (Repository::at(settings(home.path(), &[("HF_ENDPOINT", &url)]), "o/m", "c0ffee").unwrap(), Vec::new());
+    let mut sink = |piece: &[u8]| {
+        pieces.push(piece.to_vec());
+        Ok(())
+    };
+    assert_eq!(repository.range("weights", 0, 2, &mut sink).unwrap(), Some(9));
+    assert_eq!(pieces, [&b""[..], b"", b"hi"]);
+}
+
+#[test]
 fn ids_cannot_leave_the_cache() {
     assert!(is_id("gpt2") && is_id("Qwen/Qwen2.5-0.5B"));
     assert!(!["", "../x", "a/..", "/a", "a/b/c", "a/b?c", "./a"].into_iter().any(is_id));

@@ -10,8 +10,9 @@ use baton_wire::{Manifest, ModelSource, TensorEntry, WeightFile};
 use serde::Deserialize;
 
 use super::{Sink, Supplier, digest_of, each_in_parallel, read_range, version_of};
-use crate::tensors::Index;
-use crate::{Drafting, Error, ModelConfig, ModelFiles, TensorFile};
+use crate::shapes::{EACH, Shaped};
+use crate::tensors::{Index, check_shape};
+use crate::{Drafting, Dtype, Error, ModelConfig, ModelFiles, TensorFile};
 
 const SINGLE_FILE: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
@@ -54,6 +55,35 @@ impl Checkpoint {
             tensors: entries.map(|entry| (entry.name.clone(), entry)).collect(),
             digests: Mutex::default(),
         })
+    }
+
+    /// The same, with every shard on this host.
+    pub fn downloaded(self) -> Result<Self, Error> {
+        if self.shards.iter().all(|(_, file)| file.is_some()) { Ok(self) } else { Self::open(self.files, true) }
+    }
+
+    /// That it has every tensor that `config` calls for, in a shape and a type that will load.
+    pub fn check(&self, config: &ModelConfig, drafting: Drafting) -> Result<(), Error> {
+        let find = |name: &str| config.stored_names(name).iter().find_map(|name| self.tensors.get(name));
+        let experts = config.experts.as_ref().map_or(0, |experts| experts.count);
+        let check = |(name, shape): Shaped| {
+            let missing = || Error::Mismatch(format!("the checkpoint has no tensor {}", config.stored_names(&name)[0]));
+            let entry = find(&name).ok_or_else(missing)?;
+            let (file, stored) =
+                (&self.shards[entry.file as usize].0.name, entry.shape.iter().map(|&size| size as usize));
+            let dtype = Dtype::named(&entry.dtype, &entry.name, file)?;
+            check_shape(&format!("{} in {file}", entry.name), dtype, &stored.collect::<Vec<_>>(), &shape)
+        };
+        let layers = (0..config.layers() + usize::from(drafting == Drafting::Native))
+            .flat_map(|layer| config.layer_shapes(layer));
+        for forms in layers.chain(config.outer_shapes()) {
+            let form = forms.iter().find(|form| find(&form[0].0.replace(EACH, "0")).is_some()).unwrap_or(&forms[0]);
+            for (name, shape) in form {
+                let copies = if name.contains(EACH) { experts } else { 1 };
+                (0..copies).try_for_each(|expert| check((name.replace(EACH, &expert.to_string()), shape.clone())))?;
+            }
+        }
+        Ok(())
     }
 
     pub fn files(&self) -> &ModelFiles {
