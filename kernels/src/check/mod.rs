@@ -42,3 +42,22 @@ pub fn comparisons(gpu: &mut Cuda, seed: u64) -> impl Iterator<Item = Result<Com
         Ok(Comparison { name, error: case.error(&want, &got), tolerance, same_bits })
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_case_has_one_set_of_bits_on_the_cpu() {
+        for case in Case::all(1) {
+            let bits = |threads, isa, cuts| {
+                let values = case.run(&mut Cpu::new(threads, isa), 1, cuts).unwrap();
+                values.into_iter().map(f32::to_bits).collect::<Vec<_>>()
+            };
+            let want = bits(1, Isa::available().pop().unwrap(), Cuts::None);
+            for isa in Isa::available() {
+                assert!(bits(3, isa, Cuts::Random) == want, "{}, with {}", case.describe().0, isa.name());
+            }
+        }
+    }
+}

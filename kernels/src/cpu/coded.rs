@@ -273,6 +273,7 @@ unsafe impl<const G: usize, const L: bool> Pod for Wide<G, L> {}
 impl<const G: usize, const L: bool> Block for Wide<G, L> {
     type Input = Summed;
     type Unfolded = Self;
+    const IS_TRANSIENT: bool = true;
 
     #[inline(always)]
     fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Cow<'_, [Self]> {

@@ -55,6 +55,8 @@ pub trait Block: Pod + Send + Sync {
     const SHARED: usize = 0;
     /// Any more rows than a few always take the unfolded form.
     const FEW_ROWS_ONLY: bool = false;
+    /// It exists only while a panel is in hand, and is several times the size of what is being prefetched.
+    const IS_TRANSIENT: bool = false;
 
     fn unfold<S: Simd>(simd: S, panel: Panel<'_, Self>) -> Cow<'_, [Self::Unfolded]>;
     fn weights(&self, shared: &[Words], output: usize) -> [f32; DEPTH];

@@ -236,8 +236,8 @@ fn tile<S: Simd, B: Block, const R: usize, const H: usize, const FIRST: usize>(
         #[inline(always)]
         move || {
             // Enough prefetches to reach every line: some at each of a block's 16 paces, and then those left over.
-            let lines = size_of::<B>().div_ceil(CACHE_LINE);
-            let per_pace = lines / 16;
+            let lines = if B::IS_TRANSIENT { ahead.stride } else { size_of::<B>() }.div_ceil(CACHE_LINE);
+            let per_pace = if B::IS_TRANSIENT { 0 } else { lines / 16 };
             let gap = ahead.stride / lines;
             let mut next = ahead.start;
             let mut sums = [[simd.splat(0.0); H]; R];

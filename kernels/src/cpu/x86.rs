@@ -27,6 +27,15 @@ impl Avx2 {
     }
 }
 
+/// Keeps the compiler from regrouping a chain of integer additions, which would spill every operand to the stack.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut sum: __m256i) -> __m256i {
+    // SAFETY: it is no instruction at all.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 impl Simd for Avx2 {
     type Floats = [__m256; 2];
     type Ints = [__m256i; 2];
@@ -102,8 +111,8 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sum: Self::Ints) -> Self::Ints {
         proven!([
-            _mm256_add_epi32(sum[0], _mm256_madd_epi16(a[0], b[0])),
-            _mm256_add_epi32(sum[1], _mm256_madd_epi16(a[1], b[1]))
+            opaque(_mm256_add_epi32(sum[0], _mm256_madd_epi16(a[0], b[0]))),
+            opaque(_mm256_add_epi32(sum[1], _mm256_madd_epi16(a[1], b[1])))
         ])
     }
 
