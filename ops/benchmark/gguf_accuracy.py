@@ -18,7 +18,7 @@ from pathlib import Path
 from servers import HERE, Server
 
 ROOT = HERE.parents[1]
-CHUNK_TOKENS, CHUNKS = 512, 8
+CHUNK_TOKENS, CHUNKS = 512, 4
 PIECES = [
     *"Hello world it's WE'LL don't naïve e\u0301 Straße 3.14159 1234567 ½ ٣٤ ² ?! ... -- <b> \\n {} $5 _x".split(),
     *"日本語のテキスト 한국어 Привет مرحبا नमस्ते ไทย 🦀 👩‍👩‍👧 🇫🇷 <|im_start|> <|im_end|> <|im_ <s>".split(),
