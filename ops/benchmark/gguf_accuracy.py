@@ -34,6 +34,10 @@ def texts() -> list[str]:
     return [paragraph for file in files for paragraph in file.read_text().split("\n\n")] + jumbles
 
 
+def prose() -> str:
+    return (ROOT / "LICENSE-APACHE").read_text()
+
+
 def our_perplexity(server: Server, text: str) -> float:
     """As llama.cpp scores it: in separate chunks, and only the second half of each."""
     tokens, scores = server.post("/tokenize", {"prompt": text})["tokens"], []
@@ -53,7 +57,6 @@ def their_perplexity(peer: Path, model: Path, text: str) -> float:
 
 
 def compare(baton: Path, peer: Path, model: Path) -> bool:
-    prose = "".join((ROOT / name).read_text() for name in ("LICENSE-APACHE", "docs/architecture.md", "docs/cluster.md"))
     with ExitStack() as stack:
         ours, theirs = Server(stack), Server(stack)
         ours.spawn(baton, "serve", model, "--port", ours.port, "--stages", 2, "--device", "cpu")
@@ -66,8 +69,8 @@ def compare(baton: Path, peer: Path, model: Path) -> bool:
             if ours.post("/tokenize", {"prompt": text})["tokens"]
             != theirs.post("/tokenize", {"content": text, "add_special": True})["tokens"]
         ]
-        got = our_perplexity(ours, prose)
-    want = their_perplexity(peer, model, prose)
+        got = our_perplexity(ours, prose())
+    want = their_perplexity(peer, model, prose())
     same = f"{len(texts()) - len(different)} of {len(texts())}"
     print(f"| {model.name} | {same} | {got:.3f} | {want:.3f} | {got / want - 1:+.2%} |", flush=True)
     for text in different[:5]:
