@@ -79,7 +79,9 @@ fn every_kernel_agrees_with_the_cpu_and_has_one_set_of_bits() {
 #[test]
 fn logits_match_transformers() {
     for family in FAMILIES {
-        for (quantization, allowed) in [(Quantization::None, 0.03), (Quantization::Q8_0, 0.005)] {
+        // Latent attention's per-head matrices aren't quantised, and so keep their BF16 operands.
+        let quantised = if family == "deepseek_v3" { 0.015 } else { 0.005 };
+        for (quantization, allowed) in [(Quantization::None, 0.03), (Quantization::Q8_0, quantised)] {
             let (mean, largest) = errors(&Setup { quantization, stages: 2, ..on_gpu(family) });
             println!("{family}, {quantization:?}: mean {mean}, largest {largest}");
             assert!(mean < allowed && largest < 15.0 * allowed);
