@@ -97,7 +97,7 @@ fn no_split_batch_chunk_cache_draft_or_preemption_changes_a_bit() {
         let plain = Setup { quantization, shards, ..Setup::plain(fixture(family)) };
         let jobs = workload(&plain, &mut StdRng::seed_from_u64(round as u64));
         let expected = run(&plain, &jobs, &[], 0, &mut Seen::default());
-        for seed in (100 * round as u64..).take(if round < FAMILIES.len() { 4 } else { 8 }) {
+        for seed in (100 * round as u64..).take(if family.starts_with("qwen3_5") { 12 } else { 5 }) {
             let rng = &mut StdRng::seed_from_u64(seed);
             let (setup, aborted) = (random_setup(&plain, &jobs, rng), [0; 2].map(|_| rng.random_range(0..jobs.len())));
             for (index, events) in run(&setup, &jobs, &aborted, seed, &mut seen).iter().enumerate() {
