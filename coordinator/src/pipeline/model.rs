@@ -57,7 +57,13 @@ impl Model {
         let head =
             options.mtp_head.as_deref().map(|path| MtpHead::new(TensorFile::open(path)?, files.source(), &config));
         let (head, text) = (head.transpose()?, Text::load(&files, &config_text, config.vocab, &options.chat)?);
-        let checkpoint = Checkpoint::open(files, false)?;
+        let checkpoint = match Checkpoint::open(files, false) {
+            // A mirror may serve only whole files.
+            Err(baton_topology::Error::Hub(_)) if source == Source::Local => {
+                Checkpoint::open(ModelFiles::find(name)?, true)?
+            }
+            opened => opened?,
+        };
         let head_file = head.as_ref().map(|head| head.tensors.file.clone());
         let drafting = match head {
             _ if !matches!(options.speculate, Speculate::Mtp | Speculate::Auto) => Drafting::None,

@@ -238,7 +238,7 @@ pub(crate) mod tests {
                 "4-bit",
             ),
             (sparse(json!({"scoring_func": "softmax"})), "softmax"),
-            (sparse(json!({"n_group": 3})), "n_group"),
+            (sparse(json!({"n_group": 3, "num_experts_per_tok": 2})), "n_group"),
             (sparse(json!({"n_group": 4, "num_experts_per_tok": 3})), "num_experts_per_tok"),
             (sparse(json!({"n_routed_experts": 1 << 20})), "number of experts"),
             (sparse(json!({"model_type": "deepseek_v3", "kv_lora_rank": 1024})), "kv_lora_rank"),
