@@ -8,7 +8,6 @@ docs/performance.md says how to prepare the two folders. Nothing else should be 
 import argparse
 import json
 import mmap
-import re
 import subprocess
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -17,7 +16,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from servers import HERE, LARGE, SMALL, Programs, Server, Setup, running
+from servers import HERE, LARGE, SMALL, Programs, Server, Setup, peak_megabytes, running
 
 Report = dict[str, float]
 
@@ -141,11 +140,6 @@ def read_rate(start: float) -> float:
 def memory_bandwidth(threads: int) -> float:
     with ProcessPoolExecutor(threads) as pool:
         return sum(pool.map(read_rate, [time.monotonic() + 1.5] * threads))
-
-
-def peak_megabytes(pid: int) -> float:
-    peak = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return int(peak[0]) * 1024 / 1e6
 
 
 def run_memory(programs: Programs) -> None:

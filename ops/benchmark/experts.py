@@ -17,8 +17,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from compare import DECODE, PREFILL, bench, peak_megabytes
-from servers import HERE, Programs, Server
+from compare import DECODE, PREFILL, bench
+from servers import HERE, Programs, Server, peak_megabytes
 
 ROOT = HERE.parents[1]
 # The layers of Qwen3-30B-A3B, with the vocabulary of a test fixture.

@@ -1,6 +1,6 @@
 """Compares Baton with llama.cpp on the same GGUF files: the tokens of varied texts, and perplexity.
 
-    python3 ops/benchmark/gguf_accuracy.py PEER_BINARIES FILE...
+    python3 ops/benchmark/gguf_accuracy.py PEER_BINARIES TEXT FILE...
 
 It prints a Markdown table, and fails if any token differs or a perplexity is more than 1% off.
 """
@@ -18,7 +18,7 @@ from pathlib import Path
 from servers import HERE, Server
 
 ROOT = HERE.parents[1]
-CHUNK_TOKENS, CHUNKS = 512, 4
+CHUNK_TOKENS, CHUNKS = 512, 8
 PIECES = [
     *"Hello world it's WE'LL don't naïve e\u0301 Straße 3.14159 1234567 ½ ٣٤ ² ?! ... -- <b> \\n {} $5 _x".split(),
     *"日本語のテキスト 한국어 Привет مرحبا नमस्ते ไทย 🦀 👩‍👩‍👧 🇫🇷 <|im_start|> <|im_end|> <|im_ <s>".split(),
@@ -34,8 +34,9 @@ def texts() -> list[str]:
     return [paragraph for file in files for paragraph in file.read_text().split("\n\n")] + jumbles
 
 
-def prose() -> str:
-    return (ROOT / "LICENSE-APACHE").read_text()
+def read_prose(file: str) -> str:
+    """More than enough for the chunks."""
+    return Path(file).read_text()[: 10 * CHUNKS * CHUNK_TOKENS]
 
 
 def our_perplexity(server: Server, text: str) -> float:
@@ -56,7 +57,7 @@ def their_perplexity(peer: Path, model: Path, text: str) -> float:
     return float(re.findall(r"Final estimate: PPL = ([\d.]+)", output.stdout + output.stderr)[0])
 
 
-def compare(baton: Path, peer: Path, model: Path) -> bool:
+def compare(baton: Path, peer: Path, model: Path, prose: str) -> bool:
     with ExitStack() as stack:
         ours, theirs = Server(stack), Server(stack)
         ours.spawn(baton, "serve", model, "--port", ours.port, "--stages", 2, "--device", "cpu")
@@ -69,8 +70,8 @@ def compare(baton: Path, peer: Path, model: Path) -> bool:
             if ours.post("/tokenize", {"prompt": text})["tokens"]
             != theirs.post("/tokenize", {"content": text, "add_special": True})["tokens"]
         ]
-        got = our_perplexity(ours, prose())
-    want = their_perplexity(peer, model, prose())
+        got = our_perplexity(ours, prose)
+    want = their_perplexity(peer, model, prose)
     same = f"{len(texts()) - len(different)} of {len(texts())}"
     print(f"| {model.name} | {same} | {got:.3f} | {want:.3f} | {got / want - 1:+.2%} |", flush=True)
     for text in different[:5]:
@@ -81,11 +82,12 @@ def compare(baton: Path, peer: Path, model: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("peer", type=Path, help="the folder with llama-server and llama-perplexity")
+    parser.add_argument("text", type=read_prose, help="a file of prose, of 4,096 tokens or more")
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--baton", type=Path, default=ROOT / "target/release/baton")
     args = parser.parse_args()
     print("| File | Texts with the same tokens | Perplexity | llama.cpp's | Difference |\n" + "| --- " * 5 + "|")
-    agreed = [compare(args.baton, args.peer, model) for model in args.files]
+    agreed = [compare(args.baton, args.peer, model, args.text) for model in args.files]
     sys.exit(not all(agreed))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -94,12 +95,21 @@ class Server:
         with urllib.request.urlopen(self.url + path, timeout=10) as reply:
             return json.load(reply)
 
-    def post(self, path: str, body: object) -> Any:
-        request = urllib.request.Request(
-            self.url + path, json.dumps(body).encode(), {"content-type": "application/json"}
-        )
+    def send(self, path: str, body: object, headers: dict[str, str] | None = None) -> bytes:
+        headers = {"content-type": "application/json", **(headers or {})}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request, timeout=600) as reply:
-            return json.load(reply)
+            return bytes(reply.read())
+
+    def post(self, path: str, body: object) -> Any:
+        return json.loads(self.send(path, body))
+
+    def stream(self, path: str, body: dict[str, object], headers: dict[str, str] | None = None) -> list[Any]:
+        lines = self.send(path, {**body, "stream": True}, headers).splitlines()
+        events = [json.loads(line.removeprefix(b"data:")) for line in lines if line.startswith(b"data: {")]
+        if "error" in events[-1]:
+            sys.exit(f"a stream failed: {events[-1]}")
+        return events
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
@@ -112,6 +122,11 @@ class Server:
                 return
         self.log.seek(0)
         sys.exit(f"a server did not start:\n{self.log.read()[-2000:].decode(errors='replace')}")
+
+
+def peak_megabytes(pid: int) -> float:
+    peak = re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(peak[0]) * 1024 / 1e6
 
 
 def free_port(kind: socket.SocketKind) -> int:

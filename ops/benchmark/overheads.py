@@ -1,0 +1,127 @@
+"""Measures what Baton spends beside its kernels, and prints it as Markdown.
+
+    python3 ops/benchmark/overheads.py token    where one token's time goes
+    python3 ops/benchmark/overheads.py growth   time and memory at ten times the usual size
+    python3 ops/benchmark/overheads.py idle     the CPU that a pipeline uses with nothing to do
+
+Nothing else should be running. Linux only.
+"""
+
+import argparse
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from servers import HERE, SMALL, Programs, Server, Setup, peak_megabytes, running
+
+ROUNDS = 5
+IDLE_SECONDS = 20
+QUICK = Setup(hosts=2, model=SMALL, kv_tokens=16384)
+
+
+def request(prompt_tokens: int = 1, **fields: object) -> dict[str, object]:
+    prompt = [1000 + index % 5000 for index in range(prompt_tokens)]
+    return {"prompt": prompt, "max_tokens": 64, "temperature": 0, "ignore_eos": True, **fields}
+
+
+def account(server: Server, level: str) -> Counter[str]:
+    """Microseconds of each part of a token. The prompt is one token, so that every step has one row."""
+    start = time.perf_counter()
+    events = server.stream("/v1/completions", request(max_tokens=128), {"X-Trace-Level": level})
+    whole_ms = (time.perf_counter() - start) * 1e3
+    trace = next(event["trace"] for event in events if "trace" in event)
+    parts: Counter[str] = Counter()
+    for kernel in trace.get("kernels", []):
+        parts[f"Kernel `{kernel['kernel']}`"] += kernel["ms"]
+    parts["Checks and books on the stages"] = sum(stage["compute_ms"] for stage in trace["stages"]) - parts.total()
+    ends = ["coordinator", *(f"stage {index}" for index in range(len(trace["stages"]))), "coordinator"]
+    waits = [stage["queued_ms"] for stage in trace["stages"]] + [0]
+    for source, target, link_ms, wait_ms in zip(ends, ends[1:], trace["links_ms"], waits, strict=False):
+        parts[f"Hop from {source} to {target}"] = link_ms + wait_ms
+    parts["Scheduler, and the request's share of HTTP"] = whole_ms - trace["round_trips_ms"]
+    parts["All"] = whole_ms
+    return Counter({name: round(ms * 1e3 / trace["steps"]) for name, ms in parts.items()})
+
+
+def token(programs: Programs) -> None:
+    with running(programs, Setup(hosts=2)) as server:
+        plain, timed = zip(*((account(server, "step"), account(server, "brick")) for _ in range(ROUNDS)), strict=True)
+    print("| Part | µs |\n| --- | --- |")
+    for name in timed[0]:
+        # Kernel times travel with the step and would lengthen its hops.
+        rounds = timed if name.startswith(("Kernel", "Checks")) else plain
+        print(f"| {name} | {median(parts[name] for parts in rounds):,.0f} |")
+
+
+def crowd(server: Server, streams: int) -> None:
+    with ThreadPoolExecutor(streams) as pool:
+        list(pool.map(lambda _: server.stream("/v1/completions", request(max_tokens=32)), range(streams)))
+
+
+def ask(**fields: int | list[str]) -> Callable[[Server], object]:
+    return lambda server: server.stream("/v1/completions", request(**fields))  # type: ignore[arg-type]
+
+
+def stops(count: int) -> list[str]:
+    return [f" the {index} stop" for index in range(count)]
+
+
+GROWTH: list[tuple[str, int, Callable[[int], tuple[Setup, Callable[[Server], object]]]]] = [
+    ("Prompt tokens", 512, lambda size: (QUICK, ask(prompt_tokens=size, max_tokens=1))),
+    ("Answer tokens", 64, lambda size: (QUICK, ask(max_tokens=size))),
+    ("Streams of 32 tokens", 25, lambda size: (QUICK, lambda server: crowd(server, size))),
+    ("Stages", 2, lambda size: (replace(QUICK, hosts=size), ask())),
+    ("Stop strings", 6, lambda size: (QUICK, ask(stop=stops(size)))),
+]
+
+
+def growth(programs: Programs) -> None:
+    print("| What | Size | Seconds | Coordinator's peak MB | Stages' peak MB |\n" + "| --- " * 5 + "|")
+    for name, usual, job in GROWTH:
+        cells = []
+        for size in (usual, 10 * usual):
+            setup, work = job(size)
+            with running(programs, setup) as server:
+                times = []
+                for _ in range(3):
+                    start = time.perf_counter()
+                    work(server)
+                    times.append(time.perf_counter() - start)
+                *stages, coordinator = (peak_megabytes(process.pid) for process in server.processes)
+            cells.append((f"{size:,}", f"{median(times):.2f}", f"{coordinator:.0f}", f"{sum(stages):.0f}"))
+        print(f"| {name} | " + " | ".join(" → ".join(pair) for pair in zip(*cells, strict=True)) + " |", flush=True)
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(int(file.read_text().split()[0]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def idle(programs: Programs) -> None:
+    with running(programs, replace(QUICK, threads=2)) as server:
+        ask()(server)
+        # Until the threads that the start-up needed have ended, and their time with them.
+        time.sleep(12)
+        before = [cpu_seconds(process.pid) for process in server.processes]
+        time.sleep(IDLE_SECONDS)
+        print("| Process | Share of one core |\n| --- | --- |")
+        for name, process, was in zip(("Stage 0", "Stage 1", "Coordinator"), server.processes, before, strict=True):
+            print(f"| {name} | {(cpu_seconds(process.pid) - was) / IDLE_SECONDS:.2%} |")
+
+
+def main() -> None:
+    measures = {"token": token, "growth": growth, "idle": idle}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("--baton", type=Path, default=HERE.parents[1] / "target/release/baton")
+    args = parser.parse_args()
+    if not args.baton.exists():
+        parser.error(f"{args.baton} is missing; build it first")
+    measures[args.measure](Programs(args.baton.resolve(), Path(), Path()))
+
+
+if __name__ == "__main__":
+    main()
