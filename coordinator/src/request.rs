@@ -77,7 +77,7 @@ pub struct Request {
     /// The rest of the context by default.
     pub max_tokens: Option<usize>,
     pub sampler: Sampler,
-    pub stop: Vec<String>,
+    pub stop: Arc<[String]>,
     pub include_stop: bool,
     pub keep_special_tokens: bool,
     /// And the field that asked for it.

@@ -176,7 +176,7 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
     let (chat, budget) = fields.chat(&body)?;
     let (mut request, streams) = options::read_single(&body, Prompt::Chat(chat))?;
     request.thinking_budget = request.thinking_budget.or(budget);
-    request.stop.extend(fields.stop_sequences);
+    request.stop = request.stop.iter().cloned().chain(fields.stop_sequences).collect();
     for (param, format) in
         [("output_config.format", fields.output_config.format), ("output_format", fields.output_format)]
     {

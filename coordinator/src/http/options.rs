@@ -120,9 +120,9 @@ pub fn read(body: &Body, prompts: Vec<Prompt>) -> Result<(Request, Option<Stream
         max_tokens: fields.max_completion_tokens.or(fields.max_tokens),
         sampler: body.read()?,
         stop: match fields.stop {
-            Some(TextOr::Text(stop)) => vec![stop],
-            Some(TextOr::List(stops)) => stops,
-            None => Vec::new(),
+            Some(TextOr::Text(stop)) => [stop].into(),
+            Some(TextOr::List(stops)) => stops.into(),
+            None => [].into(),
         },
         include_stop: fields.include_stop_str_in_output,
         keep_special_tokens: fields.skip_special_tokens == Some(false),

@@ -1,6 +1,9 @@
 //! Text in and out: the tokenizer, the chat template, grammars, and reading an answer as its tokens arrive.
 
+mod decoder;
 pub mod grammar;
+mod marks;
+mod parts;
 mod python;
 mod reader;
 mod stops;
@@ -9,13 +12,16 @@ mod tools;
 mod trial;
 mod vocabulary;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use baton_topology::{Error, ModelFiles};
 use baton_wire::{Lexicon, Phase, Thinking, Token};
 use llguidance::toktrie::TokTrie;
-pub use reader::{Part, Parts, Reader};
+pub use decoder::Decoder;
+pub use parts::{Part, Parts};
+pub use reader::Reader;
 use serde_json::Value;
 pub use stops::Stops;
 use template::Template;
@@ -71,14 +77,7 @@ impl Text {
         let (config, defaults): (Value, _) =
             (serde_json::from_str(config).unwrap_or_default(), Sampler::of_model(&generation));
         defaults.check(vocab).map_err(|refusal| damaged("generation_config.json", refusal.to_string()))?;
-        let listed = [&generation, &config["text_config"], &config].map(|config| &config["eos_token_id"]);
-        let listed = listed.iter().flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(*ids), Vec::as_slice));
-        let named = template::token_text(&settings["eos_token"]).and_then(|text| tokenizer.token_to_id(text));
-        let ends = listed.filter_map(|id| id.as_u64()?.try_into().ok()).chain(named);
-        let mut end_tokens = Vec::new();
-        for token in ends.filter(|&id| (id as usize) < vocab).map(Token) {
-            end_tokens.extend((!end_tokens.contains(&token)).then_some(token));
-        }
+        let end_tokens = end_tokens(&tokenizer, vocab, &settings, [&generation, &config["text_config"], &config]);
 
         let file = match &options.template {
             Some(path) => Some(
@@ -211,59 +210,12 @@ impl Text {
     }
 }
 
-/// Turns tokens into text one at a time, holding back the bytes of a character until it is whole.
-pub struct Decoder {
-    pending: Vec<u8>,
-    at_start: bool,
-}
-
-impl Decoder {
-    /// At the start of a text, the space that SentencePiece puts before every first word is dropped.
-    pub fn new(at_start: bool) -> Self {
-        Self { pending: Vec::new(), at_start }
-    }
-
-    pub fn push(&mut self, text: &Text, token: Token, keep_special: bool) -> String {
-        let vocabulary = &text.vocabulary;
-        let (mut bytes, special) = (vocabulary.bytes(token), vocabulary.is_special(token));
-        if !special && std::mem::take(&mut self.at_start) && vocabulary.pads_first_word() {
-            bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
-        }
-        self.push_bytes(if special && !keep_special { &[] } else { bytes })
-    }
-
-    fn push_bytes(&mut self, bytes: &[u8]) -> String {
-        self.pending.extend(bytes);
-        let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let rest = self.pending.split_off(self.pending.len() - if unfinished { tail.len() } else { 0 });
-        String::from_utf8_lossy(&std::mem::replace(&mut self.pending, rest)).into_owned()
-    }
-
-    /// A replacement character if the text ends within a character.
-    pub fn finish(&mut self) -> String {
-        String::from_utf8_lossy(&std::mem::take(&mut self.pending)).into_owned()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
-
-        #[test]
-        fn bytes_decode_alike_however_they_are_cut(text in ".{0,12}", junk: [u8; 3], at: usize, size in 1..5usize) {
-            let mut bytes = text.into_bytes();
-            let at = at % (bytes.len() + 1);
-            bytes.splice(at..at, junk);
-            let mut decoder = Decoder::new(false);
-            let pieces: String = bytes.chunks(size).map(|chunk| decoder.push_bytes(chunk)).collect();
-            prop_assert_eq!(pieces + &decoder.finish(), String::from_utf8_lossy(&bytes));
-        }
-    }
+/// Those that any of the `configs` lists, and then the one that the tokenizer's `settings` name.
+fn end_tokens(tokenizer: &Tokenizer, vocab: usize, settings: &Value, configs: [&Value; 3]) -> Vec<Token> {
+    let listed = configs.map(|config| &config["eos_token_id"]);
+    let listed = listed.iter().flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(*ids), Vec::as_slice));
+    let named = template::token_text(&settings["eos_token"]).and_then(|text| tokenizer.token_to_id(text));
+    let ids = listed.filter_map(|id| id.as_u64()?.try_into().ok()).chain(named);
+    let mut seen = HashSet::new();
+    ids.filter(|&id| (id as usize) < vocab && seen.insert(id)).map(Token).collect()
 }

@@ -2,67 +2,21 @@
 
 use baton_wire::{Phase, Thinking, Token};
 
-use super::{CallParser, Decoder, Stops, Text};
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Part {
-    Reasoning(String),
-    Text(String),
-    /// A call to the tool of this name begins.
-    Call(String),
-    /// More of the latest call's JSON.
-    Arguments(String),
-}
-
-/// In the order that they were written. None is empty, and neighbours of one kind are joined.
-#[derive(Clone, Debug, Default)]
-pub struct Parts(Vec<Part>);
-
-impl Parts {
-    pub fn add(&mut self, part: Part) {
-        match (self.0.last_mut(), part) {
-            (_, Part::Reasoning(more) | Part::Text(more) | Part::Arguments(more)) if more.is_empty() => {}
-            (Some(Part::Reasoning(text)), Part::Reasoning(more))
-            | (Some(Part::Text(text)), Part::Text(more))
-            | (Some(Part::Arguments(text)), Part::Arguments(more)) => *text += &more,
-            (_, part) => self.0.push(part),
-        }
-    }
-
-    pub fn text(&self) -> String {
-        self.iter().filter_map(|part| if let Part::Text(text) = part { Some(text.as_str()) } else { None }).collect()
-    }
-}
-
-impl std::ops::Deref for Parts {
-    type Target = [Part];
-
-    fn deref(&self) -> &[Part] {
-        &self.0
-    }
-}
-
-impl IntoIterator for Parts {
-    type Item = Part;
-    type IntoIter = std::vec::IntoIter<Part>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.0.into_iter()
-    }
-}
+use super::marks::Gap;
+use super::{CallParser, Decoder, Part, Parts, Stops, Text};
 
 pub struct Reader {
     pub decoder: Decoder,
-    pub stops: Stops,
-    pub thinking: Option<Thinking>,
+    stops: Stops,
+    thinking: Option<Thinking>,
     pub calls: Option<CallParser>,
     /// The special tokens whose text is kept, or `None` for all.
     pub kept: Option<Vec<Token>>,
     /// Of all that has been decoded.
     pub characters: usize,
     pub reasoning_tokens: usize,
-    /// White space, which is dropped if a mark of reasoning follows it.
-    gap: String,
+    /// Before what may be a mark of reasoning.
+    gap: Gap,
     follows_mark: bool,
 }
 
@@ -76,7 +30,7 @@ impl Reader {
             kept: Some(Vec::new()),
             characters: 0,
             reasoning_tokens: 0,
-            gap: String::new(),
+            gap: Gap::default(),
             follows_mark: thinking.is_some_and(|thinking| matches!(thinking.phase, Phase::Within(_))),
         }
     }
@@ -87,7 +41,8 @@ impl Reader {
         self.reasoning_tokens += usize::from(self.thinking.as_mut().is_some_and(|thinking| thinking.advance(token)));
         if self.is_reasoning() != was_reasoning {
             parts.add(Part::Reasoning(self.decoder.finish()));
-            (self.gap, self.follows_mark) = (String::new(), true);
+            self.gap.clear();
+            self.follows_mark = true;
             return None;
         }
         let decoded = self.decoder.push(text, token, self.kept.as_ref().is_none_or(|kept| kept.contains(&token)));
@@ -114,10 +69,8 @@ impl Reader {
             decoded = decoded.trim_start();
             self.follows_mark = decoded.is_empty();
         }
-        self.gap += decoded;
         let may_meet_mark = self.thinking.is_some_and(|thinking| thinking.phase != Phase::After);
-        let ready: String =
-            self.gap.drain(..if may_meet_mark { self.gap.trim_end().len() } else { self.gap.len() }).collect();
+        let ready = if may_meet_mark { self.gap.push(decoded) } else { self.gap.take() + decoded };
         if self.is_reasoning() {
             parts.add(Part::Reasoning(ready));
             return None;

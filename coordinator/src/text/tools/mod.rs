@@ -2,6 +2,7 @@
 
 mod pairs;
 mod parser;
+mod syntax;
 #[cfg(test)]
 mod tests;
 

@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use crate::text::stops::unfinished;
-use crate::text::{Part, Parts};
+use crate::text::{Part, Parts, marks};
 
 pub struct Tags {
     /// Around a key, and then before its value.
@@ -23,70 +22,90 @@ pub struct Pairs {
     tags: &'static Tags,
     schema: Value,
     count: usize,
-    /// The types that the value in hand may have, or none if the schema doesn't say.
-    types: Option<Vec<String>>,
-    is_fresh: bool,
+    place: Place,
+    /// What has been read in that place, and not passed on.
+    text: String,
+}
+
+enum Place {
+    BetweenPairs,
+    Key,
+    AfterKey(String),
+    Value {
+        /// Those that it may have, or none if the schema doesn't say.
+        types: Vec<String>,
+        awaits_padding: bool,
+    },
 }
 
 impl Pairs {
     pub fn new(tags: &'static Tags, schema: Value) -> Self {
-        Self { tags, schema, count: 0, types: None, is_fresh: false }
+        Self { tags, schema, count: 0, place: Place::BetweenPairs, text: String::new() }
     }
 
     /// Takes what it can from `held`. Returns whether the call is over.
     pub fn read(&mut self, held: &mut String, parts: &mut Parts) -> bool {
+        let [open, close, before_value] = self.tags.key;
         loop {
-            if self.types.is_some() && !self.value(held, parts) {
-                return false;
+            if let Place::Value { awaits_padding, .. } = &mut self.place
+                && !held.is_empty()
+                && std::mem::take(awaits_padding)
+                && held.starts_with('\n')
+            {
+                held.remove(0);
             }
-            let [open, close, before_value] = self.tags.key;
-            if let Some(end) = held.find(CALL_END).filter(|&end| !held[..end].contains(open)) {
-                held.drain(..end + CALL_END.len());
+            let ends: &[&str] = match self.place {
+                Place::BetweenPairs => &[open, CALL_END],
+                Place::Key => &[close],
+                Place::AfterKey(_) => &[before_value],
+                Place::Value { .. } => self.tags.value_ends,
+            };
+            let (length, end) = marks::find(held, ends);
+            self.text.extend(held.drain(..length));
+            let Some(end) = end else {
+                // A string goes out as it comes, and any other value once it is whole.
+                if matches!(&self.place, Place::Value { types, .. } if types == &["string"]) {
+                    parts.add(Part::Arguments(escaped(&std::mem::take(&mut self.text))));
+                }
+                return false;
+            };
+            held.drain(..end.len());
+            if end == CALL_END {
                 self.close("", parts);
                 return true;
             }
-            let key = held.split_once(open).and_then(|(_, rest)| rest.split_once(close));
-            let Some((key, value)) = key.and_then(|(key, rest)| Some((key.trim(), rest.split_once(before_value)?.1)))
-            else {
-                return false;
-            };
-            let types = types(&self.schema["properties"][key]);
-            let (lead, quote) = (if self.count == 0 { "{" } else { ", " }, if types == ["string"] { "\"" } else { "" });
-            parts.add(Part::Arguments(format!("{lead}{}: {quote}", Value::from(key))));
-            (self.count, self.types, self.is_fresh) = (self.count + 1, Some(types), self.tags.is_padded);
-            held.drain(..held.len() - value.len());
+            self.move_on(parts);
         }
     }
 
     /// Ends the arguments. `rest` is the end of the value in hand, if there is one.
     pub fn close(&mut self, rest: &str, parts: &mut Parts) {
-        self.end_value(rest, parts);
+        if matches!(self.place, Place::Value { .. }) {
+            self.text += rest;
+            self.move_on(parts);
+        }
         parts.add(Part::Arguments(if self.count == 0 { "{}" } else { "}" }.into()));
     }
 
-    /// A string goes out as it comes, and any other value once it is whole. Returns whether it is.
-    fn value(&mut self, held: &mut String, parts: &mut Parts) -> bool {
-        if !held.is_empty() && std::mem::take(&mut self.is_fresh) && held.starts_with('\n') {
-            held.remove(0);
-        }
-        let ends = self.tags.value_ends;
-        if let Some((start, end)) = ends.iter().filter_map(|end| Some((held.find(end)?, end))).min() {
-            self.end_value(&held[..start], parts);
-            held.drain(..start + end.len());
-            return true;
-        }
-        if self.types.as_ref().is_some_and(|types| types == &["string"]) {
-            parts.add(Part::Arguments(escaped(held.drain(..unfinished(held, ends)).as_str())));
-        }
-        false
-    }
-
-    fn end_value(&mut self, text: &str, parts: &mut Parts) {
-        parts.add(Part::Arguments(match self.types.take() {
-            None => return,
-            Some(types) if types == ["string"] => escaped(text) + "\"",
-            Some(types) => typed(text, &types).to_string(),
-        }));
+    fn move_on(&mut self, parts: &mut Parts) {
+        let text = std::mem::take(&mut self.text);
+        self.place = match &self.place {
+            Place::BetweenPairs => Place::Key,
+            Place::Key => Place::AfterKey(text.trim().into()),
+            Place::AfterKey(key) => {
+                let types = types(&self.schema["properties"][key]);
+                let lead = if self.count == 0 { "{" } else { ", " };
+                let quote = if types == ["string"] { "\"" } else { "" };
+                parts.add(Part::Arguments(format!("{lead}{}: {quote}", Value::from(key.as_str()))));
+                self.count += 1;
+                Place::Value { types, awaits_padding: self.tags.is_padded }
+            }
+            Place::Value { types, .. } => {
+                let json = if types == &["string"] { escaped(&text) + "\"" } else { typed(&text, types).to_string() };
+                parts.add(Part::Arguments(json));
+                Place::BetweenPairs
+            }
+        };
     }
 }
 

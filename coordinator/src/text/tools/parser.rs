@@ -1,85 +1,17 @@
 //! Finding tool calls in text that arrives in pieces. What looks like a call and turns out not to be stays text.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use regex::Regex;
 use serde_json::Value;
 
-use super::pairs::{self, Pairs, Tags};
-use super::{DEEPSEEK_CALL, DEEPSEEK_CALLS, DEEPSEEK_SEPARATOR, Tool, ToolFormat};
-use crate::text::stops::unfinished;
+use super::pairs::Pairs;
+use super::syntax::{Body, Syntax, syntax};
+use super::{Tool, ToolFormat};
+use crate::text::marks::{self, Gap};
 use crate::text::{Part, Parts};
 
 /// What has no name and no start of arguments within this many bytes is not a call.
 const LONGEST_HEAD: usize = 512;
-
-#[derive(Clone, Copy)]
-enum Body {
-    Json,
-    /// JSON, within an object that also has the name.
-    Enveloped,
-    Pairs(&'static Tags),
-}
-
-struct Syntax {
-    openers: &'static [&'static str],
-    /// From an opener to the arguments, which begin at the group `body` if there is one.
-    heads: Vec<(Regex, Body)>,
-    /// What may stand between an opener and an envelope, if the format has envelopes.
-    before_envelope: Option<Regex>,
-    /// Where a call is likely, an envelope needs no opener.
-    takes_bare: bool,
-    /// Dropped after a call.
-    fillers: &'static [&'static str],
-}
-
-fn syntax(format: ToolFormat) -> &'static Syntax {
-    const NAME: &str = r"(?<name>[\w.:-]{1,128})";
-    static ALL: LazyLock<[Syntax; 4]> = LazyLock::new(|| {
-        let regex = |pattern: String| Regex::new(&format!("^{pattern}")).expect("a fixed pattern");
-        let syntax = |openers, lead: Option<&str>, others: Vec<(String, Body)>, takes_bare, fillers| {
-            let named = format!(r#"\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"{NAME}"\s*,\s*"#);
-            let envelope = |lead| format!(r#"{lead}{named}"(?:arguments|parameters)"\s*:\s*(?<body>\{{)"#);
-            let heads = lead.map(|lead| (envelope(lead), Body::Enveloped)).into_iter().chain(others);
-            let heads = heads.map(|(pattern, body)| (regex(pattern), body)).collect();
-            let before_envelope = lead.map(|lead| regex(format!(r"{lead}\{{")));
-            Syntax { openers, heads, before_envelope, takes_bare, fillers }
-        };
-        let tagged = vec![
-            (format!(r"<tool_call>\s*<function={NAME}>"), Body::Pairs(&pairs::QWEN)),
-            (format!(r"<tool_call>\s*{NAME}\s*(?<body><arg_key>|</tool_call>)"), Body::Pairs(&pairs::GLM)),
-        ];
-        let mistral = format!(r"\[TOOL_CALLS\]\s*{NAME}(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*(?<body>\{{)");
-        let deepseek =
-            [format!(r"function{DEEPSEEK_SEPARATOR}{NAME}\s*```json"), format!("{NAME}{DEEPSEEK_SEPARATOR}")].map(
-                |head| (format!(r"(?:{}\s*)?{}{head}\s*(?<body>\{{)", DEEPSEEK_CALLS[0], DEEPSEEK_CALL[0]), Body::Json),
-            );
-        [
-            syntax(&["<tool_call>"], Some(r"<tool_call>\s*"), tagged, false, &["</tool_call>"]),
-            syntax(&["<|python_tag|>"], Some(r"(?:<\|python_tag\|>\s*)?"), Vec::new(), true, &[";", ","]),
-            syntax(
-                &["[TOOL_CALLS]"],
-                Some(r"(?:\[TOOL_CALLS\]\s*\[?\s*)?"),
-                vec![(mistral, Body::Json)],
-                true,
-                &[",", "]"],
-            ),
-            syntax(
-                &[DEEPSEEK_CALLS[0], DEEPSEEK_CALL[0]],
-                None,
-                deepseek.into(),
-                false,
-                &["```", DEEPSEEK_CALL[1], DEEPSEEK_CALLS[1]],
-            ),
-        ]
-    });
-    &ALL[match format {
-        ToolFormat::Hermes => 0,
-        ToolFormat::Llama => 1,
-        ToolFormat::Mistral | ToolFormat::MistralArgs => 2,
-        ToolFormat::DeepSeek | ToolFormat::DeepSeek31 => 3,
-    }]
-}
 
 enum State {
     Text,
@@ -87,6 +19,14 @@ enum State {
     Between,
     /// `held` begins with an opener.
     Head,
+    /// And goes on with a long envelope that can be read only as a whole. Parsing it anew for each piece would take
+    /// quadratic time, so that waits until it ends or has doubled, in case it is no JSON.
+    LongEnvelope {
+        nesting: Nesting,
+        /// The bytes of `held` that `nesting` has seen, and that were last parsed.
+        seen: usize,
+        parsed: usize,
+    },
     Json {
         nesting: Nesting,
         is_enveloped: bool,
@@ -104,15 +44,15 @@ pub struct CallParser {
     state: State,
     /// Text that can't be placed yet.
     held: String,
-    /// White space before that, which is dropped if a call follows.
-    gap: String,
+    /// Before that.
+    gap: Gap,
     calls: usize,
 }
 
 impl CallParser {
     pub fn new(format: ToolFormat, tools: Arc<[Tool]>, is_parallel: bool) -> Self {
         let state = if format == ToolFormat::Llama { State::Between } else { State::Text };
-        Self { syntax: syntax(format), tools, is_parallel, state, held: String::new(), gap: String::new(), calls: 0 }
+        Self { syntax: syntax(format), tools, is_parallel, state, held: String::new(), gap: Gap::default(), calls: 0 }
     }
 
     pub fn push(&mut self, text: &str, parts: &mut Parts) {
@@ -125,7 +65,7 @@ impl CallParser {
         while self.step(parts, true) {}
         match &mut self.state {
             State::Pairs(pairs) if is_complete => pairs.close(&self.held, parts),
-            State::Text | State::Between if self.calls == 0 => parts.add(Part::Text(std::mem::take(&mut self.gap))),
+            State::Text | State::Between if self.calls == 0 => parts.add(Part::Text(self.gap.take())),
             _ => {}
         }
     }
@@ -143,11 +83,8 @@ impl CallParser {
         let Syntax { openers, fillers, takes_bare, .. } = *self.syntax;
         self.state = match &mut self.state {
             State::Text => {
-                let opener = openers.iter().filter_map(|opener| self.held.find(opener)).min();
-                self.release(
-                    opener.unwrap_or(if is_last { self.held.len() } else { unfinished(&self.held, openers) }),
-                    parts,
-                );
+                let (start, opener) = marks::find(&self.held, openers);
+                self.release(if is_last && opener.is_none() { self.held.len() } else { start }, parts);
                 if opener.is_none() {
                     return false;
                 }
@@ -161,7 +98,7 @@ impl CallParser {
                     self.held.drain(..filler.len());
                     return true;
                 }
-                if self.held.is_empty() || unfinished(&self.held, fillers) == 0 {
+                if self.held.is_empty() || marks::unfinished(&self.held, fillers) == 0 {
                     return false;
                 }
                 if takes_bare && self.held.starts_with('{') { State::Head } else { State::Text }
@@ -170,6 +107,14 @@ impl CallParser {
                 Some(state) => state,
                 None => return false,
             },
+            State::LongEnvelope { nesting, seen, parsed } => {
+                let has_ended = nesting.end(&self.held[*seen..], false).is_some();
+                *seen = self.held.len();
+                if !has_ended && !is_last && *seen < 2 * *parsed {
+                    return false;
+                }
+                State::Head
+            }
             State::Json { nesting, is_enveloped } => {
                 let (end, is_enveloped) = (nesting.end(&self.held, false), *is_enveloped);
                 parts.add(Part::Arguments(self.held.drain(..end.unwrap_or(self.held.len())).collect()));
@@ -230,7 +175,11 @@ impl CallParser {
                     return Some(self.after_call());
                 }
             }
-            Some(Err(error)) if error.is_eof() && !is_last => return None,
+            Some(Err(error)) if error.is_eof() && !is_last => {
+                let (mut nesting, length) = (Nesting::default(), self.held.len());
+                let is_long = length > LONGEST_HEAD && nesting.end(&self.held[envelope?..], false).is_none();
+                return is_long.then_some(State::LongEnvelope { nesting, seen: length, parsed: length });
+            }
             None if self.held.len() < LONGEST_HEAD && !is_last => return None,
             _ => {}
         }
@@ -251,8 +200,7 @@ impl CallParser {
 
     /// The first `length` bytes that are held are text.
     fn release(&mut self, length: usize, parts: &mut Parts) {
-        self.gap.extend(self.held.drain(..length));
-        parts.add(Part::Text(self.gap.drain(..self.gap.trim_end().len()).collect()));
+        parts.add(Part::Text(self.gap.push(self.held.drain(..length).as_str())));
     }
 }
 

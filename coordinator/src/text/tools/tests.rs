@@ -1,3 +1,5 @@
+//! Reading the calls of each format, whole and in pieces.
+
 use std::sync::Arc;
 
 use proptest::prelude::*;
@@ -125,6 +127,24 @@ fn arguments_go_out_as_they_come_and_a_second_call_can_be_refused() {
         parser.push("\"}}\n</parameter></function></tool_call><tool_call>{\"name\": \"now\"}", &mut parts);
         assert!(parser.is_done() && parts.len() == 2);
     }
+}
+
+/// Each of these takes minutes if every piece has all the text before it looked at again.
+#[test]
+fn long_calls_and_long_gaps_take_linear_time() {
+    let (numbers, start) = (Value::from(vec![1; 150_000]), std::time::Instant::now());
+    let call = [Part::Call("weather".into()), Part::Arguments(format!("{{\"tags\":{numbers}}}"))];
+    let reversed = format!("<tool_call>{{\"arguments\": {{\"tags\": {numbers}}}, \"name\": \"weather\"}}</tool_call>");
+    assert!(parse(Hermes, &reversed, 3) == call);
+
+    let gap = " ".repeat(300_000);
+    let tagged = format!("Hi{gap}<tool_call><function=weather>{gap}<parameter=tags>{numbers}</parameter></tool_call>");
+    let arguments = Part::Arguments(format!("{{\"tags\": {numbers}}}"));
+    assert!(parse(Hermes, &tagged, 3) == [Part::Text("Hi".into()), call[0].clone(), arguments]);
+
+    let broken = format!("{{\"tags\": {numbers} and so on");
+    assert!(parse(Llama, &broken, 3) == [Part::Text(broken)]);
+    assert!(start.elapsed().as_secs() < 30);
 }
 
 proptest! {
