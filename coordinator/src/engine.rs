@@ -1,6 +1,6 @@
 //! The way in for requests: it checks and tokenizes them, and queues a job for each choice.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use baton_wire::{Labels, Sampling, Token};
@@ -9,15 +9,12 @@ use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use crate::answer::Answer;
 use crate::monitor::Record;
 use crate::pipeline::{Command, Model, Reply, StageStatus, Status, Supervisor};
-use crate::prepare::{self, prepare};
+use crate::prepare::{self, Prepared, prepare};
 use crate::scheduler::Job;
 use crate::{Cluster, Prompt, Refusal, Request};
 
 /// Choices that may wait beyond those that can run.
 const MAX_WAITING: usize = 2048;
-
-/// Log-probabilities that a request with several choices may ask for, since its reply is held in memory.
-const MAX_SCORES: usize = 1_000_000;
 
 /// Tokenizing takes about a hundred times the text's size in memory, so only a few prompts do it at once.
 const TOKENIZERS: usize = 2;
@@ -39,23 +36,12 @@ pub struct Engine {
 impl Engine {
     /// Nothing happens until the supervisor is run.
     pub fn new(model: Model, cluster: Cluster) -> (Self, Supervisor) {
-        let (places, model) = (model.options.max_sequences + MAX_WAITING, Arc::new(model));
+        let (places, model) = (places(&model), Arc::new(model));
         let (commands, queue) = mpsc::channel(places);
         let supervisor = Supervisor::new(model.clone(), cluster, queue);
-        let (places, tokenizers) = (Arc::new(Semaphore::new(places)), Arc::new(Semaphore::new(TOKENIZERS)));
-        let trials = Arc::new(Semaphore::new(TRIALS));
-        (
-            Self {
-                model,
-                status: supervisor.status(),
-                record: supervisor.record(),
-                commands,
-                places,
-                tokenizers,
-                trials,
-            },
-            supervisor,
-        )
+        let [places, tokenizers, trials] = [places, TOKENIZERS, TRIALS].map(|count| Arc::new(Semaphore::new(count)));
+        let (status, record) = (supervisor.status(), supervisor.record());
+        (Self { model, status, record, commands, places, tokenizers, trials }, supervisor)
     }
 
     pub fn status(&self) -> Status {
@@ -89,12 +75,12 @@ impl Engine {
     pub async fn drain(&self) {
         _ = self.commands.send(Command::Drain).await;
         self.until(|status| status.is_refusing).await;
-        _ = self.places.acquire_many((self.model.options.max_sequences + MAX_WAITING) as u32).await;
+        _ = self.places.acquire_many(places(&self.model) as u32).await;
     }
 
     /// Running or waiting.
     pub(crate) fn choices_in_hand(&self) -> usize {
-        self.model.options.max_sequences + MAX_WAITING - self.places.available_permits()
+        places(&self.model) - self.places.available_permits()
     }
 
     /// For work on text, which may take too long for a thread that serves clients.
@@ -133,67 +119,20 @@ impl Engine {
         }
         let timeout = request.timeout.into_iter().chain(self.model.options.request_timeout).min();
         let deadline = timeout.and_then(|timeout| arrival.checked_add(timeout));
-        let (n, choices) = (request.choices(), request.prompts.len() * request.choices());
+        let choices = request.prompts.len() * request.choices();
         let mut places = self.places.clone().try_acquire_many_owned(choices as u32).map_err(|_| Refusal::Overloaded)?;
-        let (context, prompts) = (self.status.borrow().max_model_len, std::mem::take(&mut request.prompts));
-        let (mut prompts, request) =
-            self.off_thread(move |model| Ok((prepare(model, &request, prompts, context)?, request))).await?;
-        if prompts.iter().any(|prepared| prepared.untried.is_some()) {
-            prompts = self.in_turn(&self.trials, move |model| prepare::try_grammars(model, prompts)).await?;
-        }
+        let (prompts, request) = self.prepare(request).await?;
 
-        let Request { caller, sampler, logprobs, signals, .. } = &request;
-        let (stop_tokens, mut scores): (Arc<[Token]>, _) = (sampler.stop_tokens(&self.model.text).into(), 0);
-        let is_timed = caller
-            .trace
-            .as_ref()
-            .is_some_and(|trace| trace.lock().unwrap_or_else(PoisonError::into_inner).needs_laps());
-        let (mut jobs, mut answers) = (Vec::new(), Vec::new());
+        let (caller, mut jobs, mut answers) = (&request.caller, Vec::new(), Vec::new());
         for prepared in prompts {
-            let length = prepared.tokens.len();
-            let max_tokens = answer_length(length, request.max_tokens, context)?;
-            let scored_tokens = n * (max_tokens + if request.echo { length } else { 0 });
-            scores += logprobs.map_or(0, |alternatives| scored_tokens * (alternatives as usize + 1));
-            if choices > 1 && scores > MAX_SCORES {
-                let problem =
-                    format!("choices times tokens times alternatives may be {MAX_SCORES} at most; split the request");
-                return Err(Refusal::invalid("logprobs", problem));
-            }
-            // A margin needs the two likeliest tokens.
-            let alternatives = (*logprobs).max(signals.map(|_| 2));
-            // Prompts that shared a drawn seed would share their noise, and equal ones their answer.
-            let sampling = Sampling { logprobs: alternatives, entropy: signals.is_some(), ..sampler.sampling() };
-            let job = Job {
-                prompt: prepared.tokens.clone(),
-                max_tokens,
-                sampling,
-                stop_tokens: stop_tokens.clone(),
-                score_prompt: request.echo && logprobs.is_some(),
-                brief: prepared.brief.clone(),
-                lexicon: prepared.lexicon.clone(),
-                // With the cache off, no later request may find what the choices shared.
-                namespace: if self.model.options.prefix_cache { caller.namespace } else { rand::random() },
-                has_siblings: n > 1,
-                is_timed,
-            };
-            for choice in 0..n as u64 {
+            let job = prepared.job(&self.model, &request);
+            for choice in 0..request.choices() as u64 {
                 // Room for every token, the events on either side, and a failure.
-                let (reply, events) = mpsc::channel(max_tokens + 3);
-                let place = places.split(1);
-                answers.push(Answer::new(
-                    self.model.clone(),
-                    &request,
-                    &prepared,
-                    stop_tokens.clone(),
-                    events,
-                    place,
-                    arrival,
-                ));
-                let sampling = Sampling { seed: sampling.seed.wrapping_add(choice), ..sampling };
-                jobs.push((
-                    Job { sampling, ..job.clone() },
-                    Reply { events: reply, deadline, trace: caller.trace.clone() },
-                ));
+                let (sender, events) = mpsc::channel(job.max_tokens + 3);
+                let sampling = Sampling { seed: job.sampling.seed.wrapping_add(choice), ..job.sampling };
+                let reply = Reply { events: sender, deadline, trace: caller.trace.clone() };
+                jobs.push((Job { sampling, ..job.clone() }, reply));
+                answers.push(Answer::new(self.model.clone(), &request, &prepared, events, places.split(1), arrival));
             }
         }
         self.commands.try_send(Command::Submit(jobs)).map_err(|_| Refusal::Overloaded)?;
@@ -203,17 +142,21 @@ impl Engine {
         }
         Ok(answers)
     }
+
+    /// Gives the request back without its prompts.
+    async fn prepare(&self, mut request: Request) -> Result<(Vec<Prepared>, Request), Refusal> {
+        let (context, prompts) = (self.status.borrow().max_model_len, std::mem::take(&mut request.prompts));
+        let (mut prompts, request) =
+            self.off_thread(move |model| Ok((prepare(model, &request, prompts, context)?, request))).await?;
+        if prompts.iter().any(|prepared| prepared.untried.is_some()) {
+            prompts = self.in_turn(&self.trials, move |model| prepare::try_grammars(model, prompts)).await?;
+        }
+        prepare::check_lengths(&request, &prompts, context)?;
+        Ok((prompts, request))
+    }
 }
 
-fn answer_length(prompt: usize, wanted: Option<usize>, context: usize) -> Result<usize, Refusal> {
-    let length = wanted.unwrap_or(context.saturating_sub(prompt).max(1));
-    if prompt == 0 {
-        return Err(Refusal::invalid("prompt", "must have at least one token"));
-    } else if prompt.saturating_add(length) > context {
-        return Err(Refusal::TooLong(format!(
-            "this model's maximum context length is {context} tokens, but the prompt has {prompt} and the answer may \
-             have {length}; shorten the prompt or lower max_tokens"
-        )));
-    }
-    Ok(length)
+/// For choices that run or wait.
+fn places(model: &Model) -> usize {
+    model.options.max_sequences + MAX_WAITING
 }

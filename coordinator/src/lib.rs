@@ -5,7 +5,6 @@
 //! request's [`Answer`], which turns them back into text.
 
 mod answer;
-mod answers;
 mod engine;
 mod grpc;
 pub mod http;
@@ -15,7 +14,6 @@ mod prepare;
 mod request;
 mod sampler;
 pub mod scheduler;
-mod signals;
 mod text;
 mod trace;
 

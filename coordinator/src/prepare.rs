@@ -1,20 +1,27 @@
-//! The slow part of taking a request in: rendering and tokenizing its prompts, and trying its grammar.
+//! From a request's prompts to jobs for the scheduler: rendering and tokenizing them, and trying their grammar.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
-use baton_wire::{Brief, Lexicon, Phase, Steering, Thinking, Token};
+use baton_wire::{Brief, Lexicon, Phase, Sampling, Steering, Thinking, Token};
 
+use crate::scheduler::Job;
 use crate::text::grammar::{self, Calls};
 use crate::text::{CallParser, Decoder, Reader, Stops, Text};
 use crate::{Chat, Model, Prompt, Refusal, Request, Shape, ToolChoice};
+
+/// Log-probabilities that a request with several choices may ask for, since its reply is held in memory.
+const MAX_SCORES: usize = 1_000_000;
 
 /// What the choices of one prompt have in common.
 pub struct Prepared {
     pub prompt: Prompt,
     pub tokens: Arc<[Token]>,
-    pub brief: Option<Arc<Brief>>,
+    /// The request's, or the rest of the context.
+    max_tokens: usize,
+    pub stop_tokens: Arc<[Token]>,
+    brief: Option<Arc<Brief>>,
     /// Present if there is a grammar, once [`try_grammars`] has passed it.
-    pub lexicon: Option<Arc<Lexicon>>,
+    lexicon: Option<Arc<Lexicon>>,
     /// The field that asks for a grammar, and the grammar. Prompts that share the first one's don't repeat it.
     pub untried: Option<(&'static str, String)>,
     thinking: Option<Thinking>,
@@ -26,51 +33,74 @@ pub fn prepare(
     prompts: Vec<Prompt>,
     context: usize,
 ) -> Result<Vec<Prepared>, Refusal> {
-    let (text, mut prepared) = (&model.text, Vec::<Prepared>::new());
+    let (text, mut all) = (&model.text, Vec::<Prepared>::new());
+    let stop_tokens: Arc<[Token]> = request.sampler.stop_tokens(text).into();
     for prompt in prompts {
         let (tokens, mut thinking) = tokenize(model, &prompt, context)?;
-        let tokens = tokens.into();
-        let chat = if let Prompt::Chat(chat) = &prompt { Some(chat) } else { None };
-        if let Some(first) = prepared.first().filter(|_| chat.is_none()) {
-            prepared.push(Prepared {
-                prompt,
-                tokens,
-                brief: first.brief.clone(),
-                lexicon: None,
-                untried: None,
-                thinking,
-            });
-            continue;
-        }
-        let untried = grammar(text, request, chat, thinking)?;
-        let grammar = untried.as_ref().map(|(_, grammar)| grammar.clone());
-        if let Some(thinking) = &mut thinking {
-            thinking.budget = request.thinking_budget;
-            // Any later, and the mark might be part of what the grammar matches.
-            if let (Phase::Before(chances), Some(_)) = (&mut thinking.phase, &grammar) {
-                *chances = 1;
+        let (brief, untried) = match (all.first(), prompt.chat()) {
+            (Some(first), None) => (first.brief.clone(), None),
+            (_, chat) => {
+                let untried = grammar(text, request, chat, thinking)?;
+                let grammar = untried.as_ref().map(|(_, grammar)| grammar.clone());
+                (brief(text, request, chat, grammar, &mut thinking), untried)
             }
-        }
-        let steered = thinking.filter(|it| it.phase != Phase::After && (it.budget.is_some() || grammar.is_some()));
-        let mut steering = Steering { grammar, thinking: steered, ..request.sampler.steering(text) };
-        // The model isn't shown the tools then, but it may know them from earlier calls.
-        let forbids_calls = chat.is_some_and(|chat| chat.tool_choice == ToolChoice::None && !chat.tools.is_empty());
-        let opener = text.token(text.tool_format.marks()[0]).filter(|_| forbids_calls);
-        // The last stage takes this bias to rule the token out.
-        steering.bias.extend(opener.map(|opener| (opener, f32::MIN)));
-        let steering = (steering != Steering::default() && request.max_tokens != Some(0))
-            .then(|| Steering { stop_tokens: request.sampler.stop_tokens(text), ..steering });
-        let brief = Brief { labels: request.caller.labels.clone(), steering, readout: request.readout.clone() };
-        prepared.push(Prepared {
-            prompt,
-            tokens,
-            brief: (brief != Brief::default()).then(|| brief.into()),
-            lexicon: None,
-            untried,
-            thinking,
-        });
+        };
+        let max_tokens = request.max_tokens.unwrap_or(context.saturating_sub(tokens.len()).max(1));
+        let (tokens, stop_tokens) = (tokens.into(), stop_tokens.clone());
+        all.push(Prepared { prompt, tokens, max_tokens, stop_tokens, brief, lexicon: None, untried, thinking });
     }
-    Ok(prepared)
+    Ok(all)
+}
+
+/// What the stages are told of a request beyond its sampling, if anything. It settles the terms of `thinking`.
+fn brief(
+    text: &Text,
+    request: &Request,
+    chat: Option<&Chat>,
+    grammar: Option<String>,
+    thinking: &mut Option<Thinking>,
+) -> Option<Arc<Brief>> {
+    if let Some(thinking) = thinking {
+        thinking.budget = request.thinking_budget;
+        // Any later, and the mark might be part of what the grammar matches.
+        if let (Phase::Before(chances), Some(_)) = (&mut thinking.phase, &grammar) {
+            *chances = 1;
+        }
+    }
+    let steered = thinking.filter(|it| it.phase != Phase::After && (it.budget.is_some() || grammar.is_some()));
+    let mut steering = Steering { grammar, thinking: steered, ..request.sampler.steering(text) };
+    // The model isn't shown the tools then, but it may know them from earlier calls.
+    let forbids_calls = chat.is_some_and(|chat| chat.tool_choice == ToolChoice::None && !chat.tools.is_empty());
+    let opener = text.token(text.tool_format.marks()[0]).filter(|_| forbids_calls);
+    // The last stage takes this bias to rule the token out.
+    steering.bias.extend(opener.map(|opener| (opener, f32::MIN)));
+    let steering = (steering != Steering::default() && request.max_tokens != Some(0))
+        .then(|| Steering { stop_tokens: request.sampler.stop_tokens(text), ..steering });
+    let brief = Brief { labels: request.caller.labels.clone(), steering, readout: request.readout.clone() };
+    (brief != Brief::default()).then(|| brief.into())
+}
+
+/// The checks that need the prompts' tokens.
+pub fn check_lengths(request: &Request, prompts: &[Prepared], context: usize) -> Result<(), Refusal> {
+    let (n, mut scores) = (request.choices(), 0);
+    for prepared in prompts {
+        let (prompt, answer) = (prepared.tokens.len(), prepared.max_tokens);
+        if prompt == 0 {
+            return Err(Refusal::invalid("prompt", "must have at least one token"));
+        } else if prompt.saturating_add(answer) > context {
+            return Err(Refusal::TooLong(format!(
+                "this model's maximum context length is {context} tokens, but the prompt has {prompt} and the answer \
+                 may have {answer}; shorten the prompt or lower max_tokens"
+            )));
+        }
+        let scored_tokens = n * (answer + if request.echo { prompt } else { 0 });
+        scores += request.logprobs.map_or(0, |alternatives| scored_tokens * (alternatives as usize + 1));
+        if n * prompts.len() > 1 && scores > MAX_SCORES {
+            let problem = format!("choices times tokens times alternatives may be {MAX_SCORES} at most; split the request");
+            return Err(Refusal::invalid("logprobs", problem));
+        }
+    }
+    Ok(())
 }
 
 /// Blocks, for seconds if a grammar is slow.
@@ -137,8 +167,29 @@ fn grammar(
 }
 
 impl Prepared {
+    /// For the first choice. Each call draws a seed if none was given, so that equal prompts don't share their answer.
+    pub fn job(&self, model: &Model, request: &Request) -> Job {
+        let Request { caller, sampler, logprobs, signals, .. } = request;
+        // A margin needs the two likeliest tokens.
+        let alternatives = (*logprobs).max(signals.map(|_| 2));
+        let trace = caller.trace.as_ref().map(|trace| trace.lock().unwrap_or_else(PoisonError::into_inner));
+        Job {
+            prompt: self.tokens.clone(),
+            max_tokens: self.max_tokens,
+            sampling: Sampling { logprobs: alternatives, entropy: signals.is_some(), ..sampler.sampling() },
+            stop_tokens: self.stop_tokens.clone(),
+            score_prompt: request.echo && logprobs.is_some(),
+            brief: self.brief.clone(),
+            lexicon: self.lexicon.clone(),
+            // With the cache off, no later request may find what the choices shared.
+            namespace: if model.options.prefix_cache { caller.namespace } else { rand::random() },
+            has_siblings: request.choices() > 1,
+            is_timed: trace.is_some_and(|trace| trace.needs_laps()),
+        }
+    }
+
     pub fn reader(&self, text: &Text, request: &Request) -> Reader {
-        let chat = if let Prompt::Chat(chat) = &self.prompt { Some(chat) } else { None };
+        let chat = self.prompt.chat();
         // A chat reply is a text of its own, while a completion carries on from its prompt. A grammar sees every byte.
         let decoder = Decoder::new(chat.is_some_and(|chat| !chat.continues) && self.lexicon.is_none());
         let mut reader = Reader::new(decoder, Stops::new(request.stop.clone(), request.include_stop), self.thinking);

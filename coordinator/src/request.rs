@@ -27,6 +27,21 @@ pub enum Prompt {
     Chat(Chat),
 }
 
+impl Prompt {
+    /// Special tokens are added unless a client says not to.
+    pub(crate) fn text(text: String, add_special_tokens: Option<bool>) -> Self {
+        if add_special_tokens == Some(false) { Self::Exact(text) } else { Self::Text(text) }
+    }
+
+    pub(crate) fn ids(ids: Vec<u32>) -> Self {
+        Self::Tokens(ids.into_iter().map(Token).collect())
+    }
+
+    pub(crate) fn chat(&self) -> Option<&Chat> {
+        if let Self::Chat(chat) = self { Some(chat) } else { None }
+    }
+}
+
 /// What goes through the model's chat template.
 #[derive(Default)]
 pub struct Chat {

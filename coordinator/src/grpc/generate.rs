@@ -1,5 +1,6 @@
 //! `Generate` and `Abort`.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use baton_wire::Token;
@@ -23,6 +24,7 @@ impl Calls {
     }
 
     pub fn abort(&self, caller: &Caller, ids: &[String]) {
+        let ids: HashSet<_> = ids.iter().collect();
         self.open().retain(|(namespace, id, _)| *namespace != caller.namespace || !ids.contains(id));
     }
 
@@ -64,7 +66,7 @@ impl Calls {
 /// The gateway has applied any defaults of its own, so the model's don't count. A zero is unset.
 fn request(caller: Caller, input: Option<Input>, params: SamplingParams) -> Result<Request, Refusal> {
     let prompt = match input.ok_or_else(|| Refusal::invalid("input", "is required"))? {
-        Input::Tokenized(input) => Prompt::Tokens(input.input_ids.into_iter().map(Token).collect()),
+        Input::Tokenized(input) => Prompt::ids(input.input_ids),
         Input::Text(text) => Prompt::Text(text),
     };
     let or_one = |value: f32| Some(if value == 0.0 { 1.0 } else { value });
@@ -96,12 +98,16 @@ fn request(caller: Caller, input: Option<Input>, params: SamplingParams) -> Resu
 }
 
 fn chunk(answer: &Answer, piece: &Piece) -> GenerateResponse {
+    GenerateResponse { chunk: Some(progress(answer, piece)), complete: None }
+}
+
+fn progress(answer: &Answer, piece: &Piece) -> GenerateStreamChunk {
     let usage = answer.usage();
     let top = |top: &[(Token, Vec<u8>, f32)]| {
         let (token_ids, values) = top.iter().map(|(token, _, logprob)| (token.0, *logprob)).unzip();
         TopLogProbs { values, token_ids }
     };
-    let chunk = GenerateStreamChunk {
+    GenerateStreamChunk {
         token_ids: piece.tokens.iter().map(|token| token.0).collect(),
         prompt_tokens: usage.prompt_tokens as u32,
         completion_tokens: usage.completion_tokens as u32,
@@ -111,14 +117,13 @@ fn chunk(answer: &Answer, piece: &Piece) -> GenerateResponse {
             token_ids: piece.scores.iter().map(|score| score.token.0).collect(),
             top_logprobs: piece.scores.iter().map(|score| top(&score.top)).collect(),
         }),
-    };
-    GenerateResponse { chunk: Some(chunk), complete: None }
+    }
 }
 
 /// A piece with no ending was aborted.
 fn complete(answer: &Answer, piece: &Piece) -> GenerateResponse {
     let GenerateStreamChunk { token_ids, prompt_tokens, completion_tokens, cached_tokens, output_logprobs } =
-        chunk(answer, piece).chunk.unwrap_or_default();
+        progress(answer, piece);
     let complete = GenerateComplete {
         output_ids: token_ids,
         finish_reason: piece.ending.as_ref().map_or("abort", Ending::name).into(),

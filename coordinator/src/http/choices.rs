@@ -7,9 +7,9 @@ use serde::Serialize;
 use super::Api;
 use super::error::ApiError;
 use super::options::StreamOptions;
-use super::reply::{Confidence, Dialect, data, new_id};
+use super::reply::{Dialect, data, new_id};
 use super::usage::CompletionUsage;
-use crate::answers::Totals;
+use crate::answer::{Confidence, Totals};
 use crate::trace::Report;
 use crate::{Ending, Piece};
 

@@ -12,10 +12,10 @@ use super::Shared;
 use super::body::{Body, TextOr};
 use super::error::ApiError;
 use super::options::{self, ResponseFormat};
-use super::reply::{self, Blocks, Confidence, Dialect, Kind, data, new_id};
+use super::reply::{self, Blocks, Dialect, Kind, data, new_id};
 use super::turns::{self, Effort, Function, ONLY_TEXT, Role, TextPart};
 use super::usage::Timing;
-use crate::answers::Totals;
+use crate::answer::{Confidence, Totals};
 use crate::trace::Report;
 use crate::{Chat, Ending, Piece, Prompt, Refusal, ToolChoice};
 

@@ -12,8 +12,7 @@ use serde::Serialize;
 
 use super::Api;
 use super::error::ApiError;
-use crate::answers::{Answers, Totals};
-use crate::signals::{Signal, Window};
+use crate::answer::{Answers, Totals};
 use crate::{Part, Piece, Refusal, Request};
 
 /// A stream that pauses, as in a failover, sends a comment this often.
@@ -70,18 +69,6 @@ pub fn token_name(bytes: &[u8]) -> String {
     match str::from_utf8(bytes) {
         Ok(text) => text.into(),
         Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}")),
-    }
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct Confidence {
-    tokens: Vec<Signal>,
-    window: Window,
-}
-
-impl Confidence {
-    pub fn of(piece: &Piece) -> Option<Self> {
-        Some(Self { window: piece.window?, tokens: piece.signals.clone() })
     }
 }
 

@@ -14,7 +14,7 @@ use super::chat::ChatRequest;
 use super::error::ApiError;
 use super::reply::token_name;
 use super::{Api, Shared};
-use crate::answers::Answers;
+use crate::answer::Answers;
 use crate::trace::Report;
 use crate::{Prompt, Refusal, Request, Sampler, TokenScore};
 

@@ -13,7 +13,7 @@ use super::error::ApiError;
 use super::reply::new_id;
 use super::turns::{Role, turn};
 use super::{Api, Shared};
-use crate::answers::Answers;
+use crate::answer::Answers;
 use crate::request::MAX_CHOICES;
 use crate::trace::Report;
 use crate::{Chat, Prompt, Refusal, Request};

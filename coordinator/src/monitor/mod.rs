@@ -1,13 +1,14 @@
 //! What operators see, and its routes: Prometheus metrics, their discovery, the live state and the page that draws it.
 //!
-//! Each step's `trace` goes into the `record`. A `view` is worked out from that only when someone asks.
+//! The trace of each `step` goes into the `record`. A `view` is worked out from that only when someone asks.
 
 mod bottleneck;
 mod catalog;
+pub(crate) mod count;
 mod discovery;
 mod page;
 mod record;
-mod trace;
+mod step;
 pub mod view;
 
 use std::collections::HashMap;
@@ -22,7 +23,7 @@ use baton_wire::{Finding, Question};
 pub(crate) use catalog::label;
 pub(crate) use record::{Record, Route};
 use serde_json::Value;
-pub use trace::{StepTrace, Visit};
+pub(crate) use step::StepTrace;
 use view::View;
 pub(crate) use view::{Level, Occupancy};
 

@@ -7,7 +7,7 @@ use metrics::{counter, gauge};
 
 use super::contact::Order;
 use super::line::{Line, Pending};
-use super::placement::{Obstacle, Placement, Request, place};
+use super::placement::{Obstacle, Placement, Demand, place};
 use super::{StageStatus, State, Supervisor};
 use crate::Error;
 use crate::monitor::{Level, Route};
@@ -29,7 +29,7 @@ impl Supervisor {
         }
         let is_draining = |address: &str| self.hosts.get(address).is_some_and(|host| host.heartbeat.draining);
         let leaver = |placement: &Placement| {
-            placement.stages.iter().map(|(address, _)| address.clone()).find(|address| is_draining(address))
+            placement.addresses().find(|address| is_draining(address)).map(String::from)
         };
         self.successor.take_if(|successor| leaver(&successor.placement).is_some());
         let leaver = self.line.as_ref().and_then(|line| leaver(&line.plan.placement));
@@ -86,9 +86,9 @@ impl Supervisor {
     }
 
     fn place(&self, keep_answers: bool) -> Result<Placement, Obstacle> {
-        let generation = Generation { incarnation: self.hosts.caller.incarnation, plan: self.plans_made + 1 };
+        let generation = Generation { incarnation: self.hosts.dialer.incarnation, plan: self.plans_made + 1 };
         let (model, source, previous) = (&*self.model, self.cluster.source, self.placement.as_ref());
-        place(&self.hosts, Request { model, source, generation, previous, keep_answers })
+        place(&self.hosts, Demand { model, source, generation, previous, keep_answers })
     }
 
     /// The line goes on serving while its stages fetch what they will need, and newcomers load it too.
@@ -105,7 +105,7 @@ impl Supervisor {
     }
 
     fn start_line(&mut self, placement: Placement) {
-        let contacts = placement.stages.iter().map(|(address, _)| self.hosts.get(address)?.contact.as_ref());
+        let contacts = placement.addresses().map(|address| self.hosts.get(address)?.contact.as_ref());
         let Some(line) = contacts.collect::<Option<Vec<_>>>().and_then(|all| Line::open(placement.clone(), &all))
         else {
             return;
@@ -129,7 +129,7 @@ impl Supervisor {
             .collect();
         self.record.event(Level::Info, format!("plan {}: {}", self.plans_made, shares.join(", ")));
         self.record.begin(Route {
-            addresses: placement.stages.iter().map(|(address, _)| address.clone()).collect(),
+            addresses: placement.addresses().map(String::from).collect(),
             bytes: placement.bytes.clone(),
         });
         gauge!("baton_kv_cache_tokens").set((placement.capacity.kv_pages * PAGE_TOKENS) as f64);
@@ -142,12 +142,7 @@ impl Supervisor {
         (self.successor, self.jobs.is_closing, self.needs_review) = (None, false, true);
         self.note_trouble(reason, if self.line.is_some() { end } else { End::Planned });
         let Some(line) = self.line.take() else { return };
-        line.plan
-            .placement
-            .stages
-            .iter()
-            .filter_map(|(address, _)| self.hosts.get(address))
-            .for_each(|host| host.send(ToStage::Stop));
+        self.hosts.of(&line.plan.placement).for_each(|host| host.send(ToStage::Stop));
         self.jobs.scheduler.interrupt(end == End::Crash);
         self.outage.get_or_insert_with(Instant::now);
         counter!("baton_failovers_total").increment(u64::from(end != End::Planned));

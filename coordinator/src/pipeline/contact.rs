@@ -29,7 +29,7 @@ const CLOCK_INTERVAL: Duration = Duration::from_secs(2);
 const CLOCK_READINGS: usize = 4;
 
 /// What every contact needs.
-pub struct Caller {
+pub struct Dialer {
     pub model: Arc<Model>,
     pub key: ClusterKey,
     pub incarnation: u64,
@@ -70,7 +70,7 @@ impl Drop for Contact {
     }
 }
 
-impl Caller {
+impl Dialer {
     pub async fn keep_in_touch(self: Arc<Self>, number: u64, address: String) {
         loop {
             let news = match self.claim(&address).await {

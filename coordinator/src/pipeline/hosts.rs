@@ -10,7 +10,8 @@ use baton_wire::{Heartbeat, StageInfo, ToStage};
 use tokio::task::JoinSet;
 
 use super::Vitals;
-use super::contact::{Caller, Contact, Order};
+use super::placement::Placement;
+use super::contact::{Dialer, Contact, Order};
 
 /// A stage that reports a fault is left out for a time, which doubles with each one in a row.
 const FIRST_BENCH: Duration = Duration::from_millis(250);
@@ -109,7 +110,7 @@ pub enum LinkState {
 }
 
 pub struct Hosts {
-    pub caller: Arc<Caller>,
+    pub dialer: Arc<Dialer>,
     /// In the roster's order.
     pub all: Vec<Host>,
     /// By the addresses of sender and receiver.
@@ -118,8 +119,8 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    pub fn new(caller: Caller) -> Self {
-        Self { caller: Arc::new(caller), all: Vec::new(), links: HashMap::new(), contacts_made: 0 }
+    pub fn new(dialer: Dialer) -> Self {
+        Self { dialer: Arc::new(dialer), all: Vec::new(), links: HashMap::new(), contacts_made: 0 }
     }
 
     pub fn get(&self, address: &str) -> Option<&Host> {
@@ -128,6 +129,10 @@ impl Hosts {
 
     pub fn get_mut(&mut self, address: &str) -> Option<&mut Host> {
         self.all.iter_mut().find(|host| host.address() == address)
+    }
+
+    pub fn of(&self, placement: &Placement) -> impl Iterator<Item = &Host> {
+        placement.addresses().filter_map(|address| self.get(address))
     }
 
     /// A stage that is no longer listed stays while it answers, since etcd may only have lost sight of it.
@@ -155,7 +160,7 @@ impl Hosts {
     fn dial(&mut self, member: &Member) -> Host {
         self.contacts_made += 1;
         let mut task = JoinSet::new();
-        task.spawn(self.caller.clone().keep_in_touch(self.contacts_made, member.address.clone()));
+        task.spawn(self.dialer.clone().keep_in_touch(self.contacts_made, member.address.clone()));
         Host {
             member: member.clone(),
             number: self.contacts_made,

@@ -1,6 +1,7 @@
 //! The task that keeps a pipeline formed, and drives the scheduler over it.
 //!
-//! This file has its loop. What it does about the stages' `news`, and how it `changes` the pipeline, have their own.
+//! This file has its loop. What it does about the stages' `news`, how it `changes` the pipeline, and the `status` that
+//! it publishes have their own.
 
 mod changes;
 mod contact;
@@ -18,7 +19,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use baton_wire::ToStage;
-use contact::{Caller, News};
+use contact::{Dialer, News};
 use hosts::Hosts;
 use jobs::Jobs;
 pub use jobs::Reply;
@@ -79,7 +80,7 @@ impl Supervisor {
     pub(crate) fn new(model: Arc<Model>, cluster: Cluster, commands: mpsc::Receiver<Command>) -> Self {
         let (tell, news) = mpsc::channel(QUEUE_NEWS);
         let (key, patience, term) = (cluster.key.clone(), cluster.stage_timeout, AtomicU64::new(0));
-        let caller = Caller { model: model.clone(), key, incarnation: rand::random(), term, patience, news: tell };
+        let dialer = Dialer { model: model.clone(), key, incarnation: rand::random(), term, patience, news: tell };
         let record = Record::default();
         let supervisor = Self {
             jobs: Jobs::new(Scheduler::new(model.settings(Default::default())), record.clone()),
@@ -89,7 +90,7 @@ impl Supervisor {
             status: watch::Sender::default(),
             commands,
             news,
-            hosts: Hosts::new(caller),
+            hosts: Hosts::new(dialer),
             line: None,
             successor: None,
             placement: None,
@@ -153,8 +154,7 @@ impl Supervisor {
     fn send_steps(&mut self) {
         let Some(line) = self.line.as_mut().filter(|line| line.plan.awaited.is_empty()) else { return };
         for (sequence, epoch) in self.jobs.scheduler.take_cancels() {
-            let stages = line.plan.placement.stages.iter().filter_map(|(address, _)| self.hosts.get(address));
-            stages.for_each(|host| host.send(ToStage::Cancel(sequence, epoch)));
+            self.hosts.of(&line.plan.placement).for_each(|host| host.send(ToStage::Cancel(sequence, epoch)));
         }
         while let Some(step) = self.jobs.scheduler.next_step() {
             line.send(step);
@@ -183,44 +183,5 @@ impl Supervisor {
     fn has_given_up(&self) -> bool {
         let is_overdue = self.outage.is_some_and(|since| since.elapsed() >= self.cluster.recovery_timeout);
         self.line.is_none() && (is_overdue || self.cluster.roster.borrow().term.is_err())
-    }
-
-    fn publish(&self) {
-        let not_ready = match &self.line {
-            _ if self.is_draining => Some("the server is shutting down".into()),
-            None => Some(self.trouble.clone()),
-            Some(_) if self.jobs.is_closing => Some("a stage is leaving, and the requests in hand finish first".into()),
-            Some(line) => self.outage.map(|_| {
-                let loading = if line.plan.awaited.is_empty() {
-                    "probing".into()
-                } else {
-                    format!("loading on {}", line.plan.awaited.join(", "))
-                };
-                if self.has_served { format!("{loading}, since {}", self.trouble) } else { loading }
-            }),
-        };
-        let task = |address: &String| match &self.line {
-            Some(line) if line.plan.awaited.contains(address) => State::Loading,
-            Some(_) => State::Serving,
-            None => State::Idle,
-        };
-        let planned = self.placement.as_ref().map_or(&[][..], |placement| &placement.stages);
-        let spares = self.hosts.all.iter().filter(|host| planned.iter().all(|(address, _)| address != host.address()));
-        self.status.send_replace(Status {
-            generation: self.placement.as_ref().map_or(0, |placement| placement.generation.plan),
-            not_ready,
-            has_served: self.has_served,
-            is_refusing: !self.has_served || self.is_draining || self.has_given_up(),
-            answers_changed_in: self.answers_changed_in,
-            max_model_len: self
-                .placement
-                .as_ref()
-                .map_or(self.model.context(), |placement| placement.capacity.max_model_len),
-            stages: planned
-                .iter()
-                .map(|(address, layers)| StageStatus::new(address, self.hosts.get(address), layers, task(address)))
-                .collect(),
-            spares: spares.map(|host| StageStatus::new(host.address(), Some(host), &host.held, State::Idle)).collect(),
-        });
     }
 }

@@ -46,7 +46,7 @@ impl Supervisor {
         self.needs_review = true;
         match roster.term {
             Ok(term) => {
-                self.hosts.caller.term.store(term, Ordering::Relaxed);
+                self.hosts.dialer.term.store(term, Ordering::Relaxed);
                 for address in self.hosts.follow(&roster.members) {
                     self.lose(&address, format!("stage {address} was lost: it has been started again"));
                 }
@@ -131,7 +131,7 @@ impl Supervisor {
             FromStage::Failed(generation, fault) => {
                 let Some(placement) = about(generation).map(|plan| &plan.placement) else { return Ok(()) };
                 let next =
-                    placement.stages.iter().skip_while(|(its, _)| its != address).nth(1).map(|(next, _)| next.clone());
+                    placement.addresses().skip_while(|its| *its != address).nth(1).map(String::from);
                 let is_serving = self.placement.as_ref().is_some_and(|placement| placement.generation == generation);
                 match (fault, next) {
                     (Fault::NextStage(reason), Some(next)) => {

@@ -29,8 +29,12 @@ pub struct Placement {
 }
 
 impl Placement {
+    pub fn addresses(&self) -> impl Iterator<Item = &str> {
+        self.stages.iter().map(|(address, _)| address.as_str())
+    }
+
     pub fn has(&self, address: &str) -> bool {
-        self.stages.iter().any(|(its, _)| its == address)
+        self.addresses().any(|its| its == address)
     }
 }
 
@@ -40,7 +44,7 @@ pub enum Obstacle {
     TooSmall(String),
 }
 
-pub struct Request<'a> {
+pub struct Demand<'a> {
     pub model: &'a Model,
     pub source: Source,
     pub generation: Generation,
@@ -49,8 +53,8 @@ pub struct Request<'a> {
     pub keep_answers: bool,
 }
 
-pub fn place(hosts: &Hosts, request: Request) -> Result<Placement, Obstacle> {
-    let Request { model, source, generation, previous, keep_answers } = request;
+pub fn place(hosts: &Hosts, demand: Demand) -> Result<Placement, Obstacle> {
+    let Demand { model, source, generation, previous, keep_answers } = demand;
     let usable = candidates(hosts, source, previous).map_err(Obstacle::Waiting)?;
     let links = Links {
         to_coordinator: usable

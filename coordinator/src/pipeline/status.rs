@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::Vitals;
+use super::{Supervisor, Vitals};
 use super::hosts::Host;
 
 #[derive(Clone, Default)]
@@ -87,5 +87,46 @@ impl StageStatus {
             vitals: host.vitals.clone(),
             ..bare
         }
+    }
+}
+
+impl Supervisor {
+    pub(super) fn publish(&self) {
+        let not_ready = match &self.line {
+            _ if self.is_draining => Some("the server is shutting down".into()),
+            None => Some(self.trouble.clone()),
+            Some(_) if self.jobs.is_closing => Some("a stage is leaving, and the requests in hand finish first".into()),
+            Some(line) => self.outage.map(|_| {
+                let loading = if line.plan.awaited.is_empty() {
+                    "probing".into()
+                } else {
+                    format!("loading on {}", line.plan.awaited.join(", "))
+                };
+                if self.has_served { format!("{loading}, since {}", self.trouble) } else { loading }
+            }),
+        };
+        let task = |address: &String| match &self.line {
+            Some(line) if line.plan.awaited.contains(address) => State::Loading,
+            Some(_) => State::Serving,
+            None => State::Idle,
+        };
+        let planned = self.placement.as_ref().map_or(&[][..], |placement| &placement.stages);
+        let spares = self.hosts.all.iter().filter(|host| planned.iter().all(|(address, _)| address != host.address()));
+        self.status.send_replace(Status {
+            generation: self.placement.as_ref().map_or(0, |placement| placement.generation.plan),
+            not_ready,
+            has_served: self.has_served,
+            is_refusing: !self.has_served || self.is_draining || self.has_given_up(),
+            answers_changed_in: self.answers_changed_in,
+            max_model_len: self
+                .placement
+                .as_ref()
+                .map_or(self.model.context(), |placement| placement.capacity.max_model_len),
+            stages: planned
+                .iter()
+                .map(|(address, layers)| StageStatus::new(address, self.hosts.get(address), layers, task(address)))
+                .collect(),
+            spares: spares.map(|host| StageStatus::new(host.address(), Some(host), &host.held, State::Idle)).collect(),
+        });
     }
 }

@@ -1,80 +1,24 @@
-//! One choice's stream of text: the one event stream that every client dialect is translated from.
+//! The way out for answers: the scheduler's events for one choice, turned into a stream of [`Piece`]s of text.
+
+mod confidence;
+mod group;
+mod piece;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use baton_wire::{Scored, Token};
-use metrics::{counter, histogram};
+pub use confidence::{Confidence, Signal, Window};
+pub use group::{Answers, Totals};
+pub use piece::{Ending, Piece, TokenScore, Usage};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
+use crate::monitor::count;
 use crate::prepare::Prepared;
 use crate::sampler::RepetitionDetection;
 use crate::scheduler::{Event, Failure, Finish};
-use crate::signals::{Signal, Window};
 use crate::text::{CallParser, Decoder, Reader};
-use crate::{Model, Part, Parts, Prompt, Refusal, Request};
-
-/// What an answer has gained. A token's text may come in a later piece than the token.
-#[derive(Debug, Default)]
-pub struct Piece {
-    pub parts: Parts,
-    pub tokens: Vec<Token>,
-    /// These four are empty unless they were asked for.
-    pub scores: Vec<TokenScore>,
-    pub(crate) signals: Vec<Signal>,
-    pub(crate) window: Option<Window>,
-    pub readout: Vec<f32>,
-    /// Set on the last piece.
-    pub ending: Option<Ending>,
-}
-
-impl Piece {
-    pub(crate) fn append(&mut self, later: Self) {
-        later.parts.into_iter().for_each(|part| self.parts.add(part));
-        self.tokens.extend(later.tokens);
-        self.scores.extend(later.scores);
-        self.signals.extend(later.signals);
-        self.readout.extend(later.readout);
-        (self.window, self.ending) = (later.window.or(self.window), later.ending);
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Ending {
-    /// One of the model's end tokens, or of the request's.
-    Token(Token),
-    /// A stop string.
-    Text(String),
-    /// The model has called tools, and awaits their results.
-    ToolCalls,
-    Repetition,
-    Length,
-}
-
-#[derive(Debug)]
-pub struct TokenScore {
-    pub token: Token,
-    /// A token's bytes need not be whole characters.
-    pub bytes: Vec<u8>,
-    /// A prompt's first token has none.
-    pub logprob: Option<f32>,
-    pub top: Vec<(Token, Vec<u8>, f32)>,
-    /// In characters from the start of the choice's text.
-    pub offset: usize,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
-    pub prompt_tokens: usize,
-    pub cached_tokens: usize,
-    pub completion_tokens: usize,
-    /// Those of the completion's that were reasoning, with its marks.
-    pub reasoning_tokens: usize,
-    pub accepted_drafts: usize,
-    pub rejected_drafts: usize,
-    /// From the request's arrival to the first token, and to the latest.
-    pub token_times: Option<(Duration, Duration)>,
-}
+use crate::{Model, Part, Prompt, Refusal, Request};
 
 pub struct Answer {
     model: Arc<Model>,
@@ -102,7 +46,6 @@ impl Answer {
         model: Arc<Model>,
         request: &Request,
         prepared: &Prepared,
-        stop_tokens: Arc<[Token]>,
         events: mpsc::Receiver<Result<Event, Refusal>>,
         place: Option<OwnedSemaphorePermit>,
         arrival: Instant,
@@ -119,7 +62,7 @@ impl Answer {
                 _ => None,
             },
             logprobs: request.logprobs,
-            stop_tokens,
+            stop_tokens: prepared.stop_tokens.clone(),
             min_tokens: request.sampler.min_tokens as usize,
             repetition: request.sampler.repetition_detection,
             tokens: Vec::new(),
@@ -152,13 +95,7 @@ impl Answer {
                     let last = self.tokens.last().filter(|_| finish == Finish::Stop);
                     self.end(last.map_or(Ending::Length, |&token| Ending::Token(token)), &mut piece);
                 }
-                Ok(Event::Failed(failure)) => {
-                    return self.fail(match failure {
-                        Failure::NoRoom => Refusal::Unavailable(failure.to_string()),
-                        Failure::Stuck(_) => Refusal::Invalid { param: None, message: failure.to_string() },
-                        Failure::NotFinite | Failure::Crashes => Refusal::Internal(failure.to_string()),
-                    });
-                }
+                Ok(Event::Failed(failure)) => return self.fail(failure.into()),
                 Err(refusal) => return self.fail(refusal),
             }
         }
@@ -172,27 +109,26 @@ impl Answer {
             None if is_complete && self.reader.calls.as_ref().is_some_and(CallParser::has_calls) => Ending::ToolCalls,
             None => ending,
         };
-        counter!("baton_request_success_total", "finished_reason" => ending.name()).increment(1);
-        histogram!("baton_e2e_request_latency_seconds").record(self.arrival.elapsed());
+        count::ending(&ending, self.arrival.elapsed());
         (self.events, piece.ending) = (None, Some(ending));
     }
 
     fn fail(&mut self, refusal: Refusal) -> Option<Result<Piece, Refusal>> {
         self.events = None;
-        counter!("baton_request_failure_total").increment(1);
+        count::failure();
         Some(Err(refusal))
     }
 
     fn start(&mut self, cached_tokens: usize, prompt_scores: Vec<Scored>, piece: &mut Piece) {
         let now = self.arrival.elapsed();
         (self.usage.cached_tokens, self.usage.token_times) = (cached_tokens, Some((now, now)));
-        counter!("baton_prompt_tokens_total").increment(self.prompt.len() as u64);
-        counter!("baton_prefix_cache_queries_total").increment(self.prompt.len() as u64);
-        counter!("baton_prefix_cache_hits_total").increment(cached_tokens as u64);
-        histogram!("baton_time_to_first_token_seconds").record(self.arrival.elapsed());
-        if !self.echo {
-            return;
+        count::start(self.prompt.len(), cached_tokens, now);
+        if self.echo {
+            self.echo_prompt(prompt_scores, piece);
         }
+    }
+
+    fn echo_prompt(&mut self, prompt_scores: Vec<Scored>, piece: &mut Piece) {
         let (mut decoder, mut scores, mut echoed) = (Decoder::new(true), prompt_scores.into_iter(), String::new());
         for (index, &token) in self.prompt.clone().iter().enumerate() {
             let scored = if index > 0 { scores.next() } else { None };
@@ -223,9 +159,7 @@ impl Answer {
         self.usage.completion_tokens += 1;
         self.usage.accepted_drafts += usize::from(drafted);
         self.usage.rejected_drafts += rejected;
-        counter!("baton_generation_tokens_total").increment(1);
-        counter!("baton_spec_decode_num_accepted_tokens_total").increment(drafted.into());
-        counter!("baton_spec_decode_num_draft_tokens_total").increment(u64::from(drafted) + rejected as u64);
+        count::token(drafted, rejected);
     }
 
     fn add(&mut self, scored: Scored, piece: &mut Piece) {
@@ -260,14 +194,12 @@ impl Answer {
     }
 }
 
-impl Ending {
-    /// As OpenAI and vLLM call it.
-    pub(crate) fn name(&self) -> &'static str {
-        match self {
-            Self::Token(_) | Self::Text(_) => "stop",
-            Self::ToolCalls => "tool_calls",
-            Self::Repetition => "repetition",
-            Self::Length => "length",
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::NoRoom => Self::Unavailable(failure.to_string()),
+            Failure::Stuck(_) => Self::Invalid { param: None, message: failure.to_string() },
+            Failure::NotFinite | Failure::Crashes => Self::Internal(failure.to_string()),
         }
     }
 }

@@ -1,8 +1,12 @@
 //! How sure the model was of an answer's tokens.
 
-use baton_wire::{Scored, Token};
+use std::collections::HashSet;
+
+use baton_wire::Scored;
 use schemars::JsonSchema;
 use serde::Serialize;
+
+use super::Piece;
 
 /// Of the model's own distribution at one position, before any sampling setting.
 #[derive(Clone, Copy, Debug, Serialize, JsonSchema)]
@@ -26,6 +30,18 @@ pub struct Window {
     pub repeat_count: usize,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct Confidence {
+    tokens: Vec<Signal>,
+    window: Window,
+}
+
+impl Confidence {
+    pub fn of(piece: &Piece) -> Option<Self> {
+        Some(Self { window: piece.window?, tokens: piece.signals.clone() })
+    }
+}
+
 impl Signal {
     pub fn of(scored: &Scored) -> Option<Self> {
         let margin = scored.top.first()?.1 - scored.top.get(1)?.1;
@@ -37,7 +53,7 @@ impl Window {
     pub fn of(signals: &[Signal], size: usize) -> Option<Self> {
         let latest = &signals[signals.len().saturating_sub(size)..];
         let (entropies, margins) = (latest.iter().map(|it| it.entropy), latest.iter().map(|it| it.margin));
-        let distinct: std::collections::HashSet<_> = latest.iter().map(|it| Token(it.token_id)).collect();
+        let distinct: HashSet<_> = latest.iter().map(|it| it.token_id).collect();
         Some(Self {
             tokens: latest.len(),
             mean_entropy: entropies.clone().sum::<f32>() / latest.len() as f32,
