@@ -49,7 +49,7 @@ impl EtcdArgs {
     /// `None` if etcd is not to be used.
     pub fn open(&self) -> Result<Option<Etcd>> {
         let password = || {
-            crate::host::secret(PASSWORD_VARIABLE)?
+            crate::cli::secrets::secret(PASSWORD_VARIABLE)?
                 .with_context(|| format!("--etcd-user needs {PASSWORD_VARIABLE} or {PASSWORD_VARIABLE}_FILE"))
         };
         let settings = EtcdSettings {

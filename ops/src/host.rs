@@ -1,46 +1,8 @@
-//! What this machine offers, and how flags give amounts of it: cores, memory, addresses, times and keys.
+//! What this machine offers, and how flags give amounts of it: cores, memory, addresses and times.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use baton_wire::ClusterKey;
 use sysinfo::System;
-
-pub const KEY_VARIABLE: &str = "BATON_CLUSTER_KEY";
-
-/// The value of `variable`, or the text of the file that `variable_FILE` names, less its final line break.
-pub fn secret(variable: &str) -> Result<Option<String>> {
-    let value = std::env::var(variable).ok();
-    let Some(path) = std::env::var_os(format!("{variable}_FILE")) else { return Ok(value) };
-    ensure!(value.is_none(), "{variable} and {variable}_FILE are both set; keep one");
-    let text =
-        std::fs::read_to_string(&path).with_context(|| format!("cannot read {variable}_FILE, {}", path.display()))?;
-    Ok(Some(text.trim_end_matches(['\r', '\n']).into()))
-}
-
-pub fn cluster_key() -> Result<ClusterKey> {
-    let secret = secret(KEY_VARIABLE)?.with_context(|| {
-        format!("{KEY_VARIABLE} is not set, nor {KEY_VARIABLE}_FILE; make a key with `openssl rand -hex 32` and give every stage and the coordinator the same one")
-    })?;
-    ClusterKey::new(&secret).context(KEY_VARIABLE)
-}
-
-/// Those of `--api-key`, then those of `--api-key-file`.
-pub fn api_keys(mut keys: Vec<String>, file: Option<PathBuf>) -> Result<Vec<String>> {
-    if let Some(file) = file {
-        let text =
-            std::fs::read_to_string(&file).with_context(|| format!("cannot read --api-key-file {}", file.display()))?;
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
-        let listed: Vec<_> =
-            lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect();
-        ensure!(!listed.is_empty(), "--api-key-file {} has no key", file.display());
-        keys.extend(listed);
-    }
-    let keys: Vec<_> = keys.iter().map(|key| key.trim().to_owned()).collect();
-    ensure!(keys.iter().all(|key| !key.is_empty()), "--api-key can't be empty");
-    Ok(keys)
-}
 
 /// Physical cores that this process may use. A second thread on a core only competes for its vector units.
 pub fn cores() -> usize {

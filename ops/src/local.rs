@@ -11,7 +11,7 @@ use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::watch;
 
 use crate::device::Choice;
-use crate::host::KEY_VARIABLE;
+use crate::cli::secrets::KEY_VARIABLE;
 
 const MOST_FALSE_STARTS: usize = 3;
 const RESTART_DELAY: Duration = Duration::from_millis(100);

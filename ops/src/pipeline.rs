@@ -11,6 +11,7 @@ use baton_wire::{ClusterKey, Quantization};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tokio::sync::watch;
 
+use crate::cli::secrets;
 use crate::device::Choice;
 use crate::etcd::EtcdArgs;
 use crate::host::{self, parse_address, parse_count, parse_seconds};
@@ -138,7 +139,7 @@ impl EngineArgs {
             );
         }
         let secret = format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>());
-        let key = if source == Source::Local { ClusterKey::new(&secret)? } else { host::cluster_key()? };
+        let key = if source == Source::Local { ClusterKey::new(&secret)? } else { secrets::cluster_key()? };
         let count = if etcd.is_some() { min_stages } else { devices.len() + self.stage.len() };
         let model = Model::open(model, source, count, self.options())?;
         let local = self.recipes(&model, devices, load, &secret)?;

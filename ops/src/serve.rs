@@ -8,7 +8,8 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use baton_coordinator::http::{self, Api, Keys};
 
-use crate::host::{api_keys, cores, parse_seconds};
+use crate::cli::secrets::api_keys;
+use crate::host::{cores, parse_seconds};
 use crate::pipeline::{EngineArgs, Load, describe_split};
 
 /// The work is light, and the cores are often a stage's too.

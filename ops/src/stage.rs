@@ -13,6 +13,7 @@ use baton_topology::Store;
 use baton_topology::membership::Etcd;
 use baton_wire::{ClusterKey, Listener, Speed};
 
+use crate::cli::secrets;
 use crate::device::{self, Choice};
 use crate::etcd::EtcdArgs;
 use crate::host::{self, Memory};
@@ -59,7 +60,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let (key, etcd) = (host::cluster_key()?, args.etcd_args.open()?);
+    let (key, etcd) = (secrets::cluster_key()?, args.etcd_args.open()?);
     let address = args.listen.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     let address =
         address.with_context(|| format!("cannot listen on {:?}; give an address such as 0.0.0.0:7000", args.listen))?;

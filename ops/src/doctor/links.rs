@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use baton_coordinator::monitor::view::View;
 use baton_wire::{ClusterKey, Error, Finding, Link, LinkTest, PROTOCOL_VERSION, Question};
 
-use crate::cli::plain;
+use crate::cli::{plain, secrets};
 use crate::etcd::EtcdArgs;
-use crate::host::{self, parse_address};
+use crate::host::parse_address;
 use crate::remote::{ApiKey, Remote};
 
 const WANTED_BUFFER_BYTES: u64 = 4 << 20;
@@ -62,7 +62,7 @@ pub fn check(args: &LinkArgs) -> Result<bool> {
         !addresses.is_empty(),
         "there are no stages; start each with `baton stage`, and the same --etcd and --cluster"
     );
-    let mut report = Report { key: host::cluster_key()?, failures: 0 };
+    let mut report = Report { key: secrets::cluster_key()?, failures: 0 };
     let spans_hosts = spans_hosts(addresses.iter().map(String::as_str).chain(args.etcd_args.hosts()));
     runtime.block_on(report.cluster(&addresses, any_order, spans_hosts));
     ensure!(report.failures == 0, "{} of the checks of stages and links failed", report.failures);

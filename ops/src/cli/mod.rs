@@ -1,4 +1,6 @@
-//! What all commands share: flags from the environment, and the log.
+//! What all commands share: flags from the environment, `secrets`, and the log.
+
+pub mod secrets;
 
 use std::io::IsTerminal;
 
