@@ -156,7 +156,9 @@ impl ModelFiles {
 /// As Python reads it, with any byte order mark and either kind of line end.
 pub fn read_text(path: &Path) -> Result<String, Error> {
     let (bytes, file) = (std::fs::read(path).map_err(Error::io(path))?, path.display().to_string());
-    crate::tensors::refuse_pointer(&file, if bytes.starts_with(b"version https://") { &bytes } else { &[] })?;
+    if bytes.starts_with(b"version https://") {
+        crate::tensors::refuse_pointer(&file, &bytes)?;
+    }
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
         _ => Err(Error::Damaged { file, reason: "it is not Unicode text".into() }),

@@ -62,7 +62,7 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    pub fn new(config: &ModelConfig, quantization: Quantization, drafting: Drafting) -> Self {
+    fn new(config: &ModelConfig, quantization: Quantization, drafting: Drafting) -> Self {
         let (widths, hidden, active_share) = (&config.storage.widths, config.hidden, config.share_in_use(1));
         // Only floating-point types of 16 bits or more are quantised at load.
         let bytes = |weights: u64, width: f64| {
@@ -110,7 +110,7 @@ impl Footprint {
     }
 
     /// What the first of a stage's `shards` holds: the largest share of each layer, and the tables and MTP head whole.
-    pub fn of_first_shard(
+    pub(crate) fn of_first_shard(
         config: &ModelConfig,
         quantization: Quantization,
         drafting: Drafting,

@@ -10,10 +10,12 @@ use std::time::Instant;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
+use data_encoding::HEXLOWER;
 use futures_util::stream::{self, Stream};
 use generate::Calls;
 use messages::*;
 use prost::Message;
+use ring::digest::{SHA256, digest};
 use serde_json::Value;
 use tonic::Status;
 use tonic::server::Grpc;
@@ -162,11 +164,7 @@ fn tokenizer_zip(model: &Model) -> Result<Vec<GetTokenizerChunk>, Refusal> {
     let chunk = |data: &[u8]| GetTokenizerChunk { data: data.into(), sha256: String::new() };
     let mut chunks: Vec<_> = bytes.chunks(ZIP_CHUNK_BYTES).map(chunk).collect();
     if let Some(last) = chunks.last_mut() {
-        last.sha256 = ring::digest::digest(&ring::digest::SHA256, &bytes)
-            .as_ref()
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
+        last.sha256 = HEXLOWER.encode(digest(&SHA256, &bytes).as_ref());
     }
     Ok(chunks)
 }

@@ -2,8 +2,8 @@
 
 use axum::Json;
 use axum::extract::State;
-use base64::Engine as _;
 use baton_wire::Readout;
+use data_encoding::BASE64;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -130,9 +130,7 @@ pub async fn embed(State(api): Shared, body: Body) -> Result<Json<Embeddings>, A
         let unit = state.into_iter().map(|value| (f64::from(value) / length) as f32);
         let embedding = match encoding_format {
             Encoding::Float => Vector::Float(unit.collect()),
-            Encoding::Base64 => {
-                Vector::Base64(base64::prelude::BASE64_STANDARD.encode(Vec::from_iter(unit.flat_map(f32::to_le_bytes))))
-            }
+            Encoding::Base64 => Vector::Base64(BASE64.encode(&Vec::from_iter(unit.flat_map(f32::to_le_bytes)))),
         };
         Embedding { object: "embedding", index, embedding }
     };

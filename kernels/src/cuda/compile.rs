@@ -6,6 +6,7 @@ use std::path::Path;
 use std::ptr::null_mut;
 
 use cudarc::nvrtc::sys;
+use data_encoding::HEXLOWER;
 use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
 
 use super::{arguments, libraries};
@@ -143,8 +144,7 @@ impl Unit {
     pub(super) fn cubin(self, capability: u32, cache: &Path) -> Result<Vec<u8>, Error> {
         let inputs = (libraries::nvrtc()?, self.options(capability), self.source(), HEADERS, arguments::header());
         let key = digest(&SHA256, format!("{inputs:?}").as_bytes());
-        let name: String = key.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        let path = cache.join(CACHE_FOLDER).join(name);
+        let path = cache.join(CACHE_FOLDER).join(HEXLOWER.encode(&key.as_ref()[..16]));
         if let Some(cubin) = read_cached(&path) {
             return Ok(cubin);
         }

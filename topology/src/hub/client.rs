@@ -1,18 +1,20 @@
 //! The hub's plain HTTP interface: a file's description, its bytes, resumed and verified, and ranges of them.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle, WeakProgressBar};
-use ring::digest;
+use data_encoding::HEXLOWER;
+use indicatif::ProgressBar;
 use ureq::config::RedirectAuthHeaders;
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::{Agent, RequestBuilder};
 
-use crate::{ModelFiles, Sink};
+use super::progress::download_bar;
+use crate::Sink;
+use crate::weights::{digest_of, read_range};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -57,27 +59,6 @@ pub fn https() -> TlsConfig {
         .root_certs(RootCerts::PlatformVerifier)
         .unversioned_rustls_crypto_provider(provider)
         .build()
-}
-
-/// Where there is no terminal, it logs one line instead.
-pub fn progress_bar(name: &str, bytes: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}, {eta} left");
-    let bar = ProgressBar::new(bytes).with_message(name.to_owned()).with_finish(indicatif::ProgressFinish::AndClear);
-    if bar.is_hidden() {
-        tracing::info!("fetching {name}");
-    }
-    bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
-}
-
-/// That of this process's newest download, for as long as it lasts.
-static DOWNLOAD: Mutex<Option<WeakProgressBar>> = Mutex::new(None);
-
-impl ModelFiles {
-    /// The file that this process is downloading, the bytes of it that have arrived, and its size or else 0.
-    pub fn downloading() -> Option<(String, u64, u64)> {
-        let bar = DOWNLOAD.lock().unwrap_or_else(PoisonError::into_inner).as_ref()?.upgrade()?;
-        Some((bar.message(), bar.position(), bar.length().unwrap_or(0)))
-    }
 }
 
 pub struct Client {
@@ -143,8 +124,7 @@ impl Client {
     pub fn download(&self, remote: &RemoteFile, name: &str, partial: &Path) -> Result<(), Failure> {
         let mut file = File::options().create(true).read(true).append(true).open(partial).map_err(Failure::Disk)?;
         let length = |file: &File| file.metadata().map(|metadata| metadata.len()).map_err(Failure::Disk);
-        let bar = progress_bar(name, remote.size.unwrap_or(0));
-        *DOWNLOAD.lock().unwrap_or_else(PoisonError::into_inner) = Some(bar.downgrade());
+        let bar = download_bar(name, remote.size.unwrap_or(0));
         let (mut fruitless, mut furthest) = (0, length(&file)?);
         while remote.size.is_none_or(|size| furthest < size) {
             let outcome = self.append(remote, length(&file)?, &mut file, &bar);
@@ -160,7 +140,7 @@ impl Client {
         }
         bar.finish_and_clear();
         let whole = remote.size.is_none_or(|size| length(&file).is_ok_and(|length| length == size));
-        if !whole || (remote.etag.len() == 64 && sha256(&mut file).map_err(Failure::Disk)? != remote.etag) {
+        if !whole || (remote.etag.len() == 64 && sha256(&file).map_err(Failure::Disk)? != remote.etag) {
             _ = std::fs::remove_file(partial);
             return Err(transfer("what arrived doesn't match its checksum or size"));
         }
@@ -251,14 +231,6 @@ fn checked(reply: Result<Reply, ureq::Error>) -> Result<Reply, Failure> {
     }
 }
 
-fn sha256(file: &mut File) -> io::Result<String> {
-    file.rewind()?;
-    let (mut context, mut reader) =
-        (digest::Context::new(&digest::SHA256), BufReader::with_capacity(BUFFER_BYTES, file));
-    while let chunk @ [_, ..] = io::BufRead::fill_buf(&mut reader)? {
-        let count = chunk.len();
-        context.update(chunk);
-        io::BufRead::consume(&mut reader, count);
-    }
-    Ok(context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+fn sha256(file: &File) -> io::Result<String> {
+    Ok(HEXLOWER.encode(&digest_of(|sink| read_range(file, 0, file.metadata()?.len(), sink))?))
 }

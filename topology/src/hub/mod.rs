@@ -4,6 +4,7 @@
 //! and an empty file under `.no_exist/COMMIT/` for each name that the hub doesn't have.
 
 mod client;
+mod progress;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -11,8 +12,9 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+pub use client::https;
 use client::{Client, Failure};
-pub use client::{https, progress_bar};
+pub use progress::progress_bar;
 
 use crate::tensors::{Header, Index};
 use crate::{Error, Sink, gguf};

@@ -67,16 +67,12 @@ impl Planner {
             }
         }
         let (total, mut end) = (table[order.len()][self.layers].0, self.layers);
-        let mut split: Vec<_> = table[1..]
-            .iter()
-            .rev()
-            .map(|row| {
-                row[end].1..{
-                    let start = row[end].1;
-                    std::mem::replace(&mut end, start)
-                }
-            })
-            .collect();
+        let mut split = Vec::new();
+        for row in table[1..].iter().rev() {
+            let (_, start) = row[end];
+            split.push(start..end);
+            end = start;
+        }
         split.reverse();
         total.is_finite().then_some((total, split))
     }

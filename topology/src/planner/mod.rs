@@ -86,17 +86,11 @@ pub struct Plan {
 
 /// The layers of stages that have so many each. There must be `stages` of them, if that is known.
 pub fn split(counts: &[usize], layers: usize, stages: Option<usize>) -> Result<Vec<Range<usize>>, Error> {
-    let ranges: Vec<_> = counts
-        .iter()
-        .scan(0, |end, count| {
-            Some(
-                *end..{
-                    *end += count;
-                    *end
-                },
-            )
-        })
-        .collect();
+    let (mut ranges, mut end) = (Vec::new(), 0);
+    for count in counts {
+        ranges.push(end..end + count);
+        end += count;
+    }
     let fits =
         ranges.last().is_some_and(|last| last.end == layers) && stages.is_none_or(|stages| stages == counts.len());
     if fits && !counts.contains(&0) { Ok(ranges) } else { Err(Error::Split { layers }) }

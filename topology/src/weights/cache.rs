@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use data_encoding::HEXLOWER;
 use ring::digest::{SHA256, digest};
 
 use super::Sink;
@@ -31,7 +32,7 @@ impl Cache {
 
     pub fn path(&self, identity: &[&str]) -> PathBuf {
         let hash = digest(&SHA256, identity.join("\0").as_bytes());
-        self.folder.join(hash.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+        self.folder.join(HEXLOWER.encode(&hash.as_ref()[..16]))
     }
 
     /// The time of last use, size and path of each file but those `wanted`, oldest first.

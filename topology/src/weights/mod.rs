@@ -45,7 +45,7 @@ pub(crate) fn read_range(file: &File, start: u64, bytes: u64, sink: Sink) -> io:
 }
 
 /// The SHA-256 of all that `read` gives its sink.
-fn digest_of<E>(read: impl FnOnce(Sink) -> Result<(), E>) -> Result<Vec<u8>, E> {
+pub(crate) fn digest_of<E>(read: impl FnOnce(Sink) -> Result<(), E>) -> Result<Vec<u8>, E> {
     let mut context = Context::new(&SHA256);
     read(&mut |piece| {
         context.update(piece);
