@@ -203,6 +203,26 @@ fn tools_reach_the_template_as_sent_and_a_malformed_call_is_text_to_anthropic_s_
 }
 
 #[test]
+fn streams_of_blocks_have_their_events_in_order_and_the_openapi_document_has_them_all() {
+    let (_model, server) = talker(&[], "");
+    let document = server.get("/openapi.json").1;
+    let messages =
+        "message_start content_block_start content_block_delta content_block_stop message_delta message_stop";
+    let responses = "created in_progress output_item.added content_part.added output_text.delta output_text.done \
+                     content_part.done output_item.done completed";
+    for (path, field, want) in [("/v1/messages", "messages", messages), ("/v1/responses", "input", responses)] {
+        let content = &document["paths"][path]["post"]["responses"]["200"]["content"];
+        let name = content["text/event-stream"]["schema"]["$ref"].as_str().unwrap();
+        let schema = document.pointer(&name[1..]).unwrap().to_string();
+        let kind = |event: String| serde_json::from_str::<Value>(&event).unwrap()["type"].as_str().unwrap().to_owned();
+        let mut kinds: Vec<_> = server.events(path, json!({field: user("Hi"), "regex": "ok"})).map(kind).collect();
+        kinds.dedup();
+        assert_eq!(kinds.join(" ").replace("response.", ""), want);
+        assert!(kinds.iter().all(|kind| schema.contains(&format!("\"const\":\"{kind}\""))), "{schema}");
+    }
+}
+
+#[test]
 fn spare_options_are_taken_unless_they_ask_for_something() {
     let server = Server::start(&fixture("tiny/llama"), "");
     let ask = |pattern: Value| {

@@ -12,10 +12,10 @@ use super::body::{Body, TextOr};
 use super::choices::{Choices, Content};
 use super::error::ApiError;
 use super::reply::{self, new_call_id, token_name};
-use super::turns::{self, Effort, Function, Role, TextPart};
+use super::turns::{self, Effort, Function, OpenAiToolChoice, Role, TextPart};
 use super::{Shared, options};
 use crate::text::Tool;
-use crate::{Chat, Part, Piece, Prompt, Refusal, Request, TokenScore, ToolChoice};
+use crate::{Chat, Part, Piece, Prompt, Refusal, Request, TokenScore};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ChatRequest {
@@ -58,38 +58,6 @@ struct Invocation {
 #[serde(tag = "type", rename_all = "snake_case")]
 enum ChatTool {
     Function { function: Function },
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "must be auto, none, required, or name a function")]
-pub enum OpenAiToolChoice {
-    Mode(Mode),
-    Nested { function: Name },
-    Flat(Name),
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    Auto,
-    None,
-    Required,
-}
-
-#[derive(Deserialize, JsonSchema)]
-pub struct Name {
-    name: String,
-}
-
-impl From<OpenAiToolChoice> for ToolChoice {
-    fn from(choice: OpenAiToolChoice) -> Self {
-        match choice {
-            OpenAiToolChoice::Mode(Mode::Auto) => Self::Auto,
-            OpenAiToolChoice::Mode(Mode::None) => Self::None,
-            OpenAiToolChoice::Mode(Mode::Required) => Self::Required,
-            OpenAiToolChoice::Nested { function } | OpenAiToolChoice::Flat(function) => Self::Named(function.name),
-        }
-    }
 }
 
 pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError> {

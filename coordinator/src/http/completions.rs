@@ -2,7 +2,6 @@
 
 use axum::extract::State;
 use axum::response::Response;
-use baton_wire::Token;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -14,7 +13,7 @@ use super::reply::{self, token_name};
 use super::{Shared, options};
 use crate::{Piece, Prompt, Request, TokenScore};
 
-const DEFAULT_MAX_TOKENS: usize = 16;
+pub const DEFAULT_MAX_TOKENS: usize = 16;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct CompletionRequest {
@@ -38,13 +37,12 @@ pub enum Prompts {
 
 impl Prompts {
     pub fn list(self, add_special_tokens: Option<bool>) -> Vec<Prompt> {
-        let tokens = |ids: Vec<u32>| Prompt::Tokens(ids.into_iter().map(Token).collect());
-        let text = if add_special_tokens == Some(false) { Prompt::Exact } else { Prompt::Text };
+        let text = |text| Prompt::text(text, add_special_tokens);
         match self {
             Self::Text(prompt) => vec![text(prompt)],
-            Self::Tokens(ids) => vec![tokens(ids)],
+            Self::Tokens(ids) => vec![Prompt::ids(ids)],
             Self::Texts(texts) => texts.into_iter().map(text).collect(),
-            Self::TokenLists(lists) => lists.into_iter().map(tokens).collect(),
+            Self::TokenLists(lists) => lists.into_iter().map(Prompt::ids).collect(),
         }
     }
 }

@@ -1,6 +1,11 @@
-//! The HTTP server: its routes, who may use them, and the ones that only report.
+//! The HTTP server.
+//!
+//! A request passes the guard in `access`, and `routes` hands it to its dialect: `completions`, `chat`, `responses` or
+//! `messages`. That reads the `body` into a [`Request`](crate::Request), with the `options` and `turns` that all share,
+//! and `reply` sends the answer's pieces back in the dialect's shapes.
 
 mod access;
+mod blocks;
 mod body;
 mod chat;
 mod choices;
@@ -9,8 +14,10 @@ mod error;
 mod messages;
 mod options;
 mod reply;
+mod reports;
 mod responses;
 mod routes;
+mod scores;
 mod tokens;
 mod turns;
 mod usage;
@@ -20,19 +27,15 @@ use std::sync::{Arc, OnceLock};
 
 pub use access::Keys;
 pub(crate) use access::labels;
-use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{HeaderValue, StatusCode};
-use axum::routing::{get, post};
 use axum::serve::ListenerExt;
-use axum::{Json, Router, middleware};
-use body::Body;
+use axum::{Router, middleware};
 use error::ApiError;
-use serde::Deserialize;
-use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-use crate::{Engine, Refusal, Status};
+use crate::{Engine, Refusal};
 
 pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;
 
@@ -61,34 +64,20 @@ impl Api {
             Err(ApiError::new(StatusCode::NOT_FOUND, message()).code("model_not_found"))
         }
     }
-
-    fn card(&self, created: i64) -> Result<Value, ApiError> {
-        let max_model_len = self.engine()?.status().max_model_len;
-        Ok(json!({
-            "id": self.name, "object": "model", "created": created, "owned_by": "baton", "root": self.root,
-            "max_model_len": max_model_len,
-        }))
-    }
 }
 
 type Shared = State<Arc<Api>>;
 
-/// Starts serving HTTP, and gRPC if it has a listener, on the current runtime. It installs the process's metrics recorder, so it can be called only once.
-/// The result, if it is awaited, stops the server once the replies in hand have been sent.
+/// Starts serving HTTP, and gRPC if it has a listener, on the current runtime. It installs the process's metrics
+/// recorder, so it can be called only once. The result, if it is awaited, stops the server once the replies in hand
+/// have been sent.
 pub fn start(
     listener: TcpListener,
     grpc: Option<TcpListener>,
     api: Arc<Api>,
 ) -> std::io::Result<impl Future<Output = ()>> {
-    let started = chrono::Utc::now().timestamp();
     let mut router = routes::router()
-        .route("/v1/models", get(move |api| async move { models(api, started) }))
-        .route("/v1/models/{*name}", get(move |api, name| async move { model(api, name, started) }))
-        .route("/tokenizer_info", get(tokens::tokenizer_info))
-        .route("/health", get(health))
-        .route("/live", get(|| async { Json(json!({"status": "alive"})) }))
-        .route("/cluster", get(cluster))
-        .route("/cluster/replan", post(replan))
+        .merge(reports::router())
         .merge(crate::monitor::routes()?)
         .fallback(|| async { ApiError::new(StatusCode::NOT_FOUND, "there is no such route") })
         .method_not_allowed_fallback(|| async {
@@ -125,41 +114,4 @@ fn cors(origins: &[String]) -> std::io::Result<CorsLayer> {
         .allow_methods(Any)
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers(Any))
-}
-
-fn models(State(api): Shared, created: i64) -> Result<Json<Value>, ApiError> {
-    Ok(Json(json!({"object": "list", "data": [api.card(created)?]})))
-}
-
-fn model(State(api): Shared, Path(name): Path<String>, created: i64) -> Result<Json<Value>, ApiError> {
-    api.check_name(&name)?;
-    Ok(Json(api.card(created)?))
-}
-
-async fn health(State(api): Shared) -> Result<Json<Value>, ApiError> {
-    match api.engine()?.status().not_ready {
-        None => Ok(Json(json!({"status": "ready"}))),
-        Some(reason) => Err(Refusal::Unavailable(reason).into()),
-    }
-}
-
-async fn cluster(State(api): Shared) -> Json<Value> {
-    let status = api.engine.get().map(Engine::status);
-    let ready = status.as_ref().is_some_and(|status| status.not_ready.is_none());
-    let Status { generation, answers_changed_in, stages, spares, .. } = status.unwrap_or_default();
-    Json(json!({
-        "model": api.name, "generation": generation, "ready": ready, "stages": stages, "spares": spares,
-        "answers_changed_in": answers_changed_in,
-    }))
-}
-
-#[derive(Deserialize)]
-struct Replan {
-    #[serde(default)]
-    any_device: bool,
-}
-
-async fn replan(State(api): Shared, body: Body) -> Result<Json<Value>, ApiError> {
-    let Replan { any_device } = body.read()?;
-    Ok(Json(json!({"stages": api.engine()?.replan(!any_device).await?})))
 }

@@ -7,13 +7,12 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
 use rand::distr::{Alphanumeric, SampleString};
-use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Api;
 use super::error::ApiError;
 use crate::answer::{Answers, Totals};
-use crate::{Part, Piece, Refusal, Request};
+use crate::{Piece, Refusal, Request};
 
 /// A stream that pauses, as in a failover, sends a comment this often.
 const KEEP_ALIVE: std::time::Duration = std::time::Duration::from_secs(1);
@@ -55,6 +54,12 @@ pub fn data(value: &impl Serialize) -> Event {
     Event::default().data(serde_json::to_string(value).unwrap_or_default())
 }
 
+/// An event that is named after the `type` of its data.
+pub fn typed(value: &impl Serialize) -> Event {
+    let value = serde_json::to_value(value).unwrap_or_default();
+    data(&value).event(value["type"].as_str().unwrap_or_default())
+}
+
 pub fn new_id(prefix: &str) -> String {
     format!("{prefix}{:032x}", rand::random::<u128>())
 }
@@ -69,33 +74,5 @@ pub fn token_name(bytes: &[u8]) -> String {
     match str::from_utf8(bytes) {
         Ok(text) => text.into(),
         Err(_) => bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}")),
-    }
-}
-
-#[derive(Clone, PartialEq)]
-pub enum Kind {
-    Reasoning,
-    Text,
-    Call { id: String, name: String },
-}
-
-/// An answer as a list of blocks, each with its text or its arguments.
-#[derive(Default)]
-pub struct Blocks(pub Vec<(Kind, String)>);
-
-impl Blocks {
-    /// Returns whether the part begins a block, and what it adds to the last one.
-    pub fn add(&mut self, part: &Part) -> (bool, String) {
-        let (kind, text) = match part {
-            Part::Reasoning(text) => (Some(Kind::Reasoning), text.clone()),
-            Part::Text(text) => (Some(Kind::Text), text.clone()),
-            Part::Call(name) => (Some(Kind::Call { id: new_call_id(), name: name.clone() }), String::new()),
-            Part::Arguments(json) => (None, json.clone()),
-        };
-        let begun = kind.filter(|kind| self.0.last().is_none_or(|(last, _)| last != kind));
-        let begins = begun.is_some();
-        self.0.extend(begun.map(|kind| (kind, String::new())));
-        self.0.last_mut().into_iter().for_each(|(_, all)| *all += &text);
-        (begins, text)
     }
 }

@@ -12,7 +12,7 @@ use super::body::Addressing;
 use super::choices::Reply;
 use super::options::Generation;
 use super::turns::Templating;
-use super::{Api, chat, completions, messages, responses, tokens, vectors};
+use super::{Api, chat, completions, messages, responses, scores, tokens, vectors};
 use crate::Sampler;
 
 type Describe = fn(&mut SchemaGenerator) -> Schema;
@@ -24,7 +24,8 @@ struct Route {
     /// One body holds the fields of all these.
     request: Vec<Describe>,
     reply: Describe,
-    streams: bool,
+    /// The data of each event, if it can stream.
+    event: Option<Describe>,
 }
 
 fn of<T: JsonSchema>() -> Describe {
@@ -37,19 +38,12 @@ impl Route {
         summary: &'static str,
         handler: MethodRouter<Arc<Api>>,
     ) -> Self {
-        Self {
-            path,
-            summary,
-            handler,
-            request: vec![of::<In>(), of::<Addressing>()],
-            reply: of::<Out>(),
-            streams: false,
-        }
+        Self { path, summary, handler, request: vec![of::<In>(), of::<Addressing>()], reply: of::<Out>(), event: None }
     }
 
-    fn generates(mut self) -> Self {
+    fn generates<Event: JsonSchema>(mut self) -> Self {
         self.request.extend([of::<Generation>(), of::<Sampler>()]);
-        Self { streams: true, ..self }
+        Self { event: Some(of::<Event>()), ..self }
     }
 
     fn chats(mut self) -> Self {
@@ -59,22 +53,22 @@ impl Route {
 }
 
 fn all() -> Vec<Route> {
-    use {chat::*, completions::*, messages::*, responses::*, tokens::*, vectors::*};
+    use {chat::*, completions::*, messages::*, responses::*, scores::*, tokens::*, vectors::*};
     vec![
         Route::new::<CompletionRequest, Reply<Completion>>(
             "/v1/completions",
             "Continue a text",
             post(completions::create),
         )
-        .generates(),
+        .generates::<Reply<Completion>>(),
         Route::new::<ChatRequest, Reply<ChatCompletion>>("/v1/chat/completions", "Chat", post(chat::create))
-            .generates()
+            .generates::<Reply<ChatCompletion>>()
             .chats(),
         Route::new::<ResponsesRequest, ResponseReply>("/v1/responses", "Chat, as a response", post(responses::create))
-            .generates()
+            .generates::<ResponseEvent>()
             .chats(),
         Route::new::<MessagesRequest, MessageReply>("/v1/messages", "Chat, as with Anthropic", post(messages::create))
-            .generates()
+            .generates::<MessageEvent>()
             .chats(),
         Route::new::<MessagesRequest, TokenCount>(
             "/v1/messages/count_tokens",
@@ -102,11 +96,11 @@ fn document() -> Value {
     let (mut generator, mut paths) = (settings.into_generator(), json!({}));
     let error =
         json!({"description": "An error", "content": {"application/json": {"schema": {"required": ["error"]}}}});
-    for Route { path, summary, request, reply, streams, .. } in all() {
+    for Route { path, summary, request, reply, event, .. } in all() {
         let parts: Vec<_> = request.iter().map(|describe| describe(&mut generator)).collect();
         let mut content = json!({"application/json": {"schema": reply(&mut generator)}});
-        if streams {
-            content["text/event-stream"] = json!({"schema": {"type": "string"}});
+        if let Some(event) = event {
+            content["text/event-stream"] = json!({"schema": event(&mut generator)});
         }
         paths[path] = json!({"post": {
             "summary": summary,

@@ -1,24 +1,15 @@
-//! Routes about tokens: `/tokenize`, `/detokenize`, `/tokenizer_info`, `/v1/perplexity` and `/v1/logprobs`.
-
-use std::time::Instant;
+//! `POST /tokenize` and `POST /detokenize`.
 
 use axum::Json;
 use axum::extract::State;
-use baton_wire::Token;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
-use super::body::{Body, unsupported};
+use super::Shared;
+use super::body::Body;
 use super::chat::ChatRequest;
 use super::error::ApiError;
-use super::reply::token_name;
-use super::{Api, Shared};
-use crate::answer::Answers;
-use crate::trace::Report;
-use crate::{Prompt, Refusal, Request, Sampler, TokenScore};
-
-const DEFAULT_MAX_TOKENS: usize = 16;
+use crate::{Prompt, Refusal};
 
 /// It has a `prompt`, or else the `messages` and other fields of a chat.
 #[derive(Deserialize, JsonSchema)]
@@ -41,8 +32,7 @@ pub struct Tokenized {
 pub async fn tokenize(State(api): Shared, body: Body) -> Result<Json<Tokenized>, ApiError> {
     let (engine, TokenizeRequest { prompt, add_special_tokens, return_token_strs }) = (api.engine()?, body.read()?);
     let prompt = match prompt {
-        Some(text) if add_special_tokens == Some(false) => Prompt::Exact(text),
-        Some(text) => Prompt::Text(text),
+        Some(text) => Prompt::text(text, add_special_tokens),
         None if body.get("messages").is_none() => Err(Refusal::invalid("prompt", "is required, or else messages"))?,
         None => {
             body.refuse(&["add_special_tokens"])?;
@@ -70,134 +60,7 @@ pub struct Detokenized {
 
 pub async fn detokenize(State(api): Shared, body: Body) -> Result<Json<Detokenized>, ApiError> {
     let (engine, DetokenizeRequest { tokens }) = (api.engine()?, body.read()?);
-    let tokens = engine.tokenize(Prompt::Tokens(tokens.into_iter().map(Token).collect())).await;
+    let tokens = engine.tokenize(Prompt::ids(tokens)).await;
     let tokens = tokens.map_err(|refusal| refusal.renamed("prompt", "tokens"))?;
     Ok(Json(Detokenized { prompt: engine.off_thread(move |model| Ok(model.text.decode(&tokens))).await? }))
-}
-
-/// As in vLLM: the tokenizer's settings, with its special tokens as text, and the template in use.
-pub async fn tokenizer_info(State(api): Shared) -> Result<Json<Map<String, Value>>, ApiError> {
-    let text = &api.engine()?.model.text;
-    let mut info: Map<_, _> =
-        serde_json::from_str(text.file("tokenizer_config.json").unwrap_or("{}")).unwrap_or_default();
-    for (_, token) in info.iter_mut().filter(|(name, token)| name.ends_with("_token") && token.is_object()) {
-        *token = token["content"].take();
-    }
-    info.insert("chat_template".into(), text.file("chat_template.jinja").into());
-    Ok(Json(info))
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "must be a string or a list of token ids")]
-enum OnePrompt {
-    Text(String),
-    Tokens(Vec<u32>),
-}
-
-#[derive(Deserialize, JsonSchema)]
-pub struct PerplexityRequest {
-    prompt: OnePrompt,
-    add_special_tokens: Option<bool>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-pub struct LogprobsRequest {
-    prompt: OnePrompt,
-    add_special_tokens: Option<bool>,
-    /// 16 by default.
-    max_tokens: Option<usize>,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct Perplexity {
-    /// Over the tokens from the second on, since nothing predicts the first.
-    perplexity: f64,
-    /// All of the prompt's.
-    num_tokens: usize,
-    elapsed_ms: f64,
-    tokens_per_sec: f64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    trace: Option<Report>,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct GreedyTokens {
-    tokens: Vec<GreedyToken>,
-    total_logprob: f64,
-    perplexity: f64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    trace: Option<Report>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct GreedyToken {
-    token: String,
-    token_id: u32,
-    logprob: Option<f64>,
-}
-
-/// With no `max_tokens` the prompt's scores, and otherwise those of its greedy continuation.
-async fn score(
-    api: &Api,
-    body: Body,
-    prompt: OnePrompt,
-    add_special_tokens: Option<bool>,
-    max_tokens: Option<usize>,
-) -> Result<(Vec<TokenScore>, Option<Report>), Refusal> {
-    let request = Request {
-        caller: body.caller,
-        prompts: vec![match prompt {
-            OnePrompt::Text(text) if add_special_tokens == Some(false) => Prompt::Exact(text),
-            OnePrompt::Text(text) => Prompt::Text(text),
-            OnePrompt::Tokens(ids) => Prompt::Tokens(ids.into_iter().map(Token).collect()),
-        }],
-        sampler: Sampler { temperature: Some(0.0), repetition_penalty: Some(1.0), ..Sampler::default() },
-        echo: max_tokens.is_none(),
-        max_tokens: max_tokens.or(Some(0)),
-        logprobs: Some(0),
-        ..Request::default()
-    };
-    let mut answers = Answers::start(api.engine()?, request).await?;
-    Ok((answers.wholes().await?.remove(0).scores, answers.totals.trace()))
-}
-
-/// The sum of the log-probabilities, and the perplexity.
-fn summed(scores: &[TokenScore]) -> (f64, f64) {
-    let logprobs = scores.iter().filter_map(|score| score.logprob).map(f64::from);
-    let total: f64 = logprobs.clone().sum();
-    (total, (-total / logprobs.count() as f64).exp())
-}
-
-pub async fn perplexity(State(api): Shared, body: Body) -> Result<Json<Perplexity>, ApiError> {
-    let (start, PerplexityRequest { prompt, add_special_tokens }) = (Instant::now(), body.read()?);
-    let (scores, trace) = score(&api, body, prompt, add_special_tokens, None).await?;
-    if scores.len() < 2 {
-        return Err(Refusal::invalid("prompt", "must have at least two tokens").into());
-    }
-    let (num_tokens, seconds) = (scores.len(), start.elapsed().as_secs_f64());
-    let (elapsed_ms, tokens_per_sec) = (seconds * 1e3, num_tokens as f64 / seconds);
-    Ok(Json(Perplexity { perplexity: summed(&scores).1, num_tokens, elapsed_ms, tokens_per_sec, trace }))
-}
-
-pub async fn logprobs(State(api): Shared, body: Body) -> Result<Json<GreedyTokens>, ApiError> {
-    let LogprobsRequest { prompt, add_special_tokens, max_tokens } = body.read()?;
-    body.refuse(&["temperature", "stream", "logit_bias", "presence_penalty", "frequency_penalty", "dry_multiplier"])?;
-    body.refuse(&["stop", "stop_token_ids", "ignore_eos", "min_tokens", "repetition_detection"])?;
-    body.refuse(&["structured_outputs", "json_schema", "regex", "grammar"])?;
-    body.refuse(&["guided_json", "guided_regex", "guided_grammar", "guided_choice"])?;
-    let is_not_one = |name: &&str| body.get(name).is_some_and(|value| value.as_f64() != Some(1.0));
-    if let Some(name) = ["n", "repetition_penalty", "repeat_penalty"].into_iter().find(is_not_one) {
-        return Err(unsupported(name).into());
-    } else if body.get("response_format").is_some_and(|format| format["type"] != "text") {
-        return Err(unsupported("response_format").into());
-    }
-    let (scores, trace) =
-        score(&api, body, prompt, add_special_tokens, max_tokens.or(Some(DEFAULT_MAX_TOKENS))).await?;
-    let (total_logprob, perplexity) = summed(&scores);
-    let token = |score: &TokenScore| GreedyToken {
-        token: token_name(&score.bytes),
-        token_id: score.token.0,
-        logprob: score.logprob.map(f64::from),
-    };
-    Ok(Json(GreedyTokens { tokens: scores.iter().map(token).collect(), total_logprob, perplexity, trace }))
 }

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::body::{Body, TextOr};
 use crate::text::Tool;
-use crate::{Chat, Refusal};
+use crate::{Chat, Refusal, ToolChoice};
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -133,6 +133,38 @@ impl From<Function> for Tool {
         let mut function = json!({"name": name, "description": description.unwrap_or_default()});
         parameters.into_iter().for_each(|parameters| function["parameters"] = parameters.into());
         Self { name, definition: json!({"type": "function", "function": function}), strict: strict == Some(true) }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "must be auto, none, required, or name a function")]
+pub enum OpenAiToolChoice {
+    Mode(Mode),
+    Nested { function: Name },
+    Flat(Name),
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Auto,
+    None,
+    Required,
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Name {
+    name: String,
+}
+
+impl From<OpenAiToolChoice> for ToolChoice {
+    fn from(choice: OpenAiToolChoice) -> Self {
+        match choice {
+            OpenAiToolChoice::Mode(Mode::Auto) => Self::Auto,
+            OpenAiToolChoice::Mode(Mode::None) => Self::None,
+            OpenAiToolChoice::Mode(Mode::Required) => Self::Required,
+            OpenAiToolChoice::Nested { function } | OpenAiToolChoice::Flat(function) => Self::Named(function.name),
+        }
     }
 }
 

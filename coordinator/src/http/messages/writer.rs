@@ -1,0 +1,213 @@
+//! An answer as one of Anthropic's messages, or as the events that build one.
+
+use axum::response::sse::Event;
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::answer::{Confidence, Totals};
+use crate::http::blocks::{Blocks, Kind};
+use crate::http::error::ApiError;
+use crate::http::reply::{Dialect, new_id, typed};
+use crate::http::usage::Timing;
+use crate::trace::Report;
+use crate::{Ending, Piece};
+
+#[derive(Serialize, JsonSchema)]
+pub struct MessageReply {
+    id: String,
+    r#type: &'static str,
+    role: &'static str,
+    model: String,
+    content: Vec<OutputBlock>,
+    /// `end_turn`, `max_tokens`, `stop_sequence` or `tool_use`.
+    stop_reason: Option<&'static str>,
+    stop_sequence: Option<String>,
+    usage: MessageUsage,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    confidence: Option<Confidence>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace: Option<Report>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum OutputBlock {
+    Text { text: String },
+    Thinking { thinking: String, signature: &'static str },
+    ToolUse { id: String, name: String, input: Value },
+}
+
+#[derive(Serialize, JsonSchema)]
+struct MessageUsage {
+    /// Those that were not read from the cache.
+    input_tokens: usize,
+    cache_read_input_tokens: usize,
+    cache_creation_input_tokens: usize,
+    output_tokens: usize,
+    output_tokens_details: ThinkingTokens,
+    #[serde(flatten)]
+    timing: Timing,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ThinkingTokens {
+    thinking_tokens: usize,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+#[expect(private_interfaces, reason = "others only ask for its schema")]
+pub enum MessageEvent {
+    MessageStart {
+        message: MessageReply,
+    },
+    ContentBlockStart {
+        index: usize,
+        content_block: OutputBlock,
+    },
+    ContentBlockDelta {
+        index: usize,
+        delta: BlockDelta,
+    },
+    ContentBlockStop {
+        index: usize,
+    },
+    MessageDelta {
+        delta: MessageEnd,
+        usage: MessageUsage,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        confidence: Option<Confidence>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        trace: Option<Report>,
+    },
+    MessageStop,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(tag = "type")]
+enum BlockDelta {
+    #[serde(rename = "text_delta")]
+    Text { text: String },
+    #[serde(rename = "thinking_delta")]
+    Thinking { thinking: String },
+    #[serde(rename = "input_json_delta")]
+    Input { partial_json: String },
+}
+
+#[derive(Serialize, JsonSchema)]
+struct MessageEnd {
+    stop_reason: Option<&'static str>,
+    stop_sequence: Option<String>,
+}
+
+pub struct Writer {
+    id: String,
+    model: String,
+    blocks: Blocks,
+    /// The pieces so far, once a stream has begun.
+    answer: Option<Piece>,
+}
+
+fn block(kind: &Kind, text: &str) -> OutputBlock {
+    match kind.clone() {
+        Kind::Text => OutputBlock::Text { text: text.into() },
+        Kind::Reasoning => OutputBlock::Thinking { thinking: text.into(), signature: "" },
+        // Arguments that were cut off can't be given as an object. `stop_reason` says so.
+        Kind::Call { id, name } => {
+            OutputBlock::ToolUse { id, name, input: serde_json::from_str(text).unwrap_or(json!({})) }
+        }
+    }
+}
+
+impl Writer {
+    pub fn new(model: String) -> Self {
+        Self { id: new_id("msg_"), model, blocks: Blocks::default(), answer: None }
+    }
+
+    fn message(&self, answer: &Piece, totals: &Totals) -> MessageReply {
+        let usage = totals.usage();
+        let reason = |ending: &Ending| match ending {
+            Ending::Token(_) | Ending::Repetition => "end_turn",
+            Ending::Text(_) => "stop_sequence",
+            Ending::Length => "max_tokens",
+            Ending::ToolCalls => "tool_use",
+        };
+        MessageReply {
+            id: self.id.clone(),
+            r#type: "message",
+            role: "assistant",
+            model: self.model.clone(),
+            content: self.blocks.0.iter().map(|(kind, text)| block(kind, text)).collect(),
+            stop_reason: answer.ending.as_ref().map(reason),
+            stop_sequence: if let Some(Ending::Text(stop)) = &answer.ending { Some(stop.clone()) } else { None },
+            usage: MessageUsage {
+                input_tokens: usage.prompt_tokens - usage.cached_tokens,
+                cache_read_input_tokens: usage.cached_tokens,
+                cache_creation_input_tokens: 0,
+                output_tokens: usage.completion_tokens,
+                output_tokens_details: ThinkingTokens { thinking_tokens: usage.reasoning_tokens },
+                timing: usage.into(),
+            },
+            confidence: Confidence::of(answer),
+            trace: answer.ending.as_ref().and_then(|_| totals.trace()),
+        }
+    }
+}
+
+impl Dialect for Writer {
+    fn whole(mut self, answers: Vec<Piece>, totals: &Totals) -> impl Serialize {
+        answers[0].parts.iter().for_each(|part| _ = self.blocks.add(part));
+        if !matches!(answers[0].ending, Some(Ending::ToolCalls)) {
+            return self.message(&answers[0], totals);
+        }
+        // A client would run such a call with no arguments.
+        for (kind, text) in &mut self.blocks.0 {
+            if let Kind::Call { name, .. } = kind
+                && !text.trim().is_empty()
+                && !serde_json::from_str::<Value>(text).is_ok_and(|input| input.is_object())
+            {
+                *text = format!("{{\"name\": {}, \"arguments\": {text}}}", json!(name));
+                *kind = Kind::Text;
+            }
+        }
+        let calls = self.blocks.0.iter().any(|(kind, _)| matches!(kind, Kind::Call { .. }));
+        let stop_reason = Some(if calls { "tool_use" } else { "end_turn" });
+        MessageReply { stop_reason, ..self.message(&answers[0], totals) }
+    }
+
+    fn piece(&mut self, _: usize, piece: Piece, totals: &Totals) -> Vec<Event> {
+        let start = || MessageEvent::MessageStart { message: self.message(&Piece::default(), totals) };
+        let mut events = Vec::from_iter(self.answer.is_none().then(start));
+        for part in piece.parts.iter() {
+            let ((begins, text), index) = (self.blocks.add(part), self.blocks.0.len() - 1);
+            let (kind, _) = &self.blocks.0[index];
+            if begins {
+                events.extend(index.checked_sub(1).map(|index| MessageEvent::ContentBlockStop { index }));
+                events.push(MessageEvent::ContentBlockStart { index, content_block: block(kind, "") });
+            }
+            let delta = match kind {
+                Kind::Text => BlockDelta::Text { text },
+                Kind::Reasoning => BlockDelta::Thinking { thinking: text },
+                Kind::Call { .. } => BlockDelta::Input { partial_json: text },
+            };
+            events.push(MessageEvent::ContentBlockDelta { index, delta });
+        }
+        self.answer.get_or_insert_default().append(piece);
+        events.iter().map(typed).collect()
+    }
+
+    fn end(mut self, totals: &Totals) -> Vec<Event> {
+        let answer = self.answer.take().unwrap_or_default();
+        let MessageReply { content, stop_reason, stop_sequence, usage, confidence, trace, .. } =
+            self.message(&answer, totals);
+        let stop = content.len().checked_sub(1).map(|index| MessageEvent::ContentBlockStop { index });
+        let last =
+            MessageEvent::MessageDelta { delta: MessageEnd { stop_reason, stop_sequence }, usage, confidence, trace };
+        stop.iter().chain([&last, &MessageEvent::MessageStop]).map(typed).collect()
+    }
+
+    fn failure(self, error: ApiError) -> Event {
+        typed(&error.anthropic_body())
+    }
+}

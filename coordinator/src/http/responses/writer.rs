@@ -1,0 +1,169 @@
+//! An answer as one of OpenAI's responses, or as the events that build one.
+
+use axum::response::sse::Event;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::shapes::*;
+use crate::answer::{Confidence, Totals};
+use crate::http::blocks::{Blocks, Kind};
+use crate::http::error::ApiError;
+use crate::http::reply::{Dialect, new_id, typed};
+use crate::{Ending, Piece};
+
+const IN_PROGRESS: &str = "in_progress";
+const COMPLETED: &str = "completed";
+
+pub struct Writer {
+    id: String,
+    created_at: i64,
+    model: String,
+    /// The request's settings.
+    asked: Value,
+    blocks: Blocks,
+    answer: Piece,
+    events: usize,
+}
+
+/// A block's content as a part, if it has one.
+fn content(kind: &Kind, text: &str) -> Option<OutputPart> {
+    match kind {
+        Kind::Text => Some(OutputPart::OutputText { text: text.into(), annotations: Vec::new() }),
+        Kind::Reasoning => Some(OutputPart::ReasoningText { text: text.into() }),
+        Kind::Call { .. } => None,
+    }
+}
+
+impl Writer {
+    pub fn new(model: String, asked: Value) -> Self {
+        let (id, created_at) = (new_id(""), chrono::Utc::now().timestamp());
+        Self { id, created_at, model, asked, blocks: Blocks::default(), answer: Piece::default(), events: 0 }
+    }
+
+    fn status(&self) -> &'static str {
+        match self.answer.ending {
+            None => IN_PROGRESS,
+            Some(Ending::Length | Ending::Repetition) => "incomplete",
+            Some(_) => COMPLETED,
+        }
+    }
+
+    fn item_id(&self, index: usize) -> String {
+        format!("item_{}_{index}", self.id)
+    }
+
+    /// An item that is in progress is given as it began, with nothing in it.
+    fn item(&self, index: usize) -> OutputItem {
+        let ((kind, text), id) = (&self.blocks.0[index], self.item_id(index));
+        let status = if index + 1 < self.blocks.0.len() { COMPLETED } else { self.status() };
+        let content = content(kind, text).filter(|_| status != IN_PROGRESS).into_iter().collect();
+        match kind.clone() {
+            Kind::Text => OutputItem::Message { id, status, role: "assistant", content },
+            Kind::Reasoning => OutputItem::Reasoning { id, status, summary: Vec::new(), content },
+            Kind::Call { id: call_id, name } => {
+                OutputItem::FunctionCall { id, status, call_id, name, arguments: text.clone() }
+            }
+        }
+    }
+
+    fn response(&self, totals: Option<&Totals>) -> ResponseReply {
+        let usage = |usage: crate::Usage| ResponseUsage {
+            input_tokens: usage.prompt_tokens,
+            input_tokens_details: InputDetails { cached_tokens: usage.cached_tokens, cache_write_tokens: 0 },
+            output_tokens: usage.completion_tokens,
+            output_tokens_details: OutputDetails { reasoning_tokens: usage.reasoning_tokens },
+            total_tokens: usage.prompt_tokens + usage.completion_tokens,
+            timing: usage.into(),
+        };
+        ResponseReply {
+            id: format!("resp_{}", self.id),
+            object: "response",
+            created_at: self.created_at,
+            model: self.model.clone(),
+            status: self.status(),
+            error: None,
+            incomplete_details: (self.answer.ending == Some(Ending::Length))
+                .then(|| json!({"reason": "max_output_tokens"})),
+            output: (0..self.blocks.0.len()).map(|index| self.item(index)).collect(),
+            usage: totals.map(Totals::usage).map(usage),
+            asked: self.asked.clone(),
+            confidence: Confidence::of(&self.answer),
+            trace: totals.and_then(Totals::trace),
+        }
+    }
+
+    fn place(&self, index: usize) -> Place {
+        Place { output_index: index, item_id: self.item_id(index), content_index: 0 }
+    }
+
+    fn close(&self, index: usize, changes: &mut Vec<Change>) {
+        let ((kind, text), at) = (&self.blocks.0[index], self.place(index));
+        changes.push(match kind {
+            Kind::Text => Change::TextDone { at, text: text.clone(), logprobs: Vec::new() },
+            Kind::Reasoning => Change::ReasoningDone { at, text: text.clone() },
+            Kind::Call { name, .. } => Change::ArgumentsDone { at, name: name.clone(), arguments: text.clone() },
+        });
+        changes.extend(content(kind, text).map(|part| Change::PartDone { at: self.place(index), part }));
+        changes.push(Change::ItemDone { output_index: index, item: self.item(index) });
+    }
+
+    fn event(&mut self, change: Change) -> Event {
+        self.events += 1;
+        typed(&ResponseEvent { change, sequence_number: self.events - 1 })
+    }
+}
+
+impl Dialect for Writer {
+    fn whole(mut self, mut answers: Vec<Piece>, totals: &Totals) -> impl Serialize {
+        self.answer = answers.remove(0);
+        self.answer.parts.iter().for_each(|part| _ = self.blocks.add(part));
+        self.response(Some(totals))
+    }
+
+    fn piece(&mut self, _: usize, piece: Piece, _: &Totals) -> Vec<Event> {
+        let mut changes = Vec::new();
+        if self.events == 0 {
+            changes.push(Change::Created { response: self.response(None) });
+            changes.push(Change::InProgress { response: self.response(None) });
+        }
+        for part in piece.parts.iter() {
+            let ((begins, delta), index) = (self.blocks.add(part), self.blocks.0.len() - 1);
+            let ((kind, _), at) = (&self.blocks.0[index], self.place(index));
+            if begins {
+                if let Some(previous) = index.checked_sub(1) {
+                    self.close(previous, &mut changes);
+                }
+                changes.push(Change::ItemAdded { output_index: index, item: self.item(index) });
+                changes.extend(content(kind, "").map(|part| Change::PartAdded { at: self.place(index), part }));
+            }
+            match kind {
+                _ if delta.is_empty() => {}
+                Kind::Text => changes.push(Change::TextDelta { at, delta, logprobs: Vec::new() }),
+                Kind::Reasoning => changes.push(Change::ReasoningDelta { at, delta }),
+                Kind::Call { .. } => changes.push(Change::ArgumentsDelta { at, delta }),
+            }
+        }
+        self.answer.append(piece);
+        changes.into_iter().map(|change| self.event(change)).collect()
+    }
+
+    fn end(mut self, totals: &Totals) -> Vec<Event> {
+        let (mut changes, response) = (Vec::new(), self.response(Some(totals)));
+        if let Some(last) = self.blocks.0.len().checked_sub(1) {
+            self.close(last, &mut changes);
+        }
+        changes.push(match response.status {
+            COMPLETED => Change::Completed { response },
+            _ => Change::Incomplete { response },
+        });
+        changes.into_iter().map(|change| self.event(change)).collect()
+    }
+
+    /// OpenAI's clients raise an error for any event that has an `error`.
+    fn failure(mut self, error: ApiError) -> Event {
+        let error = error.body()["error"].take();
+        let reason = json!({"code": "server_error", "message": error["message"]});
+        let response = ResponseReply { status: "failed", error: Some(reason), ..self.response(None) };
+        self.event(Change::Failed { response, error })
+    }
+}
