@@ -96,7 +96,8 @@ pub fn check_lengths(request: &Request, prompts: &[Prepared], context: usize) ->
         let scored_tokens = n * (answer + if request.echo { prompt } else { 0 });
         scores += request.logprobs.map_or(0, |alternatives| scored_tokens * (alternatives as usize + 1));
         if n * prompts.len() > 1 && scores > MAX_SCORES {
-            let problem = format!("choices times tokens times alternatives may be {MAX_SCORES} at most; split the request");
+            let problem =
+                format!("choices times tokens times alternatives may be {MAX_SCORES} at most; split the request");
             return Err(Refusal::invalid("logprobs", problem));
         }
     }

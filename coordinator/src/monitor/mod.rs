@@ -1,6 +1,6 @@
 //! What operators see, and its routes: Prometheus metrics, their discovery, the live state and the page that draws it.
 //!
-//! The trace of each `step` goes into the `record`. A `view` is worked out from that only when someone asks.
+//! The trace of each `step` goes into the `record`. A `survey` of that gives a `view`, only when someone asks.
 
 mod bottleneck;
 mod catalog;
@@ -9,6 +9,7 @@ mod discovery;
 mod page;
 mod record;
 mod step;
+mod survey;
 pub mod view;
 
 use std::collections::HashMap;

@@ -7,7 +7,7 @@ use metrics::{counter, gauge};
 
 use super::contact::Order;
 use super::line::{Line, Pending};
-use super::placement::{Obstacle, Placement, Demand, place};
+use super::placement::{Demand, Obstacle, Placement, place};
 use super::{StageStatus, State, Supervisor};
 use crate::Error;
 use crate::monitor::{Level, Route};
@@ -28,9 +28,8 @@ impl Supervisor {
             return Ok(());
         }
         let is_draining = |address: &str| self.hosts.get(address).is_some_and(|host| host.heartbeat.draining);
-        let leaver = |placement: &Placement| {
-            placement.addresses().find(|address| is_draining(address)).map(String::from)
-        };
+        let leaver =
+            |placement: &Placement| placement.addresses().find(|address| is_draining(address)).map(String::from);
         self.successor.take_if(|successor| leaver(&successor.placement).is_some());
         let leaver = self.line.as_ref().and_then(|line| leaver(&line.plan.placement));
         self.jobs.is_closing = false;

@@ -10,8 +10,8 @@ use baton_wire::{Heartbeat, StageInfo, ToStage};
 use tokio::task::JoinSet;
 
 use super::Vitals;
+use super::contact::{Contact, Dialer, Order};
 use super::placement::Placement;
-use super::contact::{Dialer, Contact, Order};
 
 /// A stage that reports a fault is left out for a time, which doubles with each one in a row.
 const FIRST_BENCH: Duration = Duration::from_millis(250);

@@ -130,8 +130,7 @@ impl Supervisor {
             }
             FromStage::Failed(generation, fault) => {
                 let Some(placement) = about(generation).map(|plan| &plan.placement) else { return Ok(()) };
-                let next =
-                    placement.addresses().skip_while(|its| *its != address).nth(1).map(String::from);
+                let next = placement.addresses().skip_while(|its| *its != address).nth(1).map(String::from);
                 let is_serving = self.placement.as_ref().is_some_and(|placement| placement.generation == generation);
                 match (fault, next) {
                     (Fault::NextStage(reason), Some(next)) => {

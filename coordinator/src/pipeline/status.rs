@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Supervisor, Vitals};
 use super::hosts::Host;
+use super::{Supervisor, Vitals};
 
 #[derive(Clone, Default)]
 pub struct Status {

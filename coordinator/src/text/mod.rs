@@ -18,8 +18,8 @@ use std::sync::{Arc, OnceLock};
 
 use baton_topology::{Error, ModelFiles};
 use baton_wire::{Lexicon, Phase, Thinking, Token};
-use llguidance::toktrie::TokTrie;
 pub use decoder::Decoder;
+use llguidance::toktrie::TokTrie;
 pub use parts::{Part, Parts};
 pub use reader::Reader;
 use serde_json::Value;

@@ -1,0 +1,188 @@
+//! Working out the `view` from the `record` and the pipeline's status.
+
+use std::time::{Duration, Instant};
+
+use baton_topology::ModelFiles;
+
+use super::bottleneck;
+use super::record::{Counts, KEPT_SECONDS, Past, Second, Trips, Work, second_number};
+use super::view::{Download, Link, Rates, Stage, Step, View, Visit};
+use crate::pipeline::Flow;
+use crate::{Engine, StageStatus, State};
+
+/// Figures are averages over this many seconds, the current one included.
+const WINDOW_SECONDS: u64 = 5;
+
+impl View {
+    /// There is no engine while the model is being fetched.
+    pub(super) fn new(model: &str, engine: Option<&Engine>) -> Self {
+        let (model, version) = (model.into(), env!("CARGO_PKG_VERSION").into());
+        let Some(engine) = engine else {
+            let (reason, download) = (Some("the model is being fetched".into()), Download::current());
+            return Self { model, version, reason, download, ..Self::default() };
+        };
+        let (status, past, now) = (engine.status(), engine.record.read(), Instant::now());
+        let (current, into_second) = (second_number(now), (baton_wire::clock(now) % 1_000_000) as f64 / 1e6);
+        let seconds = (current.min(WINDOW_SECONDS - 1) as f64 + into_second).max(1e-3);
+        let (counts, trips) = window(&past, current);
+
+        // After the last request, the bottleneck is still worth showing for a while.
+        let newest = past.seconds.iter().rfind(|second| second.trips.span.is_some()).map(|second| second.number);
+        let lateness: Vec<_> = status.stages.iter().map(|stage| stage.vitals.lateness).collect();
+        let bottleneck = newest
+            .filter(|newest| status.not_ready.is_none() && newest + KEPT_SECONDS > current)
+            .and_then(|newest| bottleneck::find(&window(&past, newest).1, &past.route, &lateness));
+
+        let planned = |(index, stage)| {
+            let (work, bytes) = (trips.stages.get(index).copied(), past.route.bytes.get(index).copied());
+            Stage::new(stage, work.unwrap_or_default(), bytes.unwrap_or(0), seconds)
+        };
+        let second = |ago: u64| past.seconds.iter().find(|second| second.number + ago == current);
+        let rates = |ago| second(ago).map_or(Rates::default(), |second| Rates::new(&second.counts, 1.0));
+        Self {
+            model,
+            version,
+            can_chat: engine.can_chat(),
+            ready: status.not_ready.is_none(),
+            download: None,
+            generation: status.generation,
+            occupancy: past.occupancy,
+            rates: Rates::new(&counts, seconds),
+            bottleneck,
+            stages: status.stages.iter().enumerate().map(planned).collect(),
+            links: links(&past, &status.stages, &trips),
+            spares: status.spares.iter().map(|stage| Stage::new(stage, Work::default(), 0, seconds)).collect(),
+            history: (1..=KEPT_SECONDS).rev().map(rates).collect(),
+            steps: steps(&past),
+            events: past.events.into(),
+            reason: status.not_ready,
+        }
+    }
+}
+
+fn window(past: &Past, last: u64) -> (Counts, Trips) {
+    let (mut counts, mut sum) = (Counts::default(), Trips::default());
+    let within = |second: &&Second| second.number <= last && second.number + WINDOW_SECONDS > last;
+    for Second { counts: more, trips, .. } in past.seconds.iter().filter(within) {
+        counts.add(more);
+        if let Some(span) = trips.span {
+            sum.add(span, trips.stages.iter().copied(), trips.links.iter().copied());
+        }
+    }
+    (counts, sum)
+}
+
+fn millis(seconds: f64) -> f64 {
+    (seconds * 1e6).round() / 1e3
+}
+
+impl Download {
+    fn current() -> Option<Self> {
+        let (file, arrived, size) = ModelFiles::downloading().filter(|(.., size)| *size > 0)?;
+        Some(Self {
+            file,
+            progress: (arrived as f64 / size as f64).min(1.0),
+            bytes_to_fetch: size.saturating_sub(arrived),
+        })
+    }
+}
+
+impl Rates {
+    fn new(counts: &Counts, seconds: f64) -> Self {
+        Self {
+            generated_per_second: counts.generated_tokens as f64 / seconds,
+            prefill_per_second: counts.prefill_tokens as f64 / seconds,
+            first_token_ms: counts.first_token.mean().map(millis),
+            inter_token_ms: counts.gap.mean().map(millis),
+            acceptance: (counts.drafts > 0).then(|| counts.accepted as f64 / counts.drafts as f64),
+        }
+    }
+}
+
+impl Stage {
+    fn new(status: &StageStatus, work: Work, planned_bytes: u64, seconds: f64) -> Self {
+        let StageStatus { address, state, problem, device, layers, sequences, bytes_to_fetch, vitals, .. } =
+            status.clone();
+        Self {
+            address,
+            state,
+            problem,
+            device,
+            layers,
+            busy: (work.compute.sum / seconds).min(1.0),
+            step_ms: work.compute.mean().map(millis),
+            wait_ms: work.wait.mean().map(millis),
+            rows_per_step: (work.compute.count > 0).then(|| work.rows as f64 / work.compute.count as f64),
+            sequences,
+            planned_bytes,
+            memory_bytes: vitals.memory_bytes,
+            progress: vitals.progress.filter(|_| state != State::Absent),
+            bytes_to_fetch,
+        }
+    }
+}
+
+fn links(past: &Past, stages: &[StageStatus], trips: &Trips) -> Vec<Link> {
+    let link = |(index, (from, to)): (usize, (&str, &str))| {
+        let ends = [index.saturating_sub(1), index].map(|end| stages.get(end));
+        let is_down = ends.iter().flatten().any(|stage| stage.state == State::Absent);
+        let stage = ends[0].filter(|_| !is_down);
+        let flow = stage.and_then(|stage| match index {
+            0 => Some(stage.vitals.control),
+            _ if index == stages.len() => Some(stage.vitals.back),
+            _ => stage.vitals.next,
+        });
+        let loss = |flow: Flow| (flow.lost_packets / flow.sent_packets.max(f64::MIN_POSITIVE)).min(1.0);
+        Link {
+            from: from.into(),
+            to: to.into(),
+            is_down,
+            transit_ms: trips.links.get(index).and_then(|times| times.mean()).map(millis),
+            round_trip_ms: flow.map(|flow| f64::from(flow.total.round_trip_micros) / 1e3),
+            bytes_per_second: flow.map(|flow| flow.sent_bytes),
+            loss: flow.map(loss),
+        }
+    };
+    past.route.links().enumerate().map(link).collect()
+}
+
+fn steps(past: &Past) -> Vec<Step> {
+    let Some(oldest) = past.steps.front() else { return Vec::new() };
+    let steps = past.steps.iter().map(|trace| {
+        let at = |after: Duration| millis((trace.sent - oldest.sent + after).as_secs_f64());
+        let visits = trace.visits.iter().map(|visit| Visit {
+            received: at(visit.received),
+            started: at(visit.started),
+            finished: at(visit.finished),
+            void_rows: trace.rows.saturating_sub(visit.rows),
+        });
+        let (sent, returned) = (at(Duration::ZERO), at(trace.round_trip));
+        Step {
+            id: trace.id.0,
+            rows: trace.rows,
+            prefill_rows: trace.prefill_rows,
+            sent,
+            returned,
+            visits: visits.collect(),
+        }
+    });
+    steps.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Route;
+    use super::*;
+
+    #[test]
+    fn the_links_on_both_sides_of_an_absent_stage_are_down() {
+        let mut past = Past::default();
+        past.route = Route { addresses: ["a", "b", "c"].map(String::from).into(), bytes: Vec::new() };
+        let mut stages =
+            [State::Serving, State::Absent, State::Loading].map(|state| StageStatus { state, ..Default::default() });
+        stages[0].vitals.next = Some(Flow::default());
+        let shown = |link: &Link| (link.is_down, link.round_trip_ms.is_some());
+        let links: Vec<_> = links(&past, &stages, &Trips::default()).iter().map(shown).collect();
+        assert_eq!(links, [(false, true), (true, false), (true, false), (false, true)]);
+    }
+}
