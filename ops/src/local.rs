@@ -10,8 +10,8 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::watch;
 
-use crate::device::Choice;
 use crate::cli::secrets::KEY_VARIABLE;
+use crate::device::Choice;
 
 const MOST_FALSE_STARTS: usize = 3;
 const RESTART_DELAY: Duration = Duration::from_millis(100);

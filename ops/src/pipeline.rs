@@ -16,7 +16,7 @@ use crate::device::Choice;
 use crate::etcd::EtcdArgs;
 use crate::host::{self, parse_address, parse_count, parse_seconds};
 use crate::local::Recipe;
-use crate::supervise::{Ended, Members, supervise};
+use crate::supervise::{CtrlC, Ended, Members, supervise};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine options")]
@@ -119,7 +119,7 @@ impl EngineArgs {
         model: &str,
         load: Load,
         drain_limit: Duration,
-        work: impl AsyncFnOnce(Engine) -> Result<()>,
+        work: impl AsyncFnOnce(Engine, CtrlC) -> Result<()>,
     ) -> Result<Ended> {
         let etcd = self.etcd_args.open()?;
         let min_stages = self.min_stages.or(self.split.as_ref().map(Vec::len)).unwrap_or(1);

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use crate::pipeline::{EngineArgs, Load, describe_split};
-use crate::supervise::Ended;
+use crate::supervise::{CtrlC, Ended};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,18 +38,18 @@ struct Sampling {
 
 pub fn main(args: Args) -> Result<()> {
     let Args { model, prompt, sampling, engine } = args;
-    let outcome = engine.run(&model, Load::OneStream, Duration::ZERO, async |engine| {
+    let outcome = engine.run(&model, Load::OneStream, Duration::ZERO, async |engine, ctrl_c| {
         engine.readiness(true).await;
         let prompt = match prompt {
             Some(prompt) => prompt,
-            None if std::io::stdin().is_terminal() => return chat(&engine, &sampling).await,
+            None if std::io::stdin().is_terminal() => return chat(&engine, &sampling, &ctrl_c).await,
             None => {
                 let mut prompt = String::new();
                 tokio::io::stdin().read_to_string(&mut prompt).await.context("cannot read the prompt")?;
                 prompt
             }
         };
-        answer(&engine, &sampling, &[turn("user", &prompt)]).await.map(drop)
+        answer(&engine, &sampling, &[turn("user", &prompt)], std::future::pending()).await.map(drop)
     });
     match outcome {
         // The reader has seen enough, as with `| head`.
@@ -68,8 +68,8 @@ fn turn(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
 
-async fn chat(engine: &Engine, sampling: &Sampling) -> Result<()> {
-    eprintln!("Type a message. /clear starts afresh, and Ctrl-D leaves.");
+async fn chat(engine: &Engine, sampling: &Sampling, ctrl_c: &CtrlC) -> Result<()> {
+    eprintln!("Type a message. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.");
     let (mut lines, mut messages) = (BufReader::new(tokio::io::stdin()).lines(), Vec::new());
     loop {
         eprint!("> ");
@@ -79,7 +79,7 @@ async fn chat(engine: &Engine, sampling: &Sampling) -> Result<()> {
             Some("/clear") => messages.clear(),
             Some(line) => {
                 messages.push(turn("user", line));
-                match answer(engine, sampling, &messages).await {
+                match answer(engine, sampling, &messages, ctrl_c.claim()).await {
                     Ok(reply) => messages.push(turn("assistant", &reply)),
                     Err(error) => {
                         messages.pop();
@@ -92,7 +92,13 @@ async fn chat(engine: &Engine, sampling: &Sampling) -> Result<()> {
 }
 
 /// Streams the reply to standard output, and its reasoning and a line about it to standard error.
-async fn answer(engine: &Engine, sampling: &Sampling, messages: &[Value]) -> Result<String> {
+/// After `stop`, the reply is what there is of it.
+async fn answer(
+    engine: &Engine,
+    sampling: &Sampling,
+    messages: &[Value],
+    stop: impl Future<Output = ()>,
+) -> Result<String> {
     let &Sampling { temperature, seed, max_tokens } = sampling;
     // A base model has no template, and simply continues the text.
     let prompt = match messages.last().and_then(|message| message["content"].as_str()) {
@@ -103,7 +109,8 @@ async fn answer(engine: &Engine, sampling: &Sampling, messages: &[Value]) -> Res
     let request = Request { prompts: vec![prompt], sampler, max_tokens, ..Request::default() };
     let mut answer = engine.submit(request).await?.pop().context("the engine gave no answer")?;
     let (mut reply, mut first, mut out) = (String::new(), None, std::io::stdout());
-    while let Some(piece) = answer.next().await.transpose()? {
+    let mut stop = std::pin::pin!(stop);
+    while let Some(piece) = tokio::select! { piece = answer.next() => piece.transpose()?, () = &mut stop => None } {
         first.get_or_insert((Instant::now(), answer.usage().completion_tokens));
         for part in piece.parts {
             match part {

@@ -95,7 +95,7 @@ pub fn main(args: Args) -> Result<()> {
     tracing::info!("listening on http://{address}");
     grpc_address.inspect(|address| tracing::info!("serving gRPC on {address}"));
 
-    engine.run(&model, Load::ManyStreams, drain_timeout, async |engine| {
+    engine.run(&model, Load::ManyStreams, drain_timeout, async |engine, _| {
         let engine = api.engine.get_or_init(|| engine);
         loop {
             engine.readiness(true).await;

@@ -19,17 +19,40 @@ pub enum Ended {
 pub struct Signals {
     interrupt: Signal,
     terminate: Signal,
+    ctrl_c: CtrlC,
+}
+
+/// Lets work take Ctrl-C for itself for a while, when it would otherwise end the process.
+#[derive(Clone, Default)]
+pub struct CtrlC(watch::Sender<()>);
+
+impl CtrlC {
+    /// The claim lasts until the future is dropped, or ends with a press.
+    pub fn claim(&self) -> impl Future<Output = ()> + use<> {
+        let mut presses = self.0.subscribe();
+        async move { _ = presses.changed().await }
+    }
 }
 
 impl Signals {
     pub fn new() -> Result<Self> {
-        Ok(Self { interrupt: signal(SignalKind::interrupt())?, terminate: signal(SignalKind::terminate())? })
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            ctrl_c: CtrlC::default(),
+        })
     }
 
     async fn next(&mut self) -> SignalKind {
-        tokio::select! {
-            _ = self.interrupt.recv() => SignalKind::interrupt(),
-            _ = self.terminate.recv() => SignalKind::terminate(),
+        loop {
+            tokio::select! {
+                _ = self.interrupt.recv() => {}
+                _ = self.terminate.recv() => return SignalKind::terminate(),
+            }
+            let is_claimed = self.ctrl_c.0.send(()).is_ok();
+            if !is_claimed {
+                return SignalKind::interrupt();
+            }
         }
     }
 
@@ -60,7 +83,7 @@ pub async fn supervise(
     cluster: Cluster,
     members: Members,
     drain_limit: Duration,
-    work: impl AsyncFnOnce(Engine) -> Result<()>,
+    work: impl AsyncFnOnce(Engine, CtrlC) -> Result<()>,
 ) -> Result<Ended> {
     let (signals, Members { roster, local, etcd }, mut tasks) = (Signals::new()?, members, JoinSet::new());
     let (engine, supervisor) = Engine::new(model, cluster);
@@ -73,8 +96,9 @@ pub async fn supervise(
     let (leave, left) = oneshot::channel::<()>();
     let leading = etcd.map(|etcd| tokio::spawn(etcd.lead(roster.clone(), async { _ = left.await })));
 
+    let ctrl_c = signals.ctrl_c.clone();
     let outcome = tokio::select! {
-        outcome = work(engine.clone()) => outcome.map(|()| Ended::Finished),
+        outcome = work(engine.clone(), ctrl_c) => outcome.map(|()| Ended::Finished),
         Some(ended) = tasks.join_next() => ended?.map(|()| Ended::Finished),
         signal = signals.stop(drain_limit, engine.drain()) => Ok(Ended::BySignal(signal)),
     };
@@ -86,4 +110,28 @@ pub async fn supervise(
         leading.await?;
     }
     outcome
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn ctrl_c_goes_to_a_claim_and_otherwise_stops_the_process() {
+        let press = || {
+            let kill = format!("kill -INT {}", std::process::id());
+            assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        };
+        let signals = Signals::new().unwrap();
+        let claim = signals.ctrl_c.claim();
+        let mut stop = std::pin::pin!(signals.stop(Duration::ZERO, async {}));
+        press();
+        tokio::select! {
+            biased;
+            _ = &mut stop => panic!("the claim was passed over"),
+            () = claim => {}
+        }
+        press();
+        assert_eq!(stop.await, SignalKind::interrupt().as_raw_value());
+    }
 }

@@ -19,8 +19,10 @@ pub fn secret(variable: &str) -> Result<Option<String>> {
 
 pub fn cluster_key() -> Result<ClusterKey> {
     let secret = secret(KEY_VARIABLE)?.with_context(|| {
-        format!("{KEY_VARIABLE} is not set, nor {KEY_VARIABLE}_FILE; make a key with `openssl rand -hex 32` \
-                 and give every stage and the coordinator the same one")
+        format!(
+            "{KEY_VARIABLE} is not set, nor {KEY_VARIABLE}_FILE; make a key with `openssl rand -hex 32` \
+                 and give every stage and the coordinator the same one"
+        )
     })?;
     ClusterKey::new(&secret).context(KEY_VARIABLE)
 }
