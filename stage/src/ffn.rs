@@ -7,7 +7,7 @@ use baton_topology::{ExpertConfig, ModelConfig};
 
 use crate::Error;
 use crate::stopwatch::Stopwatch;
-use crate::weights::{Loader, Part, columns};
+use crate::weights::{Loader, Part, nth};
 
 pub enum Ffn<B: Backend> {
     Dense(Dense<B>),
@@ -146,10 +146,9 @@ impl<B: Backend> Experts<B> {
             (loader.backend.bank(held.len(), chosen), loader.backend.bank(held.len(), chosen));
         let matrix = |loader: &mut Loader<B>, expert: usize, kind: usize| {
             let (name, shape) = [("gate", [width, hidden]), ("up", [width, hidden]), ("down", [hidden, width])][kind];
-            let nth = |index: usize| columns(&(index..index + 1), shape[0]);
             match (&fused, &stacks[kind]) {
-                (Some(fused), _) if kind < 2 => Ok(fused.rows(nth(2 * expert + kind))),
-                (_, Some(stack)) => Ok(stack.rows(nth(expert))),
+                (Some(fused), _) if kind < 2 => Ok(fused.rows(nth(2 * expert + kind, shape[0]))),
+                (_, Some(stack)) => Ok(stack.rows(nth(expert, shape[0]))),
                 _ => loader.source(&format!("{prefix}.experts.{expert}.{name}_proj.weight"), &shape),
             }
         };

@@ -9,7 +9,7 @@ use baton_topology::{LatentConfig, ModelConfig};
 use crate::Error;
 use crate::mixer::{attention, rotary_column};
 use crate::stopwatch::Stopwatch;
-use crate::weights::{Loader, Part, columns};
+use crate::weights::{Loader, Part, nth};
 
 /// The inner norms don't follow the config.
 const NORM_EPSILON: f32 = 1e-6;
@@ -100,7 +100,6 @@ impl<B: Backend> Latent<B> {
 
         // These two are small, and are never quantised at load. Newer GGUF files have them in the form that is needed.
         let [mut into_latent, mut from_latent] = [(); 2].map(|()| loader.backend.bank(own.len(), own.len()));
-        let nth = |head: usize, rows: usize| columns(&(head..head + 1), rows);
         if loader.has(&name("k_b_proj.weight"))? {
             let keys = loader.source(&name("k_b_proj.weight"), &[all, rank, still_dim])?;
             let values = loader.source(&name("v_b_proj.weight"), &[all, value_dim, rank])?;

@@ -41,6 +41,11 @@ pub fn columns(heads: &Range<usize>, dim: usize) -> Range<usize> {
     heads.start * dim..heads.end * dim
 }
 
+/// The rows or columns of one head or expert.
+pub fn nth(index: usize, size: usize) -> Range<usize> {
+    index * size..(index + 1) * size
+}
+
 fn mismatch(problem: String) -> Error {
     baton_topology::Error::Mismatch(problem).into()
 }

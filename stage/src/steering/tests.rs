@@ -1,3 +1,5 @@
+//! Penalties, masks and drafts on a course, over a vocabulary of single bytes.
+
 use baton_wire::{Dry, Lexicon, Penalties};
 
 use super::*;

@@ -1,45 +1,12 @@
-//! The half of a layer that looks at earlier tokens: attention, or a recurrence.
+//! Loading a mixer: which rows of which tensors this shard takes, in the order that the back ends want.
 
-use baton_kernels::{Attention, Backend, DeltaShape, Heads, Norm, Recurrence, Write};
+use baton_kernels::{Attention, Backend, DeltaShape, Heads, Norm, Recurrence};
 use baton_topology::{DeltaConfig, LayerKind, ModelConfig, Rope};
 
+use super::{Core, Mixer, shape};
 use crate::Error;
-use crate::latent::{Latent, LatentRows};
-use crate::stopwatch::Stopwatch;
-use crate::weights::{Loader, Part, columns};
-
-pub struct Mixer<B: Backend> {
-    pub output: B::Matrix,
-    core: Core<B>,
-}
-
-/// With the matrix that gives its inputs.
-enum Core<B: Backend> {
-    Attention(B::Matrix, Attention<B>, Heads),
-    Recurrence(B::Matrix, Recurrence<B>, DeltaShape),
-    Latent(Box<Latent<B>>),
-}
-
-/// The rows that enter and leave each kind of core.
-pub struct MixerRows<B: Backend> {
-    attention: [B::Rows; 2],
-    recurrence: [B::Rows; 2],
-    latent: Option<LatentRows<B>>,
-}
-
-impl<B: Backend> MixerRows<B> {
-    pub fn new(backend: &mut B, config: &ModelConfig, capacity: usize) -> Result<Self, Error> {
-        let latent = config.latent.map(|latent| LatentRows::new(backend, config, latent, capacity)).transpose()?;
-        let heads = Heads::new(config.heads, config.kv_heads, if latent.is_some() { 0 } else { config.head_dim });
-        let [inputs, outputs] = config.delta.map(shape).map_or([0, 0], |shape| [shape.inputs(), shape.outputs()]);
-        let mut rows = |width| backend.rows(capacity, width);
-        Ok(Self {
-            attention: [rows(heads.inputs(config.attention_gate))?, rows(heads.outputs())?],
-            recurrence: [rows(inputs)?, rows(outputs)?],
-            latent,
-        })
-    }
-}
+use crate::latent::Latent;
+use crate::weights::{Loader, Part, columns, nth};
 
 /// Which of a head's stored columns goes to `column`. Back ends pair the two halves of the columns that turn.
 pub fn rotary_column(rope: &Rope, column: usize) -> usize {
@@ -50,10 +17,6 @@ pub fn rotary_column(rope: &Rope, column: usize) -> usize {
 pub fn attention<B: Backend>(loader: &mut Loader<B>, heads: Heads) -> Result<Attention<B>, Error> {
     let (plain, config) = (Attention::plain(loader.backend.kv_cache(0, heads)?, heads), loader.config);
     Ok(Attention { scale: config.score_scale, amplitude: config.rope.amplitude(), ..plain })
-}
-
-fn shape(DeltaConfig { key_heads, value_heads, key_dim, value_dim, taps }: DeltaConfig) -> DeltaShape {
-    DeltaShape { key_heads, value_heads, key_dim, value_dim, taps }
 }
 
 impl<B: Backend> Mixer<B> {
@@ -108,7 +71,7 @@ impl<B: Backend> Mixer<B> {
         let group = whole.value_heads / whole.key_heads;
         let stored = |head: usize| if is_gguf { head % group * whole.key_heads + head / group } else { head };
         let heads: Vec<_> = share.value_heads.clone().map(stored).collect();
-        let pieces = || heads.iter().map(|&head| columns(&(head..head + 1), whole.value_dim));
+        let pieces = || heads.iter().map(|&head| nth(head, whole.value_dim));
         let (keys, all_keys) = (columns(&share.key_heads, whole.key_dim), whole.key_heads * whole.key_dim);
         let values = |start: usize| pieces().flatten().map(move |row| start + row);
         let channels = keys.clone().chain(keys.map(|row| all_keys + row)).chain(values(2 * all_keys));
@@ -149,48 +112,5 @@ impl<B: Backend> Mixer<B> {
             norm: Norm { weight: backend.vector(norm)?, epsilon: loader.config.norm_epsilon },
         };
         Ok(Self { output, core: Core::Recurrence(input, recurrence, shape) })
-    }
-
-    /// Replaces its KV pages or its state slots, of which it has none at first.
-    pub fn resize(&mut self, backend: &mut B, pages: usize, slots: usize) -> Result<(), Error> {
-        match &mut self.core {
-            Core::Attention(_, attention, heads) => attention.cache = backend.kv_cache(pages, *heads)?,
-            Core::Latent(latent) => latent.attention.cache = backend.kv_cache(pages, latent.heads)?,
-            Core::Recurrence(_, recurrence, shape) => recurrence.states = backend.states(slots, *shape)?,
-        }
-        Ok(())
-    }
-
-    /// Returns what `output` takes.
-    pub fn mix<'a>(
-        &mut self,
-        backend: &mut B,
-        normed: &B::Rows,
-        batch: &B::Batch,
-        rows: &'a mut MixerRows<B>,
-        stopwatch: &mut Stopwatch,
-    ) -> &'a B::Rows {
-        match &mut self.core {
-            Core::Attention(input, attention, _) => {
-                let [entering, leaving] = &mut rows.attention;
-                backend.project(normed, input, Write::Replace, entering);
-                stopwatch.lap(backend, "mixer_input");
-                backend.attend(entering, attention, batch, leaving);
-                stopwatch.lap(backend, "attention");
-                leaving
-            }
-            Core::Recurrence(input, recurrence, _) => {
-                let [entering, leaving] = &mut rows.recurrence;
-                backend.project(normed, input, Write::Replace, entering);
-                stopwatch.lap(backend, "mixer_input");
-                backend.recur(entering, recurrence, batch, leaving);
-                stopwatch.lap(backend, "recurrence");
-                leaving
-            }
-            Core::Latent(latent) => {
-                let rows = rows.latent.as_mut().expect("a model with latent attention has rows for it");
-                latent.mix(backend, normed, batch, rows, stopwatch)
-            }
-        }
     }
 }
