@@ -27,6 +27,21 @@ pub enum Prompt {
     Chat(Chat),
 }
 
+impl Prompt {
+    /// Special tokens are added unless a client says not to.
+    pub(crate) fn text(text: String, add_special_tokens: Option<bool>) -> Self {
+        if add_special_tokens == Some(false) { Self::Exact(text) } else { Self::Text(text) }
+    }
+
+    pub(crate) fn ids(ids: Vec<u32>) -> Self {
+        Self::Tokens(ids.into_iter().map(Token).collect())
+    }
+
+    pub(crate) fn chat(&self) -> Option<&Chat> {
+        if let Self::Chat(chat) = self { Some(chat) } else { None }
+    }
+}
+
 /// What goes through the model's chat template.
 #[derive(Default)]
 pub struct Chat {
@@ -77,7 +92,7 @@ pub struct Request {
     /// The rest of the context by default.
     pub max_tokens: Option<usize>,
     pub sampler: Sampler,
-    pub stop: Vec<String>,
+    pub stop: Arc<[String]>,
     pub include_stop: bool,
     pub keep_special_tokens: bool,
     /// And the field that asked for it.

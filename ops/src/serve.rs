@@ -8,7 +8,8 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use baton_coordinator::http::{self, Api, Keys};
 
-use crate::host::{api_keys, cores, parse_seconds};
+use crate::cli::secrets::api_keys;
+use crate::host::{cores, parse_seconds};
 use crate::pipeline::{EngineArgs, Load, describe_split};
 
 /// The work is light, and the cores are often a stage's too.
@@ -94,7 +95,7 @@ pub fn main(args: Args) -> Result<()> {
     tracing::info!("listening on http://{address}");
     grpc_address.inspect(|address| tracing::info!("serving gRPC on {address}"));
 
-    engine.run(&model, Load::ManyStreams, drain_timeout, async |engine| {
+    engine.run(&model, Load::ManyStreams, drain_timeout, async |engine, _| {
         let engine = api.engine.get_or_init(|| engine);
         loop {
             engine.readiness(true).await;
