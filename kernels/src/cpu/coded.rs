@@ -5,12 +5,12 @@
 #![expect(clippy::needless_range_loop, reason = "counted loops over register tiles unroll reliably")]
 
 use std::array::from_fn;
-use std::borrow::Cow;
 
 use bytemuck::{Pod, Zeroable, must_cast, must_cast_mut, must_cast_ref};
 use half::f16;
 
-use super::format::{Block, DEPTH, FromRuns, Line, Panel, Q16, Sums, Words, accumulate_lines};
+use super::format::{Block, DEPTH, FromRuns, Line, Q16, Sums, Words, accumulate_lines};
+use super::panel::Panel;
 use super::simd::{LANES, Simd};
 use crate::codes::{FP8_OVER_F16, LEVELS, Scheme};
 use crate::{Code, Run};
@@ -187,10 +187,10 @@ impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bo
     const FEW_ROWS_ONLY: bool = true;
 
     #[inline(always)]
-    fn unfold<S: Simd>(simd: S, panel: Panel<'_, Self>) -> Cow<'_, [Wide<G, L>]> {
-        let mut unfolded = Vec::with_capacity(panel.blocks.len());
-        for (index, (block, wide)) in panel.blocks.iter().zip(unfolded.spare_capacity_mut()).enumerate() {
-            let wide: *mut Wide<G, L> = wide.as_mut_ptr();
+    fn unfold<S: Simd>(simd: S, panel: Panel<'_, Self>) -> Option<Vec<Wide<G, L>>> {
+        let mut unfolded = Vec::with_capacity(panel.depth);
+        for (index, wide) in unfolded.spare_capacity_mut()[..panel.depth].iter_mut().enumerate() {
+            let (block, wide): (_, *mut Wide<G, L>) = (panel.block(index), wide.as_mut_ptr());
             for half in 0..2 {
                 macro_rules! widen {
                     ($($pair:literal)*) => {$(
@@ -207,8 +207,8 @@ impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bo
             }
         }
         // SAFETY: every field of that many has been written.
-        unsafe { unfolded.set_len(panel.blocks.len()) };
-        unfolded.into()
+        unsafe { unfolded.set_len(panel.depth) };
+        Some(unfolded)
     }
 
     fn weights(&self, shared: &[Words], output: usize) -> [f32; DEPTH] {
@@ -274,11 +274,6 @@ impl<const G: usize, const L: bool> Block for Wide<G, L> {
     type Input = Summed;
     type Unfolded = Self;
     const IS_TRANSIENT: bool = true;
-
-    #[inline(always)]
-    fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Cow<'_, [Self]> {
-        panel.blocks.into()
-    }
 
     fn weights(&self, _: &[Words], _: usize) -> [f32; DEPTH] {
         unreachable!("no matrix is held in this form")
@@ -346,11 +341,6 @@ impl Block for Fp8 {
     type Input = [f32; DEPTH];
     type Unfolded = Self;
     const SHARED: usize = 2;
-
-    #[inline(always)]
-    fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Cow<'_, [Self]> {
-        panel.blocks.into()
-    }
 
     fn weights(&self, shared: &[Words], output: usize) -> [f32; DEPTH] {
         let (half, lane) = (output / LANES, output % LANES);

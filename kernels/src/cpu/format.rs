@@ -3,13 +3,13 @@
 //! A block holds 32 inputs' weights for 32 outputs, arranged so that one vector lane owns one output. No sum ever
 //! crosses lanes, so the same kernel and the same order of additions serve one row and five hundred.
 
-use std::borrow::Cow;
-
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
 use super::math::ROUNDER;
-use super::simd::{LANES, Portable, Simd};
+use super::panel::Panel;
+use super::portable::Portable;
+use super::simd::{LANES, Simd};
 use crate::Run;
 
 /// Inputs of a block.
@@ -21,22 +21,6 @@ pub const WIDTH: usize = 2 * LANES;
 pub type Sums<S, const R: usize, const H: usize> = [[<S as Simd>::Floats; H]; R];
 
 pub type Words = [u32; LANES];
-
-/// All the weights of 32 outputs, in the order they are read.
-#[derive(Clone, Copy)]
-pub struct Panel<'a, B> {
-    pub blocks: &'a [B],
-    /// The scales that each `1 << shift` blocks have in common.
-    pub scales: &'a [Words],
-    pub shift: u32,
-}
-
-impl<'a, B: Block> Panel<'a, B> {
-    #[inline(always)]
-    pub fn shared(&self, block: usize) -> &'a [Words] {
-        &self.scales[(block >> self.shift) * B::SHARED..][..B::SHARED]
-    }
-}
 
 pub trait FromFloats: Block {
     fn set(&mut self, output: usize, weights: &[f32; DEPTH]);
@@ -58,7 +42,12 @@ pub trait Block: Pod + Send + Sync {
     /// It exists only while a panel is in hand, and is several times the size of what is being prefetched.
     const IS_TRANSIENT: bool = false;
 
-    fn unfold<S: Simd>(simd: S, panel: Panel<'_, Self>) -> Cow<'_, [Self::Unfolded]>;
+    /// `None` if there is no other form.
+    #[inline(always)]
+    fn unfold<S: Simd>(_: S, _: Panel<'_, Self>) -> Option<Vec<Self::Unfolded>> {
+        None
+    }
+
     fn weights(&self, shared: &[Words], output: usize) -> [f32; DEPTH];
     fn input(values: &[f32; DEPTH]) -> Self::Input;
 
@@ -140,11 +129,6 @@ impl FromRuns for Q8 {
 impl Block for Q8 {
     type Input = Q16;
     type Unfolded = Self;
-
-    #[inline(always)]
-    fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Cow<'_, [Self]> {
-        panel.blocks.into()
-    }
 
     fn weights(&self, _: &[Words], output: usize) -> [f32; DEPTH] {
         let (half, lane) = (output / LANES, output % LANES);
@@ -261,11 +245,6 @@ impl<L: PlainLine> FromFloats for [L; DEPTH] {
 impl<L: PlainLine> Block for [L; DEPTH] {
     type Input = [f32; DEPTH];
     type Unfolded = Self;
-
-    #[inline(always)]
-    fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Cow<'_, [Self]> {
-        panel.blocks.into()
-    }
 
     fn weights(&self, _: &[Words], output: usize) -> [f32; DEPTH] {
         self.each_ref().map(|line| line.load(Portable, output / LANES)[output % LANES])

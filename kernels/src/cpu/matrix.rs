@@ -1,13 +1,14 @@
-//! Packing a matrix into panels: runs of blocks that hold all the weights of 32 outputs, in the order they are read.
+//! Packing a matrix into panels, each of which has all the weights of 32 outputs.
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use super::Cpu;
 use super::coded::{Fp8, coded};
-use super::format::{Bf16Line, Block, DEPTH, F16Line, F32Line, FromFloats, FromRuns, Panel, Q8, WIDTH, Words};
+use super::format::{Bf16Line, Block, DEPTH, F16Line, F32Line, FromFloats, FromRuns, Q8, WIDTH, Words};
 use super::memory::Buffer;
 use super::narrow::{Narrow, Restorer, Survey};
+use super::panel::{Dealer, Panel, room};
 use super::pool::{Disjoint, Pool};
 use super::simd::{LANES, dispatch};
 use crate::{Code, Dtype, Error, MatrixSpec};
@@ -109,7 +110,7 @@ impl Matrix {
         with_blocks!(section, blocks => {
             let panel = section.panel(blocks, index);
             for (block, out) in out.chunks_mut(DEPTH).enumerate() {
-                out.copy_from_slice(&panel.blocks[block].weights(panel.shared(block), slot)[..out.len()]);
+                out.copy_from_slice(&panel.block(block).weights(panel.shared(block), slot)[..out.len()]);
             }
         });
         section.restorer.iter().for_each(|restorer| restorer.restore_weights(index, slot, out));
@@ -164,7 +165,7 @@ impl Section {
     pub fn panel<'a, B: Block>(&'a self, blocks: &'a [B], index: usize) -> Panel<'a, B> {
         let depth = self.inputs.div_ceil(DEPTH);
         let scales = &self.scales[index * depth.div_ceil(1 << self.shift) * B::SHARED..];
-        Panel { blocks: &blocks[index * depth..][..depth], scales, shift: self.shift }
+        Panel { blocks, is_dealt: true, first: index * depth, depth, scales, shift: self.shift }
     }
 }
 
@@ -184,19 +185,18 @@ fn strips(heights: &[usize], gated: bool, panel: usize) -> Vec<Strip> {
     strips
 }
 
-/// Calls `visit` with each panel's index and `size` items of `out`, a strip's first slot, and what `read` gives for it.
-fn read_panels<T: Send, V>(
+/// Calls `visit` with each strip's panel, its first slot, and what `read` gives for it. One task visits all of a panel.
+fn read_panels<V>(
     pool: &mut Pool,
     strips: &[Vec<Strip>],
-    (out, size): (&mut [T], usize),
     read: impl Fn(&Strip) -> std::io::Result<Vec<V>> + Sync,
-    visit: impl Fn(usize, &mut [T], usize, &mut [V]) + Sync,
+    visit: impl Fn(usize, usize, &mut [V]) + Sync,
 ) -> Result<(), Error> {
     let failure = OnceLock::new();
-    pool.for_chunks(out, size, |index, out| {
+    pool.run(strips.len(), |index| {
         for strip in &strips[index] {
             match read(strip) {
-                Ok(mut rows) => visit(index, out, strip.slot, &mut rows),
+                Ok(mut rows) => visit(index, strip.slot, &mut rows),
                 Err(error) => _ = failure.set(error),
             }
         }
@@ -220,8 +220,10 @@ struct Packer<'a> {
 impl Packer<'_> {
     fn survey(&mut self) -> Result<Option<Restorer>, Error> {
         let (spec, isa, mut surveys) = (self.spec, self.cpu.isa, vec![Survey::default(); self.strips.len()]);
-        let read = |strip: &Strip| floats(spec, strip);
-        read_panels(&mut self.cpu.pool, self.strips, (&mut surveys, 1), read, |_, survey, first, rows| {
+        let (by_panel, read) = (Disjoint::new(&mut surveys), |strip: &Strip| floats(spec, strip));
+        read_panels(&mut self.cpu.pool, self.strips, read, |index, first, rows| {
+            // SAFETY: only this task surveys this panel.
+            let survey = unsafe { by_panel.slice(index..index + 1) };
             dispatch!(isa, _simd => for (slot, row) in (first..).zip(rows.chunks(spec.inputs())) {
                 survey[0].add(slot, row);
             });
@@ -231,14 +233,16 @@ impl Packer<'_> {
 
     fn pack<B: FromFloats>(&mut self, restorer: Option<&Restorer>) -> Result<Buffer<B>, Error> {
         let (spec, inputs, isa) = (self.spec, self.spec.inputs(), self.cpu.isa);
-        let mut blocks = self.cpu.arena.allocate::<B>(self.strips.len() * inputs.div_ceil(DEPTH))?;
-        let (out, read) = ((&mut blocks[..], inputs.div_ceil(DEPTH)), |strip: &Strip| floats(spec, strip));
-        read_panels(&mut self.cpu.pool, self.strips, out, read, |index, panel, first, rows| {
+        let mut blocks = self.cpu.arena.allocate::<B>(room(self.strips.len() * inputs.div_ceil(DEPTH)))?;
+        let (dealer, read) = (Dealer::new(&mut blocks, inputs.div_ceil(DEPTH)), |strip: &Strip| floats(spec, strip));
+        read_panels(&mut self.cpu.pool, self.strips, read, |index, first, rows| {
+            // SAFETY: only this task packs this panel.
+            let panel = unsafe { dealer.panel(index) };
             dispatch!(isa, _simd => {
                 if let Some(restorer) = restorer {
                     (first..).zip(rows.chunks_mut(inputs)).for_each(|(slot, row)| restorer.prepare(index, slot, row));
                 }
-                for (index, block) in panel.iter_mut().enumerate() {
+                for (index, block) in panel.enumerate() {
                     for (slot, row) in (first..).zip(rows.chunks(inputs)) {
                         block.set(slot, &padded(row, index));
                     }
@@ -251,14 +255,15 @@ impl Packer<'_> {
     fn pack_runs<B: FromRuns>(&mut self, shift: u32) -> Result<Buffer<B>, Error> {
         let (spec, depth, panels) = (self.spec, self.spec.inputs().div_ceil(DEPTH), self.strips.len());
         let (mut blocks, size) =
-            (self.cpu.arena.allocate::<B>(panels * depth)?, depth.div_ceil(1 << shift) * B::SHARED);
+            (self.cpu.arena.allocate::<B>(room(panels * depth))?, depth.div_ceil(1 << shift) * B::SHARED);
         self.scales = self.cpu.arena.allocate(panels * size)?;
         let (scales, read) =
             (Disjoint::new(&mut self.scales), |strip: &Strip| spec.parts[strip.part].read_runs(strip.rows.clone()));
-        read_panels(&mut self.cpu.pool, self.strips, (&mut blocks, depth), read, |index, panel, first, rows| {
+        let dealer = Dealer::new(&mut blocks, depth);
+        read_panels(&mut self.cpu.pool, self.strips, read, |index, first, rows| {
             // SAFETY: only this task packs this panel.
-            let scales = unsafe { scales.slice(index * size..(index + 1) * size) };
-            for (index, block) in panel.iter_mut().enumerate() {
+            let (panel, scales) = unsafe { (dealer.panel(index), scales.slice(index * size..(index + 1) * size)) };
+            for (index, block) in panel.enumerate() {
                 for (slot, row) in (first..).zip(rows.chunks(depth)) {
                     block.set_run(&mut scales[(index >> shift) * B::SHARED..], slot, &row[index]);
                 }

@@ -4,11 +4,10 @@
 //! two for each output, all but about one weight in 5,000 lie within sixteen binades, which take four. The others are
 //! listed apart, and their products are corrected after the sum, in order of input.
 
-use std::borrow::Cow;
-
 use bytemuck::{Pod, Zeroable};
 
-use super::format::{Bf16Line, Block, DEPTH, FromFloats, Panel, Sums, WIDTH, Words, accumulate_lines, add};
+use super::format::{Bf16Line, Block, DEPTH, FromFloats, Sums, WIDTH, Words, accumulate_lines, add};
+use super::panel::Panel;
 use super::simd::{LANES, Simd};
 
 /// The smallest scaled weight that twelve bits hold. It stands in for those that they don't.
@@ -59,14 +58,14 @@ impl Block for Narrow {
     type Unfolded = [Bf16Line; DEPTH];
 
     #[inline(always)]
-    fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Cow<'_, [Self::Unfolded]> {
-        let mut unfolded = vec![[[0; LANES]; DEPTH]; panel.blocks.len()];
-        for (block, lines) in panel.blocks.iter().zip(&mut unfolded) {
-            for (three, four) in block.0.iter().zip(lines.as_chunks_mut().0) {
+    fn unfold<S: Simd>(_: S, panel: Panel<'_, Self>) -> Option<Vec<Self::Unfolded>> {
+        let mut unfolded = vec![[[0; LANES]; DEPTH]; panel.depth];
+        for (index, lines) in unfolded.iter_mut().enumerate() {
+            for (three, four) in panel.block(index).0.iter().zip(lines.as_chunks_mut().0) {
                 *four = [widen(three, 0), widen(three, 1), widen(three, 2), widen(three, 3)];
             }
         }
-        unfolded.into()
+        Some(unfolded)
     }
 
     fn weights(&self, _: &[Words], output: usize) -> [f32; DEPTH] {

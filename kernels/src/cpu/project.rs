@@ -1,21 +1,24 @@
 //! The product of activations and a packed matrix.
 //!
 //! A task takes one panel and passes over it once for each group of rows, so the weights come from memory only once.
-#![expect(clippy::needless_range_loop, reason = "counted loops over register tiles unroll reliably")]
 
-use super::format::{Block, DEPTH, Panel, WIDTH};
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use super::format::{Block, DEPTH, WIDTH};
 use super::math::silu;
 use super::matrix::{Matrix, Section, padded, with_blocks};
+use super::panel::{Lookahead, Panel};
 use super::pool::Disjoint;
 use super::simd::{Isa, LANES, Simd, dispatch, prefetch};
 use super::{Cpu, Rows};
 use crate::Write;
 
 const MAX_GROUP_ROWS: usize = 8;
-const CACHE_LINE: usize = 64;
 
-/// How far the prefetches of a single pass run ahead of its reads.
-const PREFETCH_BYTES: usize = 4096;
+/// How many rows a block that is [`Block::FEW_ROWS_ONLY`] takes.
+const FEW_ROWS: usize = 4;
+
+/// In vectors.
 const SCALES_AHEAD: usize = 8;
 
 /// A section, and the rows of the output that it gives.
@@ -53,15 +56,12 @@ pub fn run<'a>(
     out: &mut [f32],
     width: usize,
 ) {
-    fn input_words<B: Block>(_: &[B]) -> usize {
-        size_of::<B::Input>() / size_of::<u32>()
-    }
     let (isa, out, mut words, mut ends) = (cpu.isa, Disjoint::new(out), 0, [0; 2]);
-    let most_rows = dispatch!(isa, simd => max_group_rows(simd));
     let job = |product: Product<'a>| {
         let (section, rows, start) = (product.section, product.places.len(), words);
-        let row_words = section.inputs.div_ceil(DEPTH) * with_blocks!(section, blocks => input_words(blocks));
-        let group_rows = rows.div_ceil(rows.div_ceil(most_rows));
+        let (input_words, most_rows) = with_blocks!(section, blocks => input_shape(isa, blocks, rows));
+        let (row_words, group_rows) =
+            (section.inputs.div_ceil(DEPTH) * input_words, rows.div_ceil(rows.div_ceil(most_rows)));
         words += rows * row_words;
         ends = [ends[0] + rows.div_ceil(group_rows), ends[1] + section.outputs.len().div_ceil(section.yields())];
         Job { product, group_rows, start, row_words, ends }
@@ -114,6 +114,12 @@ pub fn run<'a>(
     });
 }
 
+/// For blocks like these: the words of one row's input to each, and the most of `rows` that go in a group.
+fn input_shape<B: Block>(isa: Isa, _: &[B], rows: usize) -> (usize, usize) {
+    let is_few = B::FEW_ROWS_ONLY && rows <= FEW_ROWS;
+    (size_of::<B::Input>() / size_of::<u32>(), dispatch!(isa, simd => max_group_rows(simd, is_few)))
+}
+
 /// Puts a group's rows in the form and the order that blocks like these take.
 fn prepare<'a, B: Block>(isa: Isa, _: &[B], places: &[u32], row: &dyn Fn(u32) -> &'a [f32], room: &mut [u32]) {
     let (inputs, height) = (bytemuck::cast_slice_mut::<_, B::Input>(room), places.len());
@@ -133,17 +139,17 @@ fn pass<B: Block>(
     group_rows: usize,
     deliver: &dyn Fn(usize, &mut [[f32; WIDTH]]),
 ) {
-    let (inputs, depth) = (bytemuck::cast_slice::<_, B::Input>(inputs), panel.blocks.len());
+    let (inputs, depth) = (bytemuck::cast_slice::<_, B::Input>(inputs), panel.depth);
     let (groups, mut sums) = (inputs.chunks(group_rows * depth), [[0.0; WIDTH]; MAX_GROUP_ROWS]);
     let count = groups.len();
     dispatch!(isa, simd => {
-        let unfolds = if B::FEW_ROWS_ONLY { inputs.len() > few_rows(simd) * depth } else { count > 2 };
-        let unfolded = if unfolds { Some(B::unfold(simd, panel)) } else { None };
+        let unfolds = if B::FEW_ROWS_ONLY { inputs.len() > FEW_ROWS * depth } else { count > 2 };
+        let unfolded = if unfolds { B::unfold(simd, panel) } else { None };
         for (group, inputs) in groups.enumerate() {
             let sums = &mut sums[..inputs.len() / depth];
-            let ahead = |part, parts| Lookahead::new(panel.blocks, group * parts + part, count * parts, unfolds);
+            let ahead = panel.lookahead(group, count, unfolded.is_some());
             match &unfolded {
-                Some(blocks) => multiply(simd, Panel { blocks, scales: panel.scales, shift: panel.shift }, inputs, ahead, sums),
+                Some(blocks) => multiply(simd, panel.with(blocks), inputs, ahead, sums),
                 None => multiply(simd, panel, inputs, ahead, sums),
             }
             deliver(group, sums);
@@ -151,15 +157,13 @@ fn pass<B: Block>(
     });
 }
 
-/// How many rows a block that is [`Block::FEW_ROWS_ONLY`] takes.
 #[inline(always)]
-fn few_rows<S: Simd>(_: S) -> usize {
-    if S::MANY_REGISTERS { 4 } else { 2 }
-}
-
-#[inline(always)]
-fn max_group_rows<S: Simd>(_: S) -> usize {
-    if S::MANY_REGISTERS { MAX_GROUP_ROWS } else { 5 }
+fn max_group_rows<S: Simd>(_: S, is_few: bool) -> usize {
+    match (S::MANY_REGISTERS, is_few) {
+        (true, _) => MAX_GROUP_ROWS,
+        (false, true) => 2,
+        (false, false) => 5,
+    }
 }
 
 #[inline(always)]
@@ -179,42 +183,23 @@ fn finish(section: &Section, panel: usize, sums: &mut [f32; WIDTH], write: Write
     }
 }
 
-/// The addresses that one pass prefetches: from `start`, evenly, `stride` bytes for each block that it reads.
-#[derive(Clone, Copy)]
-struct Lookahead {
-    start: *const u8,
-    stride: usize,
-}
-
-impl Lookahead {
-    /// A lone pass runs just ahead of itself. Several share out the next panel, so that memory is never left idle.
-    #[inline(always)]
-    fn new<B>(panel: &[B], pass: usize, passes: usize, unfolded: bool) -> Self {
-        let stride = size_of::<B>().div_ceil(passes);
-        let ahead =
-            if passes == 1 && !unfolded { PREFETCH_BYTES } else { size_of_val(panel) + pass * stride * panel.len() };
-        Self { start: panel.as_ptr().cast::<u8>().wrapping_add(ahead), stride }
-    }
-}
-
-/// Picks the tile that fits the rows and the registers. `ahead(i, n)` is for the i-th of the n passes that it makes.
+/// Picks the tile that fits the rows and the registers.
 #[inline(always)]
 fn multiply<S: Simd, B: Block>(
     simd: S,
     panel: Panel<'_, B>,
     inputs: &[B::Input],
-    ahead: impl Fn(usize, usize) -> Lookahead,
+    ahead: Lookahead,
     sums: &mut [[f32; WIDTH]],
 ) {
     macro_rules! tiles {
         ($($rows:literal)*) => {
             match sums.len() {
-                $($rows if const { $rows <= 2 || (S::MANY_REGISTERS && ($rows <= 4 || !B::FEW_ROWS_ONLY)) } => {
-                    tile::<S, B, $rows, 2, 0>(simd, panel, inputs, ahead(0, 1), sums);
+                $($rows if const { $rows <= 2 || (S::MANY_REGISTERS && ($rows <= FEW_ROWS || !B::FEW_ROWS_ONLY)) } => {
+                    tile::<S, B, $rows, 2, 1>(simd, panel, inputs, ahead, sums);
                 }
                 $rows if const { $rows <= 5 && !S::MANY_REGISTERS && !B::FEW_ROWS_ONLY } => {
-                    tile::<S, B, $rows, 1, 0>(simd, panel, inputs, ahead(0, 2), sums);
-                    tile::<S, B, $rows, 1, 1>(simd, panel, inputs, ahead(1, 2), sums);
+                    tile::<S, B, $rows, 1, 2>(simd, panel, inputs, ahead, sums);
                 })*
                 rows => unreachable!("a group of {rows} rows"),
             }
@@ -223,36 +208,51 @@ fn multiply<S: Simd, B: Block>(
     tiles!(1 2 3 4 5 6 7 8);
 }
 
-/// The products of `R` rows with `H` halves of a panel, from half `FIRST`.
+/// The products of `R` rows with a panel, each block of which is taken in `PARTS` parts of `H` halves.
 #[inline(never)]
-fn tile<S: Simd, B: Block, const R: usize, const H: usize, const FIRST: usize>(
+fn tile<S: Simd, B: Block, const R: usize, const H: usize, const PARTS: usize>(
     simd: S,
     panel: Panel<'_, B>,
     inputs: &[B::Input],
-    ahead: Lookahead,
+    mut ahead: Lookahead,
     out: &mut [[f32; WIDTH]],
 ) {
     simd.enable(
         #[inline(always)]
         move || {
-            // Enough prefetches to reach every line: some at each of a block's 16 paces, and then those left over.
-            let lines = if B::IS_TRANSIENT { ahead.stride } else { size_of::<B>() }.div_ceil(CACHE_LINE);
-            let per_pace = if B::IS_TRANSIENT { 0 } else { lines / 16 };
-            let gap = ahead.stride / lines;
-            let mut next = ahead.start;
-            let mut sums = [[simd.splat(0.0); H]; R];
-            for (index, (block, inputs)) in panel.blocks.iter().zip(inputs.as_chunks::<R>().0).enumerate() {
-                let shared = panel.shared(index);
+            // A part that is a whole block has too many prefetches to issue at once.
+            let is_paced = PARTS == 1 && !B::IS_TRANSIENT;
+            let mut sums = [[[simd.splat(0.0); H]; R]; PARTS];
+            for (index, inputs) in inputs.as_chunks::<R>().0.iter().enumerate() {
+                let (block, shared) = (panel.block(index), panel.shared(index));
                 (0..B::SHARED).for_each(|line| prefetch(shared.as_ptr().wrapping_add(SCALES_AHEAD + line).cast()));
-                block.accumulate(simd, shared, inputs, FIRST, &mut sums, |pace| {
-                    (0..per_pace).for_each(|line| prefetch(next.wrapping_add((pace * per_pace + line) * gap)));
-                });
-                (16 * per_pace..lines).for_each(|line| prefetch(next.wrapping_add(line * gap)));
-                next = next.wrapping_add(ahead.stride);
+                macro_rules! parts {
+                    ($($part:literal)*) => {$(
+                        if let Some(sums) = sums.get_mut($part) {
+                            if !is_paced {
+                                ahead.fetch_lines($part, PARTS);
+                            }
+                            block.accumulate(simd, shared, inputs, $part * H, sums, |pace| {
+                                if is_paced {
+                                    ahead.fetch_pace::<B>(pace);
+                                } else {
+                                    // Or the compiler starts on all of a block's loads at once, and spills them.
+                                    compiler_fence(Ordering::SeqCst);
+                                }
+                            });
+                        }
+                    )*};
+                }
+                // Written out, so that each part's half is a constant.
+                parts!(0 1);
+                if is_paced {
+                    ahead.fetch_rest::<B>();
+                }
+                ahead.advance();
             }
             for r in 0..R {
-                for h in 0..H {
-                    out[r].as_chunks_mut().0[FIRST + h] = simd.store(sums[r][h]);
+                for half in 0..2 {
+                    out[r].as_chunks_mut().0[half] = simd.store(sums[half / H][r][half % H]);
                 }
             }
         },

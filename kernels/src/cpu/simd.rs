@@ -4,9 +4,9 @@
 
 use half::f16;
 
+use super::portable::Portable;
 #[cfg(target_arch = "x86_64")]
 use super::x86::{Avx2, Avx512};
-use crate::codes::fp8_as_f16;
 
 pub const LANES: usize = 16;
 
@@ -45,7 +45,7 @@ pub trait Simd: Copy + Send + Sync {
     fn to_floats(self, ints: Self::Ints) -> Self::Floats;
 
     fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
-    /// As [`fp8_as_f16`] reads them.
+    /// As [`fp8_as_f16`](crate::codes::fp8_as_f16) reads them.
     fn load_fp8(self, codes: &[u8; LANES]) -> Self::Floats;
     fn load_words(self, words: &[u32; LANES]) -> Self::Ints;
     fn store_words(self, ints: Self::Ints) -> [u32; LANES];
@@ -128,116 +128,3 @@ macro_rules! dispatch {
     }};
 }
 pub(crate) use dispatch;
-
-/// Plain Rust, for any processor.
-#[derive(Clone, Copy, Debug)]
-pub struct Portable;
-
-impl Simd for Portable {
-    type Floats = [f32; LANES];
-    type Ints = [i32; LANES];
-    const MANY_REGISTERS: bool = false;
-
-    #[inline(always)]
-    fn enable<T>(self, work: impl FnOnce() -> T) -> T {
-        work()
-    }
-
-    #[inline(always)]
-    fn splat(self, value: f32) -> Self::Floats {
-        [value; LANES]
-    }
-
-    #[inline(always)]
-    fn load(self, values: &[f32; LANES]) -> Self::Floats {
-        *values
-    }
-
-    #[inline(always)]
-    fn load_f16(self, values: &[f16; LANES]) -> Self::Floats {
-        values.map(f16::to_f32)
-    }
-
-    #[inline(always)]
-    fn load_bf16(self, words: &[u32; LANES], high: bool) -> Self::Floats {
-        words.map(|word| f32::from_bits(if high { word & 0xffff_0000 } else { word << 16 }))
-    }
-
-    #[inline(always)]
-    fn store(self, vector: Self::Floats) -> [f32; LANES] {
-        vector
-    }
-
-    #[inline(always)]
-    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
-        std::array::from_fn(|i| a[i] + b[i])
-    }
-
-    #[inline(always)]
-    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
-        std::array::from_fn(|i| a[i] * b[i])
-    }
-
-    #[inline(always)]
-    fn fma(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
-        std::array::from_fn(|i| a[i].mul_add(b[i], c[i]))
-    }
-
-    #[inline(always)]
-    fn splat_pair(self, pair: [i16; 2]) -> Self::Ints {
-        [bytemuck::cast(pair); LANES]
-    }
-
-    #[inline(always)]
-    fn load_pairs(self, pairs: &[[i8; 2]; LANES]) -> Self::Ints {
-        pairs.map(|pair| bytemuck::cast(pair.map(i16::from)))
-    }
-
-    #[inline(always)]
-    fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sum: Self::Ints) -> Self::Ints {
-        let low = |pair: i32| i32::from(pair as i16);
-        std::array::from_fn(|i| sum[i] + low(a[i]) * low(b[i]) + (a[i] >> 16) * (b[i] >> 16))
-    }
-
-    #[inline(always)]
-    fn to_floats(self, ints: Self::Ints) -> Self::Floats {
-        ints.map(|int| int as f32)
-    }
-
-    #[inline(always)]
-    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats {
-        values.map(f32::from)
-    }
-
-    #[inline(always)]
-    fn load_fp8(self, codes: &[u8; LANES]) -> Self::Floats {
-        codes.map(|code| fp8_as_f16(code).to_f32())
-    }
-
-    #[inline(always)]
-    fn load_words(self, words: &[u32; LANES]) -> Self::Ints {
-        bytemuck::must_cast(*words)
-    }
-
-    #[inline(always)]
-    fn store_words(self, ints: Self::Ints) -> [u32; LANES] {
-        bytemuck::must_cast(ints)
-    }
-
-    #[inline(always)]
-    fn move_field(self, words: Self::Ints, from: usize, width: usize, to: usize, into: Self::Ints) -> Self::Ints {
-        std::array::from_fn(|i| into[i] | words[i] >> from << to & field_mask(width, to))
-    }
-
-    #[inline(always)]
-    fn look_up(self, codes: Self::Ints, table: [u8; 16]) -> Self::Ints {
-        bytemuck::must_cast(
-            bytemuck::must_cast::<_, [u16; 2 * LANES]>(codes).map(|code| u16::from(table[code as usize % 16])),
-        )
-    }
-
-    #[inline(always)]
-    fn subtract_pairs(self, pairs: Self::Ints, amount: i16) -> Self::Ints {
-        bytemuck::must_cast(bytemuck::must_cast::<_, [i16; 2 * LANES]>(pairs).map(|value| value - amount))
-    }
-}

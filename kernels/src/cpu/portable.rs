@@ -1,0 +1,156 @@
+//! Vectors in plain Rust, for any processor. The compiler vectorises them where there is a fused multiply-add.
+
+use bytemuck::must_cast;
+use half::f16;
+
+use super::simd::{LANES, Simd, field_mask};
+use crate::codes::fp8_as_f16;
+
+/// `array::from_fn` as a plain loop. In a kernel as large as a tile, the function would stay a call.
+macro_rules! lanes {
+    ($index:ident => $value:expr) => {{
+        let mut lanes = [Default::default(); _];
+        for ($index, lane) in lanes.iter_mut().enumerate() {
+            *lane = $value;
+        }
+        lanes
+    }};
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Portable;
+
+/// `f16::to_f32` without its branches and its look at the processor, neither of which vectorises.
+#[inline(always)]
+fn widen(half: f16) -> f32 {
+    const REBIAS: u32 = (127 - 15) << 23;
+    let (sign, rest) = (u32::from(half.to_bits() & 0x8000) << 16, u32::from(half.to_bits() & 0x7fff));
+    let subnormal = (rest as i32 as f32 / (1 << 24) as f32).to_bits();
+    let normal = (rest << 13) + if rest >= 0x7c00 { 2 * REBIAS } else { REBIAS };
+    f32::from_bits(sign | if rest < 0x400 { subnormal } else { normal })
+}
+
+impl Simd for Portable {
+    type Floats = [f32; LANES];
+    type Ints = [i32; LANES];
+    const MANY_REGISTERS: bool = false;
+
+    #[inline(always)]
+    fn enable<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Floats {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        *values
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16; LANES]) -> Self::Floats {
+        lanes!(i => widen(values[i]))
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, words: &[u32; LANES], high: bool) -> Self::Floats {
+        lanes!(i => f32::from_bits(if high { words[i] & 0xffff_0000 } else { words[i] << 16 }))
+    }
+
+    #[inline(always)]
+    fn store(self, vector: Self::Floats) -> [f32; LANES] {
+        vector
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        lanes!(i => a[i] + b[i])
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        lanes!(i => a[i] * b[i])
+    }
+
+    #[inline(always)]
+    fn fma(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
+        lanes!(i => a[i].mul_add(b[i], c[i]))
+    }
+
+    #[inline(always)]
+    fn splat_pair(self, pair: [i16; 2]) -> Self::Ints {
+        [must_cast(pair); LANES]
+    }
+
+    #[inline(always)]
+    fn load_pairs(self, pairs: &[[i8; 2]; LANES]) -> Self::Ints {
+        let bytes = pairs.as_flattened();
+        let wide: [i16; 2 * LANES] = lanes!(i => bytes[i].into());
+        must_cast(wide)
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sum: Self::Ints) -> Self::Ints {
+        let low = |pair: i32| i32::from(pair as i16);
+        lanes!(i => sum[i] + low(a[i]) * low(b[i]) + (a[i] >> 16) * (b[i] >> 16))
+    }
+
+    #[inline(always)]
+    fn to_floats(self, ints: Self::Ints) -> Self::Floats {
+        lanes!(i => ints[i] as f32)
+    }
+
+    #[inline(always)]
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats {
+        lanes!(i => values[i].into())
+    }
+
+    #[inline(always)]
+    fn load_fp8(self, codes: &[u8; LANES]) -> Self::Floats {
+        lanes!(i => widen(fp8_as_f16(codes[i])))
+    }
+
+    #[inline(always)]
+    fn load_words(self, words: &[u32; LANES]) -> Self::Ints {
+        must_cast(*words)
+    }
+
+    #[inline(always)]
+    fn store_words(self, ints: Self::Ints) -> [u32; LANES] {
+        must_cast(ints)
+    }
+
+    #[inline(always)]
+    fn move_field(self, words: Self::Ints, from: usize, width: usize, to: usize, into: Self::Ints) -> Self::Ints {
+        lanes!(i => into[i] | words[i] >> from << to & field_mask(width, to))
+    }
+
+    #[inline(always)]
+    fn look_up(self, codes: Self::Ints, table: [u8; 16]) -> Self::Ints {
+        let codes: [u16; 2 * LANES] = must_cast(codes);
+        let levels: [u16; 2 * LANES] = lanes!(i => table[codes[i] as usize % 16].into());
+        must_cast(levels)
+    }
+
+    #[inline(always)]
+    fn subtract_pairs(self, pairs: Self::Ints, amount: i16) -> Self::Ints {
+        let values: [i16; 2 * LANES] = must_cast(pairs);
+        let lowered: [i16; 2 * LANES] = lanes!(i => values[i] - amount);
+        must_cast(lowered)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_half_widens_as_the_library_does() {
+        for half in (0..=u16::MAX).map(f16::from_bits) {
+            assert!(widen(half).to_bits() == half.to_f32().to_bits() || (half.is_nan() && widen(half).is_nan()));
+        }
+    }
+}
