@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use baton_wire::Verdict;
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{self, error::TrySendError};
 
 use crate::Refusal;
 use crate::monitor::{Occupancy, Record, StepTrace};
@@ -13,7 +13,8 @@ use crate::scheduler::{BadVerdict, Event, Job, JobId, Scheduler};
 use crate::trace::Trace;
 
 pub struct Reply {
-    /// Where a job's events go, or the reason why there will be no more. Closing it ends the job.
+    /// Where a job's events go, or the reason why there will be no more. Closing it ends the job, at its
+    /// next event or the next tick.
     pub events: mpsc::Sender<Result<Event, Refusal>>,
     pub deadline: Option<Instant>,
     /// Each step that the job is in is added to it, before that step's events.
@@ -54,9 +55,8 @@ impl Jobs {
         }
     }
 
-    /// Ends the jobs whose clients have gone, and gives the scheduler the new ones.
+    /// Gives the scheduler the new jobs.
     pub fn refresh(&mut self) {
-        self.end(|reply| reply.events.is_closed(), || Refusal::TimedOut);
         if !self.is_closing {
             self.outside.drain(..).for_each(|(id, job)| self.scheduler.submit(id, job));
         }
@@ -95,12 +95,15 @@ impl Jobs {
             }
         }
         for (id, event) in self.scheduler.take_events() {
-            let is_last = matches!(event, Event::Finished(_) | Event::Failed(_));
+            let mut is_last = matches!(event, Event::Finished(_) | Event::Failed(_));
             if let Some(client) = self.replies.get_mut(&id) {
                 if matches!(event, Event::Token { .. }) {
                     record.token(now, client.taken, client.last_token.replace(now));
                 }
-                _ = client.reply.events.try_send(Ok(event));
+                if let Err(TrySendError::Closed(_)) = client.reply.events.try_send(Ok(event)) {
+                    self.scheduler.abort(id);
+                    is_last = true;
+                }
             }
             if is_last {
                 self.replies.remove(&id);

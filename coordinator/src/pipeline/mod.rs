@@ -34,7 +34,7 @@ use crate::monitor::Record;
 use crate::scheduler::{Job, Scheduler};
 use crate::{Cluster, Error, Refusal};
 
-/// How often deadlines are looked at.
+/// How often deadlines are looked at, and whether the clients of jobs without events have gone.
 const TICK: Duration = Duration::from_millis(100);
 const QUEUE_NEWS: usize = 1024;
 
@@ -172,7 +172,9 @@ impl Supervisor {
 
     fn on_tick(&mut self, now: Instant) {
         self.needs_review |= self.hosts.tick(now) || self.is_settling || (self.jobs.is_closing && self.jobs.is_idle());
-        self.jobs.end(|reply| reply.deadline.is_some_and(|deadline| deadline <= now), || Refusal::TimedOut);
+        let is_over =
+            |reply: &Reply| reply.events.is_closed() || reply.deadline.is_some_and(|deadline| deadline <= now);
+        self.jobs.end(is_over, || Refusal::TimedOut);
         if self.has_given_up() {
             self.jobs.end(|_| true, || Refusal::Unavailable(self.trouble.clone()));
         }

@@ -10,10 +10,10 @@ use baton_wire::Verdict;
 use super::MAX_STEPS_IN_FLIGHT;
 
 /// The step sizes at which costs are kept.
-const KNOTS: [usize; 5] = [1, 4, 16, 64, 256];
+const KNOTS: [usize; 7] = [1, 2, 4, 8, 16, 64, 256];
 
 /// Those measured before serving. The first round pays for cold memory, so each size's faster one counts.
-const PROBES: [usize; 7] = [64, 1, 1, 4, 4, 16, 64];
+const PROBES: [usize; 10] = [64, 1, 1, 2, 2, 4, 4, 8, 16, 64];
 
 const LEARNING_RATE: f64 = 0.1;
 const MIN_CHUNK: usize = 16;
@@ -94,8 +94,8 @@ impl Costs {
                 |which: usize| self.probed.iter().map(|(rows, seconds)| (*rows, seconds[which])).collect::<Vec<_>>();
             self.curves = [0, 1, 2].map(|which| Curve::fit(&samples(which)));
             // Most of a link's time is a fixed delay, which doesn't grow with the step.
-            let links = &mut self.curves[2].0;
-            links[4] = links[3] + 4.0 * (links[3] - links[2]).max(0.0);
+            let [.., small, large, unprobed] = &mut self.curves[2].0;
+            *unprobed = *large + 4.0 * (*large - *small).max(0.0);
         }
     }
 
@@ -178,7 +178,7 @@ pub(super) mod tests {
 
     #[test]
     fn curves_follow_a_lasting_change_but_not_one_stall() {
-        let mut curve = Curve([1.0; 5]);
+        let mut curve = Curve([1.0; KNOTS.len()]);
         curve.learn(4, 1000.0);
         assert!(curve.at(4) < 1.2);
         (0..100).for_each(|_| curve.learn(4, 3.0));

@@ -1,7 +1,7 @@
 //! The scheduler: a state machine with no socket and no clock. Jobs and verdicts go in; steps and events come out.
 //!
-//! It alone owns the KV pages and the recurrent states. Steps run in the same order on every stage, so a page freed now may be used by the very
-//! next step, and nothing ever waits for a stage to confirm it.
+//! It alone owns the KV pages and the recurrent states. Steps run in the same order on every stage, so a page freed now
+//! may be used by the very next step, and nothing ever waits for a stage to confirm it.
 
 mod cost;
 mod pages;
@@ -226,6 +226,7 @@ impl Scheduler {
         if !is_probe && !flight.prefills {
             self.speculator.observe_drafting(flight.draft_depth, verdict.draft_micros);
         }
+        self.events.reserve(flight.spans.len());
         flight.spans.into_iter().zip(verdict.outcomes).try_for_each(|(span, outcome)| self.settle(span, outcome))
     }
 

@@ -41,8 +41,10 @@ impl Scheduler {
         }
         self.admit();
         let mut batch = Batch::default();
-        let decodes = self.add_windows(&mut batch);
-        let prefills = self.add_chunks(&mut batch);
+        let decoding = self.running.values().filter(|sequence| sequence.is_decoding()).count();
+        let has_prompts = decoding < self.running.len();
+        let decodes = self.add_windows(&mut batch, decoding);
+        let prefills = has_prompts && self.add_chunks(&mut batch);
         if batch.spans.is_empty() {
             self.add_follow_on_windows(&mut batch);
         }
@@ -98,6 +100,9 @@ impl Scheduler {
 
     /// Starts waiting jobs, oldest first, while all their known tokens fit.
     fn admit(&mut self) {
+        if self.waiting.is_empty() {
+            return;
+        }
         let suspect = self.suspect();
         // Only as much as the next steps can take: a job that waits a little longer may find its prefix cached.
         let mut backlog: usize = self.running.values().map(Sequence::unsent_prefill).sum();
@@ -144,9 +149,8 @@ impl Scheduler {
 
     /// Adds a window for decoding sequences that have none in flight: as many as make one of the groups that the
     /// pipeline is best filled with.
-    fn add_windows(&mut self, batch: &mut Batch) -> bool {
+    fn add_windows(&mut self, batch: &mut Batch, decoding: usize) -> bool {
         let idle = |sequence: &Sequence| sequence.is_decoding() && sequence.windows_in_flight == 0;
-        let decoding = self.running.values().filter(|sequence| sequence.is_decoding()).count();
         let groups = self.costs.decode_groups(decoding, self.speculator.usual_window()).0;
         if self.flights.iter().filter(|flight| flight.decodes).count() >= groups {
             return false;
@@ -158,9 +162,14 @@ impl Scheduler {
         }
         let plan = self.speculator.plan(&self.costs, decoding);
         let share = self.settings.max_step_tokens / ready.len();
+        batch.spans.reserve(ready.len());
         for id in ready {
-            self.make_room(id);
-            let Some(sequence) = self.running.get_mut(&id) else { break };
+            let Some(mut sequence) = self.running.get_mut(&id) else { break };
+            if self.pages.grow(&mut sequence.pages, sequence.tokens.len()) < sequence.tokens.len() {
+                self.make_room(id);
+                let Some(survivor) = self.running.get_mut(&id) else { break };
+                sequence = survivor;
+            }
             let limit = sequence.draft_room().min(share - 1);
             let mut drafts = self.speculator.drafts(&plan, &mut sequence.hints, &sequence.tokens, limit);
             // Drafts use pages that are to spare, and never cause a pre-emption.

@@ -72,6 +72,15 @@ pub struct Speculator {
     plans: u64,
 }
 
+/// Drafts, and each one's chance of holding if those before it do.
+trait Chain: Iterator<Item = (Token, f64)> + Clone {}
+
+impl<T: Iterator<Item = (Token, f64)> + Clone> Chain for T {}
+
+fn take(chain: impl Chain, count: usize) -> Vec<Token> {
+    chain.take(count).map(|(token, _)| token).collect()
+}
+
 fn blend(average: &mut f64, value: impl Into<f64>, rate: f64) {
     *average += (value.into() - *average) * rate;
 }
@@ -141,11 +150,12 @@ impl Speculator {
 
     /// At most `limit` drafts to follow `tokens`.
     pub fn drafts(&mut self, plan: &Plan, hints: &mut Hints, tokens: &[Token], limit: usize) -> Vec<Token> {
-        let from_head = hints.mtp_drafts.iter().map(|draft| draft.token);
         let drafts = match self.mode {
             Speculate::Off => Vec::new(),
-            Speculate::Mtp => from_head.take(limit.min(WINDOW_ROWS - 1)).collect(),
-            Speculate::Ngram => self.suffix_chain(hints, tokens, &[], limit.min(self.suffix_drafts)).0,
+            Speculate::Mtp => take(self.head_chain(&hints.mtp_drafts), limit.min(WINDOW_ROWS - 1)),
+            Speculate::Ngram => {
+                take(self.suffix_chain(&mut hints.suffixes, tokens, &[]), limit.min(self.suffix_drafts))
+            }
             Speculate::Auto => self.best_drafts(plan, hints, tokens, limit.min(MAX_DRAFTS)),
         };
         blend(&mut self.window, drafts.len() as f64 + 1.0, 0.1);
@@ -154,51 +164,48 @@ impl Speculator {
 
     /// The better of a suffix match, and the head's drafts extended by one; each cut where it stops paying.
     fn best_drafts(&self, plan: &Plan, hints: &mut Hints, tokens: &[Token], limit: usize) -> Vec<Token> {
-        let cut = |(mut drafts, odds): (Vec<Token>, Vec<f64>)| {
-            let (length, rate) = best_length(odds.into_iter(), |drafts| plan.cycles[drafts]);
-            drafts.truncate(length);
-            (drafts, rate)
-        };
-        let from_suffix = cut(self.suffix_chain(hints, tokens, &[], limit));
-        let mut chain = self.head_chain(hints, limit);
-        if chain.0.is_empty() {
-            return from_suffix.0;
+        let seconds = |drafts: usize| plan.cycles[drafts];
+        let from_suffix = self.suffix_chain(&mut hints.suffixes, tokens, &[]);
+        let (suffix_length, suffix_rate) = best_length(from_suffix.clone().take(limit).map(|(_, odds)| odds), seconds);
+        let guesses = take(self.head_chain(&hints.mtp_drafts), limit);
+        if !guesses.is_empty() {
+            let extension = self.suffix_chain(&mut hints.suffixes, tokens, &guesses);
+            let from_head = self.head_chain(&hints.mtp_drafts).chain(extension);
+            let (length, rate) = best_length(from_head.clone().take(limit).map(|(_, odds)| odds), seconds);
+            if rate > suffix_rate {
+                return take(from_head, length);
+            }
         }
-        let extension = self.suffix_chain(hints, tokens, &chain.0, limit - chain.0.len());
-        chain.extend(extension.0.into_iter().zip(extension.1));
-        let from_head = cut(chain);
-        if from_head.1 > from_suffix.1 { from_head.0 } else { from_suffix.0 }
+        take(from_suffix, suffix_length)
     }
 
-    /// The head's first `limit` drafts, and each one's chance of holding if those before it do.
-    fn head_chain(&self, hints: &Hints, limit: usize) -> (Vec<Token>, Vec<f64>) {
-        let drafts = hints.mtp_drafts.iter().take(limit);
-        drafts.map(|draft| (draft.token, self.confidence_acceptance[confidence_class(draft)])).unzip()
+    fn head_chain(&self, drafts: &VecDeque<Draft>) -> impl Chain {
+        drafts.iter().map(|draft| (draft.token, self.confidence_acceptance[confidence_class(draft)]))
     }
 
-    /// The same for a suffix match, which each draft that holds makes one longer.
-    fn suffix_chain(
-        &self,
-        hints: &mut Hints,
-        tokens: &[Token],
-        ahead: &[Token],
-        limit: usize,
-    ) -> (Vec<Token>, Vec<f64>) {
-        let Some(found) = hints.suffixes.find(tokens, ahead, limit) else { return Default::default() };
-        found.drafts.into_iter().zip((found.length..).map(|length| self.suffix_acceptance[class(length)])).unzip()
+    /// Each draft that holds makes the match one longer. It has no end, unless it is empty.
+    fn suffix_chain<'a>(
+        &'a self,
+        index: &mut SuffixIndex,
+        tokens: &'a [Token],
+        ahead: &'a [Token],
+    ) -> impl Chain + use<'a> {
+        index.find(tokens, ahead).into_iter().flat_map(|found| {
+            found.drafts(tokens, ahead).zip((found.length..).map(|length| self.suffix_acceptance[class(length)]))
+        })
     }
 
     /// At most `limit` drafts to follow those in flight, or none if they would probably be wasted.
     pub fn further_drafts(&self, hints: &mut Hints, tokens: &[Token], ahead: &[Token], limit: usize) -> Vec<Token> {
-        let limit = limit.min(WINDOW_ROWS);
+        let reach = ahead.len() + limit.min(WINDOW_ROWS);
         let likely = |odds: &[f64]| odds.iter().take(ahead.len() + 1).product::<f64>() >= FOLLOW_ON_CONFIDENCE;
         let rest = |(drafts, odds): (Vec<Token>, Vec<f64>)| {
             let wanted = self.mode == Speculate::Mtp || likely(&odds);
             drafts.strip_prefix(ahead).filter(|rest| wanted && !rest.is_empty()).map(<[_]>::to_vec)
         };
-        let reach = ahead.len() + limit;
-        let from_suffix = self.uses_suffixes().then(|| rest(self.suffix_chain(hints, tokens, &[], reach))).flatten();
-        from_suffix.or_else(|| rest(self.head_chain(hints, reach))).unwrap_or_default()
+        let from_suffix = || rest(self.suffix_chain(&mut hints.suffixes, tokens, &[]).take(reach).unzip());
+        let from_head = || rest(self.head_chain(&hints.mtp_drafts).take(reach).unzip());
+        self.uses_suffixes().then(from_suffix).flatten().or_else(from_head).unwrap_or_default()
     }
 
     /// `next` is about to follow `tokens`. Both sources are marked against it, whether or not their draft was sent.
@@ -210,8 +217,12 @@ impl Speculator {
                 hints.mtp_drafts.clear();
             }
         }
-        if let Some(found) = self.uses_suffixes().then(|| hints.suffixes.find(tokens, &[], 1)).flatten() {
-            blend(&mut self.suffix_acceptance[class(found.length)], found.drafts == [next], 0.02);
+        if let Some(found) = self.uses_suffixes().then(|| hints.suffixes.find(tokens, &[])).flatten() {
+            blend(
+                &mut self.suffix_acceptance[class(found.length)],
+                found.drafts(tokens, &[]).next() == Some(next),
+                0.02,
+            );
         }
     }
 

@@ -12,35 +12,63 @@ const MAX_MATCH: usize = 32;
 #[derive(Default)]
 pub struct SuffixIndex {
     /// The position after the latest occurrence of each pair.
-    latest: HashMap<[Token; 2], u32>,
-    /// For each position, the previous one that follows the same pair.
+    latest: HashMap<u64, u32>,
+    /// For each position up to the end, the previous one that follows the same pair.
     earlier: Vec<u32>,
+    /// Of the end.
+    found: Option<Match>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Match {
     /// How many tokens at the end of the sequence occurred before.
     pub length: usize,
-    pub drafts: Vec<Token>,
+    /// The position after them.
+    next: usize,
+}
+
+impl Match {
+    /// What came next. A continuation that reaches the end goes round again, as a repeating pattern would.
+    pub fn drafts(self, tokens: &[Token], ahead: &[Token]) -> impl Iterator<Item = Token> + Clone {
+        (self.next..tokens.len() + ahead.len()).cycle().map(|position| at(tokens, ahead, position))
+    }
+}
+
+fn at(tokens: &[Token], ahead: &[Token], position: usize) -> Token {
+    *tokens.get(position).unwrap_or_else(|| &ahead[position - tokens.len()])
+}
+
+fn pair_before(tokens: &[Token], ahead: &[Token], position: usize) -> Option<u64> {
+    let token = |position| u64::from(at(tokens, ahead, position).0);
+    Some(token(position.checked_sub(2)?) << 32 | token(position - 1))
 }
 
 impl SuffixIndex {
-    /// The longest earlier match of the end of `tokens` followed by `ahead`, with `count` tokens of what came next.
-    /// `tokens` may only grow from call to call.
-    pub fn find(&mut self, tokens: &[Token], ahead: &[Token], count: usize) -> Option<Match> {
-        for position in self.earlier.len()..tokens.len() {
-            let pair = tokens[..position].last_chunk().copied();
-            self.earlier.push(pair.and_then(|pair| self.latest.insert(pair, position as u32)).unwrap_or(0));
+    /// The longest earlier match of the end of `tokens` followed by `ahead`. `tokens` may only grow from call to call.
+    pub fn find(&mut self, tokens: &[Token], ahead: &[Token]) -> Option<Match> {
+        if self.earlier.len() <= tokens.len() {
+            for position in self.earlier.len()..=tokens.len() {
+                let pair = pair_before(tokens, &[], position);
+                self.earlier.push(pair.and_then(|pair| self.latest.insert(pair, position as u32)).unwrap_or(0));
+            }
+            self.found = self.longest(tokens, &[], self.earlier[tokens.len()]);
         }
-        let end = tokens.len() + ahead.len();
-        let at = |position: usize| *tokens.get(position).unwrap_or_else(|| &ahead[position - tokens.len()]);
-        let latest = *self.latest.get(&[at(end.checked_sub(2)?), at(end - 1)])? as usize;
-        let candidates =
-            std::iter::successors(Some(latest), |&next| Some(self.earlier[next] as usize).filter(|&next| next > 0));
+        if ahead.is_empty() {
+            return self.found;
+        }
+        self.longest(tokens, ahead, *self.latest.get(&pair_before(tokens, ahead, tokens.len() + ahead.len())?)?)
+    }
+
+    fn longest(&self, tokens: &[Token], ahead: &[Token], latest: u32) -> Option<Match> {
+        let (end, at) = (tokens.len() + ahead.len(), |position| at(tokens, ahead, position));
+        let candidates = std::iter::successors(Some(latest as usize), |&next| Some(self.earlier[next] as usize));
         let length =
             |next: usize| (1..=next.min(MAX_MATCH)).take_while(|back| at(next - back) == at(end - back)).count();
-        let (length, next) = candidates.take(MAX_CANDIDATES).map(|next| (length(next), next)).max()?;
-        // A continuation that reaches the end goes round again, as a repeating pattern would.
-        Some(Match { length, drafts: (next..end).cycle().take(count).map(at).collect() })
+        candidates
+            .take_while(|&next| next > 0)
+            .take(MAX_CANDIDATES)
+            .map(|next| Match { length: length(next), next })
+            .max()
     }
 }
 
@@ -53,7 +81,10 @@ mod tests {
     }
 
     fn find(text: &str, ahead: &str) -> Option<(usize, Vec<Token>)> {
-        SuffixIndex::default().find(&tokens(text), &tokens(ahead), 4).map(|found| (found.length, found.drafts))
+        let (text, ahead, mut index) = (tokens(text), tokens(ahead), SuffixIndex::default());
+        // As a sequence does, which is looked at while it grows.
+        (0..text.len()).step_by(3).for_each(|length| _ = index.find(&text[..length], &[]));
+        index.find(&text, &ahead).map(|found| (found.length, found.drafts(&text, &ahead).take(4).collect()))
     }
 
     #[test]
