@@ -29,7 +29,8 @@ fn run(step: Step) -> (Verdict, Duration) {
         Outcome::Done { samples: sampled.map(sample).collect(), scores, drafts, readout }
     };
     let times = vec![StageTime { compute_micros: micros, held_micros: micros }; STAGES];
-    let verdict = Verdict { step: step.id, outcomes: step.spans.iter().map(outcome).collect(), times, ..Verdict::default() };
+    let verdict =
+        Verdict { step: step.id, outcomes: step.spans.iter().map(outcome).collect(), times, ..Verdict::default() };
     (verdict, Duration::from_micros(u64::from(micros) * STAGES as u64 + 400))
 }
 

@@ -126,6 +126,10 @@ pub fn tokenize(model: &Model, prompt: &Prompt, context: usize) -> Result<(Vec<T
             chat.check()?;
             // A template writes the special tokens itself.
             let rendered = model.text.render(chat)?;
+            if rendered.is_empty() {
+                let problem = "this model's chat template made an empty prompt of them; serve with --chat-template";
+                return Err(Refusal::invalid("messages", problem));
+            }
             (model.text.encode(&rendered, false, context)?, model.text.thinking(chat, &rendered))
         }
     };

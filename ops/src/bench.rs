@@ -90,7 +90,7 @@ pub fn main(args: Args) -> Result<()> {
         authorisation: format!("Bearer {}", args.api_key.as_deref().unwrap_or("none")),
     };
     let model = args.model.clone().map_or_else(|| client.first_model(), Ok)?;
-    let read = |path: &PathBuf| -> Result<Vec<String>> { Ok(serde_json::from_str(&std::fs::read_to_string(path)?)?) };
+    let read = |path: &PathBuf| -> Result<Vec<String>> { Ok(serde_json::from_str(&baton_topology::read_text(path)?)?) };
     let chats = args.prompts.as_ref().map(read).transpose().context("--prompts must name a JSON list of strings")?;
     ensure!(chats.as_ref().is_none_or(|chats| !chats.is_empty()), "--prompts names an empty list");
     let mut rng = StdRng::seed_from_u64(args.seed.unwrap_or_else(rand::random));

@@ -13,7 +13,7 @@ use crate::supervise::{CtrlC, Ended};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face id or a folder
+    /// A Hugging Face id, a folder or a GGUF file
     model: String,
     /// Without one, chat at the terminal, or read the prompt from a pipe
     prompt: Option<String>,

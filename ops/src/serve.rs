@@ -20,7 +20,7 @@ const LAST_REPLIES: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A Hugging Face id or a folder
+    /// A Hugging Face id, a folder or a GGUF file
     model: String,
     /// The address to serve HTTP on
     #[arg(long, default_value = "127.0.0.1")]

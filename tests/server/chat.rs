@@ -66,6 +66,19 @@ fn templates_render_as_in_transformers() {
 }
 
 #[test]
+fn a_template_may_be_saved_as_windows_does_and_must_give_a_prompt() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "\u{feff}{% if messages[0].content != 'none' %}a\r\nb{% endif %}").unwrap();
+    let mut command = Server::command(&fixture("tiny/qwen3"), "");
+    let server = Server::listening(command.arg("--chat-template").arg(file.path())).ready();
+    let tokens = server.post("/tokenize", json!({"messages": [{"role": "user", "content": "some"}]}));
+    assert_eq!(server.post("/detokenize", tokens)["prompt"], "a\nb");
+    let (status, mut body) =
+        server.send("/v1/chat/completions", r#"{"messages": [{"role": "user", "content": "none"}]}"#);
+    assert!(status == 400 && body.read_to_string().unwrap().contains("empty prompt"));
+}
+
+#[test]
 fn forced_calls_are_written_and_read_back_in_every_format() {
     let deepseek = ["<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"];
     for (format, special) in [

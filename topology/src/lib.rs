@@ -40,7 +40,7 @@ pub enum Error {
     MissingFile { model: String, file: String },
     #[error("{}: {reason}", path.display())]
     Io { path: PathBuf, reason: std::io::Error },
-    #[error("{file} cannot be read ({reason}); if it is the right file, delete it and fetch it again")]
+    #[error("{file} cannot be read ({reason}); correct it, or if it was downloaded, delete it and fetch it again")]
     Damaged { file: String, reason: String },
     #[error("config.json is not valid: {0}")]
     Config(String),

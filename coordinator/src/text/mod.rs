@@ -16,7 +16,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use baton_topology::{Error, ModelFiles};
+use baton_topology::{Error, ModelFiles, read_text};
 use baton_wire::{Lexicon, Phase, Thinking, Token};
 pub use decoder::Decoder;
 use llguidance::toktrie::TokTrie;
@@ -80,10 +80,7 @@ impl Text {
         let end_tokens = end_tokens(&tokenizer, vocab, &settings, [&generation, &config["text_config"], &config]);
 
         let file = match &options.template {
-            Some(path) => Some(
-                std::fs::read_to_string(path)
-                    .map_err(|error| damaged(&path.display().to_string(), error.to_string()))?,
-            ),
+            Some(path) => Some(read_text(path)?),
             None => files.optional_text("chat_template.jinja")?,
         };
         let source = file.as_deref().or(Template::listed(&settings, "default"));

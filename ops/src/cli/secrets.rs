@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use baton_topology::read_text;
 use baton_wire::ClusterKey;
 
 pub const KEY_VARIABLE: &str = "BATON_CLUSTER_KEY";
@@ -12,9 +13,8 @@ pub fn secret(variable: &str) -> Result<Option<String>> {
     let value = std::env::var(variable).ok();
     let Some(path) = std::env::var_os(format!("{variable}_FILE")) else { return Ok(value) };
     ensure!(value.is_none(), "{variable} and {variable}_FILE are both set; keep one");
-    let text =
-        std::fs::read_to_string(&path).with_context(|| format!("cannot read {variable}_FILE, {}", path.display()))?;
-    Ok(Some(text.trim_end_matches(['\r', '\n']).into()))
+    let text = read_text(path.as_ref()).with_context(|| format!("cannot read {variable}_FILE"))?;
+    Ok(Some(text.trim_end_matches('\n').into()))
 }
 
 pub fn cluster_key() -> Result<ClusterKey> {
@@ -30,9 +30,8 @@ pub fn cluster_key() -> Result<ClusterKey> {
 /// Those of `--api-key`, then those of `--api-key-file`.
 pub fn api_keys(mut keys: Vec<String>, file: Option<PathBuf>) -> Result<Vec<String>> {
     if let Some(file) = file {
-        let text =
-            std::fs::read_to_string(&file).with_context(|| format!("cannot read --api-key-file {}", file.display()))?;
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+        let text = read_text(&file).context("cannot read --api-key-file")?;
+        let lines = text.lines().map(str::trim);
         let listed: Vec<_> =
             lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect();
         ensure!(!listed.is_empty(), "--api-key-file {} has no key", file.display());
