@@ -8,10 +8,13 @@ Nothing else should be running. Linux only.
 """
 
 import argparse
+import multiprocessing
+import socket
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -20,41 +23,76 @@ from servers import HERE, SMALL, Programs, Server, Setup, peak_megabytes, runnin
 
 ROUNDS = 5
 IDLE_SECONDS = 20
+TINY = HERE.parents[1] / "tests/fixtures/tiny/llama"
 QUICK = Setup(hosts=2, model=SMALL, kv_tokens=16384)
 
 
 def request(prompt_tokens: int = 1, **fields: object) -> dict[str, object]:
-    prompt = [1000 + index % 5000 for index in range(prompt_tokens)]
+    prompt = [20 + index**2 % 239 for index in range(prompt_tokens)]
     return {"prompt": prompt, "max_tokens": 64, "temperature": 0, "ignore_eos": True, **fields}
 
 
-def account(server: Server, level: str) -> Counter[str]:
+def account(server: Server, level: str) -> dict[str, float]:
     """Microseconds of each part of a token. The prompt is one token, so that every step has one row."""
     start = time.perf_counter()
     events = server.stream("/v1/completions", request(max_tokens=128), {"X-Trace-Level": level})
     whole_ms = (time.perf_counter() - start) * 1e3
     trace = next(event["trace"] for event in events if "trace" in event)
-    parts: Counter[str] = Counter()
+    parts: defaultdict[str, float] = defaultdict(float)
     for kernel in trace.get("kernels", []):
         parts[f"Kernel `{kernel['kernel']}`"] += kernel["ms"]
-    parts["Checks and books on the stages"] = sum(stage["compute_ms"] for stage in trace["stages"]) - parts.total()
-    ends = ["coordinator", *(f"stage {index}" for index in range(len(trace["stages"]))), "coordinator"]
-    waits = [stage["queued_ms"] for stage in trace["stages"]] + [0]
-    for source, target, link_ms, wait_ms in zip(ends, ends[1:], trace["links_ms"], waits, strict=False):
-        parts[f"Hop from {source} to {target}"] = link_ms + wait_ms
+    compute_ms = sum(stage["compute_ms"] for stage in trace["stages"])
+    parts["Checks and books on the stages"] = compute_ms - sum(parts.values())
+    # Only their sum is exact. How it is shared among the hops depends on an estimate of each stage's clock.
+    parts["Three hops"] = sum(trace["links_ms"]) + sum(stage["queued_ms"] for stage in trace["stages"])
     parts["Scheduler, and the request's share of HTTP"] = whole_ms - trace["round_trips_ms"]
     parts["All"] = whole_ms
-    return Counter({name: round(ms * 1e3 / trace["steps"]) for name, ms in parts.items()})
+    return {name: ms * 1e3 / trace["steps"] for name, ms in parts.items()}
+
+
+def accounts(server: Server) -> dict[str, float]:
+    plain, timed = zip(*((account(server, "step"), account(server, "brick")) for _ in range(ROUNDS)), strict=True)
+    # Kernel times travel with the step, and lengthen its hops.
+    rounds = {name: timed if name.startswith(("Kernel", "Checks")) else plain for name in timed[0]}
+    return {name: median(parts[name] for parts in rounds[name]) for name in rounds}
+
+
+def waking_micros(busy_bytes: int) -> float:
+    """From sending a datagram on loopback until a sleeping process has it, when the sender has just scanned memory."""
+    with socket.socket(type=socket.SOCK_DGRAM) as here, socket.socket(type=socket.SOCK_DGRAM) as there:
+        there.bind(("127.0.0.1", 0))
+        here.connect(there.getsockname())
+        weights, times = b"\1" * busy_bytes, []
+
+        def stamp() -> None:
+            while True:
+                sender = there.recvfrom(64)[1]
+                there.sendto(b"%d" % time.monotonic_ns(), sender)
+
+        sleeper = multiprocessing.get_context("fork").Process(target=stamp, daemon=True)
+        sleeper.start()
+        for _ in range(100):
+            weights.find(b"\2")
+            sent = time.monotonic_ns()
+            here.send(b"?")
+            times.append((int(here.recv(64)) - sent) / 1e3)
+        sleeper.kill()
+    return median(times)
 
 
 def token(programs: Programs) -> None:
     with running(programs, Setup(hosts=2)) as server:
-        plain, timed = zip(*((account(server, "step"), account(server, "brick")) for _ in range(ROUNDS)), strict=True)
-    print("| Part | µs |\n| --- | --- |")
-    for name in timed[0]:
-        # Kernel times travel with the step and would lengthen its hops.
-        rounds = timed if name.startswith(("Kernel", "Checks")) else plain
-        print(f"| {name} | {median(parts[name] for parts in rounds):,.0f} |")
+        real = accounts(server)
+    with ExitStack() as stack:
+        server, flags = Server(stack), "--stages 2 --threads 1 --device cpu --speculate off"
+        server.spawn(programs.baton, "serve", TINY, "--port", server.port, *flags.split())
+        server.wait_until_ready()
+        tiny = accounts(server)
+    print("| Part | 360M model, µs | Tiny model, µs |\n| --- | --- | --- |")
+    for name in real:
+        print(f"| {name} | {real[name]:,.0f} | {tiny[name]:,.0f} |")
+    cold, warm = waking_micros(200 << 20), waking_micros(1 << 20)
+    print(f"| Without Baton: one datagram wakes a process | {cold:.0f} | {warm:.0f} |")
 
 
 def crowd(server: Server, streams: int) -> None:
@@ -62,8 +100,8 @@ def crowd(server: Server, streams: int) -> None:
         list(pool.map(lambda _: server.stream("/v1/completions", request(max_tokens=32)), range(streams)))
 
 
-def ask(**fields: int | list[str]) -> Callable[[Server], object]:
-    return lambda server: server.stream("/v1/completions", request(**fields))  # type: ignore[arg-type]
+def ask(body: dict[str, object]) -> Callable[[Server], object]:
+    return lambda server: server.stream("/v1/completions", body)
 
 
 def stops(count: int) -> list[str]:
@@ -71,11 +109,11 @@ def stops(count: int) -> list[str]:
 
 
 GROWTH: list[tuple[str, int, Callable[[int], tuple[Setup, Callable[[Server], object]]]]] = [
-    ("Prompt tokens", 512, lambda size: (QUICK, ask(prompt_tokens=size, max_tokens=1))),
-    ("Answer tokens", 64, lambda size: (QUICK, ask(max_tokens=size))),
+    ("Prompt tokens", 512, lambda size: (QUICK, ask(request(size, max_tokens=1)))),
+    ("Answer tokens", 64, lambda size: (QUICK, ask(request(max_tokens=size)))),
     ("Streams of 32 tokens", 25, lambda size: (QUICK, lambda server: crowd(server, size))),
-    ("Stages", 2, lambda size: (replace(QUICK, hosts=size), ask())),
-    ("Stop strings", 6, lambda size: (QUICK, ask(stop=stops(size)))),
+    ("Stages", 2, lambda size: (replace(QUICK, hosts=size), ask(request()))),
+    ("Stop strings", 6, lambda size: (QUICK, ask(request(stop=stops(size))))),
 ]
 
 
@@ -102,7 +140,7 @@ def cpu_seconds(pid: int) -> float:
 
 def idle(programs: Programs) -> None:
     with running(programs, replace(QUICK, threads=2)) as server:
-        ask()(server)
+        server.stream("/v1/completions", request())
         # Until the threads that the start-up needed have ended, and their time with them.
         time.sleep(12)
         before = [cpu_seconds(process.pid) for process in server.processes]
