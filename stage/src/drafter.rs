@@ -124,7 +124,13 @@ impl<B: Backend> Drafter<B> {
         let mut owners = Vec::new();
         backend.embed(tables.embedding, &tokens, &mut self.rows.residual);
         while !layouts.is_empty() {
-            self.forward(backend, &layouts);
+            self.join(backend, &layouts);
+            if chains.is_empty() {
+                self.layer.remember(backend, &mut self.rows);
+                break;
+            }
+            self.layer.forward(backend, &mut self.rows);
+            backend.rms_norm(&self.rows.residual, &self.norm, &mut self.rows.normed);
             let first_sample = owners.len();
             owners.extend(chains.iter().map(|chain| chain.outcome));
             layouts = self.draft(backend, &tables, &mut chains, first_sample);
@@ -142,16 +148,14 @@ impl<B: Backend> Drafter<B> {
         Ok(())
     }
 
-    /// Runs the rows that pair the embeddings in the residual stream with `self.previous`, and norms their states.
-    fn forward(&mut self, backend: &mut B, layouts: &[SpanLayout]) {
+    /// Makes the layer's input from the embeddings in the residual stream and `self.previous`.
+    fn join(&mut self, backend: &mut B, layouts: &[SpanLayout]) {
         let rows = &mut self.rows;
         backend.rms_norm(&rows.residual, &self.embedding_norm, &mut rows.normed);
         backend.rms_norm(&self.previous, &self.hidden_norm, &mut rows.residual);
         backend.concat(&rows.normed, &rows.residual, &mut self.joined);
         backend.project(&self.joined, &self.fc, Write::Replace, &mut rows.residual);
         backend.arrange(layouts, &mut rows.batch);
-        self.layer.forward(backend, rows);
-        backend.rms_norm(&rows.residual, &self.norm, &mut rows.normed);
     }
 
     /// Samples a draft for each chain, after `first_sample` earlier ones, and sets up the next row of those that go on.

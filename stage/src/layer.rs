@@ -56,6 +56,13 @@ impl<B: Backend> Layer<B> {
         })
     }
 
+    /// Enters the rows into this layer's cache, for when nobody wants its output.
+    pub fn remember(&mut self, backend: &mut B, rows: &mut Workspace<B>) {
+        let Workspace { residual, batch, normed, mixer, stopwatch, .. } = rows;
+        backend.rms_norm(residual, &self.mixer_norm, normed);
+        self.mixer.mix(backend, normed, batch, mixer, stopwatch);
+    }
+
     /// Adds this layer's work to the residual stream.
     pub fn forward(&mut self, backend: &mut B, rows: &mut Workspace<B>) {
         let Workspace { residual, batch, normed, mixer, ffn, part, stopwatch } = rows;

@@ -90,7 +90,7 @@ impl Footprint {
         };
         let drafter = |widths_of_head: [f64; 2], rows: usize| {
             let shortlist = (rows * hidden) as u64;
-            let more = [bytes(shortlist, widths.tables[1]), 0, shortlist, 4 * hidden as u64, 0];
+            let more = [bytes(shortlist, widths.tables[1]), 0, 0, 4 * hidden as u64, 0];
             add(&mut layer(config.layers(), widths_of_head), more).unwrap_or_default()
         };
         let layers = (0..config.layers()).map(|index| layer(index, widths.layers[index]));
@@ -121,12 +121,10 @@ impl Footprint {
     }
 
     /// The bytes that a step of so many `rows` reads on the stage that has `layers`, and the weights that it multiplies
-    /// each row by, with or without the LM head and the MTP head.
+    /// each row by, with or without the LM head. The MTP head is left out, since a busy pipeline seldom drafts.
     pub(crate) fn step_work(&self, layers: &Range<usize>, heads: bool, rows: usize) -> [f64; 2] {
         let heads = heads && self.is_terminal(layers);
-        let of = |part: Part| {
-            self.of_layers(layers, part) as f64 + if heads { self.drafter[part as usize] as f64 } else { 0.0 }
-        };
+        let of = |part: Part| self.of_layers(layers, part) as f64;
         let [table_bytes, table_weights] = if heads { [self.tables[1], self.table_weights] } else { [0, 0] };
         let unread = of(Part::Routed) * self.idle_share.powi(rows as i32);
         [of(Part::Weights) - unread + table_bytes as f64, of(Part::Active) + table_weights as f64]

@@ -116,10 +116,11 @@ impl Costs {
     }
 
     /// How many steps to spread decoding sequences over, and the seconds in which each then gets one window through.
-    pub fn decode_groups(&self, sequences: usize, window: usize) -> (usize, f64) {
+    /// Each step also takes the terminal stage `drafting` seconds.
+    pub fn decode_groups(&self, sequences: usize, window: usize, drafting: f64) -> (usize, f64) {
         let cycle = |groups: usize| {
             let rows = sequences.div_ceil(groups) * window;
-            (groups, self.latency(rows).max(groups as f64 * self.period(rows)))
+            (groups, (self.latency(rows) + drafting).max(groups as f64 * (self.period(rows) + drafting)))
         };
         let most = sequences.min(self.depth(1).ceil() as usize).min(MAX_STEPS_IN_FLIGHT);
         (2..=most).map(cycle).fold(cycle(1), |best, next| if next.1 < best.1 { next } else { best })
@@ -155,10 +156,17 @@ pub(super) mod tests {
 
     #[test]
     fn streams_are_split_only_when_that_fills_more_stages() {
-        assert_eq!(measured(1, |_| 100).decode_groups(32, 1).0, 1);
-        assert_eq!(measured(2, |_| 100).decode_groups(32, 1).0, 2);
-        assert_eq!(measured(2, |_| 100).decode_groups(1, 1).0, 1);
-        assert!(measured(2, |_| 30_000).decode_groups(64, 1).0 > 2);
+        assert_eq!(measured(1, |_| 100).decode_groups(32, 1, 0.0).0, 1);
+        assert_eq!(measured(2, |_| 100).decode_groups(32, 1, 0.0).0, 2);
+        assert_eq!(measured(2, |_| 100).decode_groups(1, 1, 0.0).0, 1);
+        assert!(measured(2, |_| 30_000).decode_groups(64, 1, 0.0).0 > 2);
+    }
+
+    #[test]
+    fn a_full_pipeline_pays_for_drafting_in_every_step_of_a_round() {
+        let costs = measured(2, |_| 100);
+        let added = |streams| costs.decode_groups(streams, 1, 1e-3).1 - costs.decode_groups(streams, 1, 0.0).1;
+        assert!((added(1) - 1e-3).abs() < 1e-6 && (added(32) - 2e-3).abs() < 2e-4, "{}, {}", added(1), added(32));
     }
 
     #[test]

@@ -151,7 +151,7 @@ impl Scheduler {
     /// pipeline is best filled with.
     fn add_windows(&mut self, batch: &mut Batch, decoding: usize) -> bool {
         let idle = |sequence: &Sequence| sequence.is_decoding() && sequence.windows_in_flight == 0;
-        let groups = self.costs.decode_groups(decoding, self.speculator.usual_window()).0;
+        let groups = self.costs.decode_groups(decoding, self.speculator.usual_window(), 0.0).0;
         if self.flights.iter().filter(|flight| flight.decodes).count() >= groups {
             return false;
         }

@@ -140,10 +140,11 @@ impl Speculator {
         if self.mode != Speculate::Auto {
             return Plan { mtp_depth: self.mtp_depth, cycles: Vec::new() };
         }
-        let cycles: Vec<_> = (0..=MAX_DRAFTS).map(|drafts| costs.decode_groups(decoding, drafts + 1).1).collect();
+        let cycles: Vec<_> = (0..=MAX_DRAFTS).map(|drafts| costs.decode_groups(decoding, drafts + 1, 0.0).1).collect();
         self.plans += 1;
         let odds = std::iter::repeat_n(self.mtp_acceptance, self.deepest.into());
-        self.mtp_depth = best_length(odds, |depth| cycles[depth] + depth as f64 * self.mtp_seconds).0 as u8;
+        let cycle = |depth: usize| costs.decode_groups(decoding, depth + 1, depth as f64 * self.mtp_seconds).1;
+        self.mtp_depth = best_length(odds, cycle).0 as u8;
         let probes = self.deepest > 0 && self.plans.is_multiple_of(PROBE_INTERVAL);
         Plan { mtp_depth: self.mtp_depth.max(probes.into()), cycles }
     }
