@@ -1,7 +1,7 @@
 //! The cases that use banks of matrices.
 
-use super::cases::{ROWS, Run, limits, rows_of};
 use super::data::Recipe;
+use super::run::{ROWS, Run, limits, rows_of};
 use crate::{Backend, Error, Router, Write};
 
 const WIDTH: usize = 72;

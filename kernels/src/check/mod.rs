@@ -4,11 +4,13 @@ mod cases;
 mod data;
 mod experts;
 mod rates;
+mod run;
 mod sampling;
 mod speed;
 
-use cases::{Case, Cuts};
+use cases::Case;
 pub use rates::rates;
+use run::Cuts;
 pub use speed::{Shape, Timing, timings};
 
 use crate::Error;

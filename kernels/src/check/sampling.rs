@@ -3,8 +3,8 @@
 use rand::RngExt;
 use rand::seq::IndexedRandom;
 
-use super::cases::{Run, limits, rows_of};
 use super::data::Recipe;
+use super::run::{Run, limits, rows_of};
 use crate::{Backend, Change, Error, Pick, Steer};
 
 impl<B: Backend> Run<'_, B> {
