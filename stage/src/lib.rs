@@ -37,6 +37,9 @@ pub use shards::Shards;
 
 const _: () = assert!(baton_wire::PAGE_TOKENS == baton_kernels::PAGE_TOKENS);
 const _: () = assert!(baton_wire::MAX_UNSETTLED_TOKENS == baton_kernels::MAX_UNSETTLED_TOKENS);
+const _: () = assert!(baton_topology::MAX_HEAD_DIM == baton_kernels::MAX_HEAD_DIM);
+const _: () = assert!(baton_topology::MAX_LATENT_DIM == baton_kernels::MAX_LATENT_DIM);
+const _: () = assert!(baton_topology::MAX_EXPERTS == baton_kernels::MAX_EXPERTS);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

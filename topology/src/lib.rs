@@ -18,7 +18,10 @@ mod weights;
 
 use std::path::{Path, PathBuf};
 
-pub use config::{DeltaConfig, ExpertConfig, LatentConfig, LayerKind, ModelConfig, Rope, Storage};
+pub use config::{
+    DeltaConfig, ExpertConfig, LatentConfig, LayerKind, MAX_EXPERTS, MAX_HEAD_DIM, MAX_LATENT_DIM, ModelConfig, Rope,
+    Storage,
+};
 pub use dtype::Dtype;
 pub use files::{ModelFiles, read_text};
 pub use footprint::{Drafting, Footprint, Room};

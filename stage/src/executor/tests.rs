@@ -116,6 +116,7 @@ fn native_heads_match_transformers_for_three_chained_drafts() {
         assert_drafts_match(&format!("tiny/{name}"), name);
     }
     assert_drafts_match("gguf/qwen3_5.gguf", "qwen3_5");
+    assert_drafts_match("gguf/qwen3_5_moe.gguf", "qwen3_5_moe");
     assert_drafts_match("gguf/glm4_moe-00001-of-00003.gguf", "glm4_moe");
 }
 

@@ -15,10 +15,10 @@ use crate::Error;
 /// No dimension of a real model comes near this, and it keeps products of two and all positions far from overflow.
 const MAX_DIMENSION: usize = 1 << 24;
 pub(crate) const MAX_LAYERS: usize = 4096;
-/// As the back ends have them.
-const MAX_HEAD_DIM: usize = 256;
-const MAX_LATENT_DIM: usize = 576;
-const MAX_EXPERTS: usize = 1024;
+/// As the back ends have them, which `baton-stage` asserts.
+pub const MAX_HEAD_DIM: usize = 256;
+pub const MAX_LATENT_DIM: usize = 576;
+pub const MAX_EXPERTS: usize = 1024;
 
 /// Every supported family is one decoder with different options.
 #[derive(Clone, Debug, PartialEq)]

@@ -6,6 +6,8 @@ mod llama;
 mod qwen;
 mod qwen3_5;
 
+use std::sync::LazyLock;
+
 use super::keys::{Keys, invalid};
 use super::{ExpertConfig, LayerKind, MAX_LAYERS, ModelConfig, Rope, Storage};
 use crate::Error;
@@ -50,8 +52,10 @@ const USUAL: Usual =
     Usual { head_dim: None, kv_heads: None, max_positions: 32_768, norm_epsilon: 1e-6, rotary_share: None };
 
 pub(super) fn parse(json: &serde_json::Value) -> Result<ModelConfig, Error> {
-    let instead = "Baton runs causal language models of the types llama, mistral, qwen2, qwen3, qwen3_moe, qwen3_5, \
-                   qwen3_5_moe, glm4_moe and deepseek_v3";
+    static INSTEAD: LazyLock<String> = LazyLock::new(|| {
+        format!("Baton runs causal language models of the types {}", FAMILIES.map(|(name, _)| name).join(", "))
+    });
+    let instead = INSTEAD.as_str();
     let Some((name, family)) = FAMILIES.iter().find(|(name, _)| json["model_type"] == *name) else {
         return Err(Error::Unsupported { what: format!("model_type {}", json["model_type"]), instead });
     };
