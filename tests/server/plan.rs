@@ -31,9 +31,9 @@ fn one_stream_is_predicted_from_the_bytes_that_it_reads_and_the_links() {
     let rate = |flags: &str| {
         plan(flags).1.split_once("speculation: ").unwrap().1.split(' ').next().unwrap().parse::<f64>().unwrap()
     };
-    // All but the embedding: 52.1 GB, the MTP head included.
-    assert_eq!(rate("--host 80GiB@521GB/s"), 10.0);
-    assert_eq!(rate("--host 2x80GiB@521GB/s --link-ms 50"), 5.0);
+    // All but the embedding: 51.2 GB, without the MTP head.
+    assert_eq!(rate("--host 80GiB@512GB/s"), 10.0);
+    assert_eq!(rate("--host 2x80GiB@512GB/s --link-ms 50"), 5.0);
 }
 
 #[test]

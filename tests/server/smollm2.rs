@@ -140,7 +140,7 @@ fn run_streams_an_answer_and_closes_with_a_summary() {
     assert!(output.status.success() && answer.contains("scatter"), "{answer}{log}");
     let summary = log.lines().last().unwrap();
     assert!(
-        summary.starts_with("[layers 0-19 | 20-29; 30 tokens at ") && summary.ends_with(" drafts accepted]"),
+        summary.starts_with("[layers 0-18 | 19-29; 30 tokens at ") && summary.ends_with(" drafts accepted]"),
         "{log}"
     );
 }
