@@ -22,8 +22,9 @@ pub const FAMILIES: [&str; 14] = [
     "glm4_moe-fp8",
     "deepseek_v3-fp8",
 ];
-/// What llama.cpp's converter made of some of them.
-pub const CONVERTED: [&str; 7] = [
+/// What llama.cpp's tools made of such checkpoints.
+pub const CONVERTED: [&str; 8] = [
+    "quantised.gguf",
     "llama.gguf",
     "qwen3.gguf",
     "qwen3_moe.gguf",
@@ -37,7 +38,9 @@ pub const VOCAB: usize = 270;
 /// The mean and the largest error over every token's log-probability at every position.
 pub fn errors(setup: &Setup) -> (f64, f64) {
     let name = setup.model.file_name().unwrap().to_str().unwrap();
-    let folder = fixture(name.trim_end_matches(".gguf").trim_end_matches("-00001-of-00003"));
+    // A GGUF file without references of its own has those of its checkpoint.
+    let own = Some(setup.model.with_extension("")).filter(|folder| folder.is_dir());
+    let folder = own.unwrap_or_else(|| fixture(name.trim_end_matches(".gguf").trim_end_matches("-00001-of-00003")));
     let expected: serde_json::Value =
         serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
     let prompt: Vec<_> =

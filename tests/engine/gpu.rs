@@ -89,6 +89,12 @@ fn logits_match_transformers() {
     }
 }
 
+#[test]
+fn a_model_of_every_quantised_type_matches_transformers() {
+    let (mean, largest) = errors(&Setup { stages: 2, ..on_gpu("quantised.gguf") });
+    assert!(mean < 0.015 && largest < 0.2, "mean {mean}, largest {largest}");
+}
+
 fn jobs() -> Vec<Job> {
     let job = |(seed, (length, temperature)): (usize, (u32, f32))| Job {
         prompt: (0..length).map(|index| Token(3 + index % 7)).collect(),
@@ -137,12 +143,15 @@ fn no_split_batch_cache_or_draft_changes_a_bit() {
 fn shards_match_transformers_and_keep_the_promise() {
     for (family, shards) in [("llama-biased", 2), ("deepseek_v3.gguf", 2), ("qwen3_5_moe", 4)] {
         if shards > cards().len() {
-            return eprintln!("skipped: there are not {shards} cards");
+            eprintln!("skipped {family}: there are not {shards} cards");
+            continue;
         }
         let (mean, largest) = errors(&Setup { shards, ..on_gpu(family) });
         assert!(mean < 0.03 && largest < 0.45, "{family}: mean {mean}, largest {largest}");
     }
-    assert_one_answer(&Setup { shards: 2, ..on_gpu("qwen3_5") });
+    if cards().len() >= 2 {
+        assert_one_answer(&Setup { shards: 2, ..on_gpu("qwen3_5") });
+    }
 }
 
 #[test]

@@ -61,7 +61,7 @@ pub struct Setup {
 impl Setup {
     /// One stage and one sequence at a time, with nothing clever.
     pub fn plain(model: PathBuf) -> Self {
-        let state_slots = usize::from(model.to_str().unwrap().contains("qwen3_5"));
+        let state_slots = usize::from(open(&model).2.delta.is_some());
         let settings = Settings {
             kv_pages: 64,
             state_slots,

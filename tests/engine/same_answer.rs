@@ -89,9 +89,8 @@ pub fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
 #[test]
 fn no_split_batch_chunk_cache_draft_or_preemption_changes_a_bit() {
     let (mut seen, mut cached, mut accepted, mut overturned) = (Seen::default(), 0, 0, 0);
-    for (round, family) in
-        FAMILIES.into_iter().chain(["llama", "llama", "qwen3_5_moe", "deepseek_v3", "qwen3_5"]).enumerate()
-    {
+    let sharded = ["llama", "llama", "qwen3_5_moe", "deepseek_v3", "qwen3_5"];
+    for (round, family) in FAMILIES.into_iter().chain(sharded).chain(["quantised.gguf"]).enumerate() {
         let quantization = [Quantization::None, Quantization::Q8_0][round % 2];
         let shards = [1, 4, 2, 2, 2].get(round.wrapping_sub(FAMILIES.len())).copied().unwrap_or(1);
         let plain = Setup { quantization, shards, ..Setup::plain(fixture(family)) };

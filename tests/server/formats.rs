@@ -8,8 +8,6 @@ use serde_json::{Value, json};
 use crate::harness::*;
 use crate::startup::refused;
 
-const TEXT: &str = "/v1/completions";
-
 /// The tokens of a text and of a chat, and the answer to the chat.
 fn behaviour(model: &str, flags: &str, expected: &Value) -> [Value; 3] {
     let server = Server::start(model, flags);
@@ -17,7 +15,7 @@ fn behaviour(model: &str, flags: &str, expected: &Value) -> [Value; 3] {
     [
         server.post("/tokenize", json!({"prompt": expected["text"]}))["tokens"].take(),
         server.post("/tokenize", json!({"messages": expected["messages"]}))["tokens"].take(),
-        server.post("/v1/chat/completions", chat)["choices"][0]["message"]["content"].take(),
+        server.post(CHAT, chat)["choices"][0]["message"]["content"].take(),
     ]
 }
 
@@ -28,6 +26,14 @@ fn a_gguf_model_serves_as_its_checkpoint_does() {
     assert_eq!([&want[0], &want[1]], [&expected["text_tokens"], &expected["chat_tokens"]]);
     // Any part stands for them all, and this flag is refused unless the head is found.
     assert_eq!(behaviour(&fixture("gguf/glm4_moe-00002-of-00003.gguf"), "--stages 2 --speculate mtp", &expected), want);
+}
+
+#[test]
+fn a_quantised_gguf_model_has_its_sentencepiece_tokenizer_and_one_answer() {
+    let (model, expected) = (fixture("gguf/quantised.gguf"), read_json(fixture("gguf/quantised/expected.json")));
+    let want = behaviour(&model, "--stages 1", &expected);
+    assert_eq!([&want[0], &want[1]], [&expected["text_tokens"], &expected["chat_tokens"]]);
+    assert_eq!(behaviour(&model, "--stages 2", &expected), want);
 }
 
 #[test]
