@@ -169,3 +169,17 @@ fn a_split_model_on_the_hub_is_opened_from_its_headers_and_again_offline() {
     let digest = |files| Checkpoint::open(files, false).unwrap().digest("blk.3.nextn.eh_proj.weight").unwrap();
     assert_eq!(digest(online), digest(local));
 }
+
+#[test]
+fn every_kind_of_tokenizer_gives_the_ids_that_llama_cpp_does() {
+    let expected: serde_json::Value = serde_json::from_slice(&std::fs::read(fixture("ids.json")).unwrap()).unwrap();
+    for (name, ids) in expected["ids"].as_object().unwrap() {
+        let text = expected["own_texts"][name].as_str().or(expected["text"].as_str()).unwrap();
+        let file = if name == "sentencepiece" { "pieces.gguf" } else { "words.gguf" };
+        let mut metadata = read(&std::fs::read(fixture(file)).unwrap()).unwrap().metadata;
+        metadata.0.insert("tokenizer.ggml.pre".into(), Value::Text(name.clone()));
+        let [(_, json), ..] = tokenizer::files(file, &metadata).unwrap();
+        let got = tokenizers::Tokenizer::from_bytes(json).unwrap().encode(text, true).unwrap();
+        assert_eq!(serde_json::json!(got.get_ids()), *ids, "{name}");
+    }
+}
