@@ -4,14 +4,14 @@ use std::time::Instant;
 
 use baton_kernels::cpu::{Cpu, Isa};
 use baton_kernels::{
-    Attention, Backend, DeltaShape, Dtype, Error, Heads, MatrixSpec, Norm, Recurrence, SpanLayout, StateLayout,
+    Attention, Backend, Code, DeltaShape, Dtype, Error, Heads, MatrixSpec, Norm, Recurrence, SpanLayout, StateLayout,
     WeightSource, Write,
 };
 
 const LAYERS: usize = 32;
 const HEADS: Heads = Heads::new(15, 5, 64);
 
-struct Constant(usize, usize);
+struct Constant(usize, usize, Dtype);
 
 impl WeightSource for Constant {
     fn shape(&self) -> (usize, usize) {
@@ -19,7 +19,7 @@ impl WeightSource for Constant {
     }
 
     fn dtype(&self) -> Dtype {
-        Dtype::Bf16
+        self.2
     }
 
     fn read_bytes(&self, _: usize, out: &mut [u8]) -> std::io::Result<()> {
@@ -37,18 +37,27 @@ fn fastest_seconds(mut work: impl FnMut()) -> f64 {
     (0..5).map(time).fold(f64::INFINITY, f64::min)
 }
 
-fn products(cpu: &mut Cpu, quantize: bool) -> Result<(), Error> {
+/// Each with its name, and its bits for a weight in a file.
+const TYPES: [(&str, Dtype, f64); 4] = [
+    ("bf16", Dtype::Bf16, 16.0),
+    ("q8_0", Dtype::Coded { code: Code::Q8_0, shift: 0 }, 8.5),
+    ("q6_k", Dtype::Coded { code: Code::Q6K, shift: 3 }, 6.5625),
+    ("q4_k", Dtype::Coded { code: Code::Q4K, shift: 3 }, 4.5),
+];
+
+fn products(cpu: &mut Cpu, (name, dtype, bits): (&str, Dtype, f64)) -> Result<(), Error> {
     let (outputs, inputs, count) = (2560, 960, 4 * LAYERS);
-    let load = |_| cpu.matrix(MatrixSpec { parts: &[&Constant(outputs, inputs)], gated: false, bias: None, quantize });
+    let source = Constant(outputs, inputs, dtype);
+    let load = |_| cpu.matrix(MatrixSpec { parts: &[&source], gated: false, bias: None, quantize: false });
     let matrices = (0..count).map(load).collect::<Result<Vec<_>, _>>()?;
     let weights = (count * outputs * inputs) as f64 / 1e9;
-    print!("  {}, rows: ms", if quantize { "q8_0" } else { "bf16" });
+    print!("  {name}, rows: ms");
     for rows in [1, 2, 3, 4, 8, 16, 128] {
         let (input, mut out) = (cpu.rows(rows, inputs)?, cpu.rows(rows, outputs)?);
         let time = fastest_seconds(|| matrices.iter().for_each(|m| cpu.project(&input, m, Write::Replace, &mut out)));
         print!("  {rows}: {:.1}", time * 1e3);
         match rows {
-            1 => print!(" ({:.0} GB/s)", weights * if quantize { 34.0 / 32.0 } else { 2.0 } / time),
+            1 => print!(" ({:.0} GB/s)", weights * bits / 8.0 / time),
             128 => println!(" ({:.0} GMAC/s)", weights * 128.0 / time),
             _ => {}
         }
@@ -102,8 +111,7 @@ fn main() -> Result<(), Error> {
         for threads in [1, 2] {
             println!("{}, {threads} threads", isa.name());
             let cpu = &mut Cpu::new(threads, isa);
-            products(cpu, true)?;
-            products(cpu, false)?;
+            TYPES.into_iter().try_for_each(|kind| products(cpu, kind))?;
             attention(cpu)?;
             recurrence(cpu)?;
         }
