@@ -191,6 +191,15 @@ impl Avx512 {
     }
 }
 
+/// As [`opaque`]. The compiler splits a chain of `vpdpwssd` into products and additions, and would regroup those.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn opaque_512(mut sum: __m512i) -> __m512i {
+    // SAFETY: it is no instruction at all.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 impl Simd for Avx512 {
     type Floats = __m512;
     type Ints = __m512i;
@@ -261,7 +270,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sum: Self::Ints) -> Self::Ints {
-        proven!(_mm512_dpwssd_epi32(sum, a, b))
+        proven!(opaque_512(_mm512_dpwssd_epi32(sum, a, b)))
     }
 
     #[inline(always)]
