@@ -1,5 +1,6 @@
 //! The CPU kernels against plain f64 arithmetic, and against themselves under every instruction set and batching.
 
+use baton_kernels::check::cpu_bits;
 use baton_kernels::cpu::{Cpu, Isa};
 use baton_kernels::{Attention, Backend, Dtype, Heads, MatrixSpec, SpanLayout, WeightSource, Write};
 use half::{bf16, f16};
@@ -224,5 +225,15 @@ fn tiny_bf16_weights_keep_their_value() {
         cpu.upload(&std::array::from_fn::<_, 64, _>(|i| if i == 5 { 1048576.0 } else { 0.0 }), &mut input);
         cpu.project(&input, &matrix, Write::Replace, &mut out);
         assert_eq!(cpu.download(&out).unwrap()[..4], [0.0, -3.0, 32.0, 1048576.0]);
+    }
+}
+
+#[test]
+fn every_case_of_the_doctor_has_one_set_of_bits() {
+    let want = cpu_bits(&mut Cpu::new(1, Isa::available().pop().unwrap()), false).unwrap();
+    for isa in Isa::available() {
+        for (got, want) in cpu_bits(&mut Cpu::new(3, isa), true).unwrap().iter().zip(&want) {
+            assert!(got == want, "{}, with {}", want.0, isa.name());
+        }
     }
 }

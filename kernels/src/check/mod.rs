@@ -45,21 +45,12 @@ pub fn comparisons(gpu: &mut Cuda, seed: u64) -> impl Iterator<Item = Result<Com
     })
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_case_has_one_set_of_bits_on_the_cpu() {
-        for case in Case::all(1) {
-            let bits = |threads, isa, cuts| {
-                let values = case.run(&mut Cpu::new(threads, isa), 1, cuts).unwrap();
-                values.into_iter().map(f32::to_bits).collect::<Vec<_>>()
-            };
-            let want = bits(1, Isa::available().pop().unwrap(), Cuts::None);
-            for isa in Isa::available() {
-                assert!(bits(3, isa, Cuts::Random) == want, "{}, with {}", case.describe().0, isa.name());
-            }
-        }
-    }
+/// Each case's name and bits on `cpu`, all at once or in random batches.
+///
+/// It is here for `tests/cpu.rs`, since a unit test that reaches the CPU kernels has them all compiled a second time.
+#[doc(hidden)]
+pub fn cpu_bits(cpu: &mut Cpu, in_batches: bool) -> Result<Vec<(String, Vec<u32>)>, Error> {
+    let cuts = if in_batches { Cuts::Random } else { Cuts::None };
+    let run = |case: Case| Ok((case.describe().0, case.run(cpu, 1, cuts)?.into_iter().map(f32::to_bits).collect()));
+    Case::all(1).into_iter().map(run).collect()
 }
