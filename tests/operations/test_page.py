@@ -223,3 +223,14 @@ def test_the_page_follows_the_theme_and_fits_a_phone(page: Page, cluster: Cluste
     page.reload()
     expect(page.locator("#main")).to_be_visible()
     assert not is_dark()
+
+
+def test_a_window_with_no_room_for_the_charts_breaks_nothing(page: Page, cluster: Cluster) -> None:
+    cluster.serve(TINY, [cluster.stage()])
+    cluster.complete()
+    log_in(page, cluster)
+    lane = page.locator("#timeline rect.bubble")
+    wide = lane.get_attribute("width")
+    page.set_viewport_size({"width": 40, "height": 740})
+    expect(lane).not_to_have_attribute("width", wide)
+    assert float(lane.get_attribute("width")) > 0

@@ -31,10 +31,13 @@ function visitMarks(step, visit, x, y, height) {
   return svg("g", {}, svg("title", {}, `Step ${step.id}, rows: ${rows}; ${times}`), boxes, queued);
 }
 
+/** A chart that is hidden or squeezed is still drawn wider than its labels. */
+const widthOf = (chart) => Math.max(chart.clientWidth, 120);
+
 function drawTimeline(view) {
   const chart = byId("timeline");
   const steps = lastBurst(view.steps, Number(byId("zoom").value));
-  const [width, lane, pitch] = [chart.clientWidth, 22, 38];
+  const [width, lane, pitch] = [widthOf(chart), 22, 38];
   chart.setAttribute("height", steps.length ? pitch * view.stages.length + 12 : 40);
   if (!steps.length) return show(chart, [label(width / 2, 24, "middle", "No step has run on this plan yet.")]);
 
@@ -62,7 +65,7 @@ function drawTimeline(view) {
 
 /** Each series is a class and its values, one for each second. A missing value breaks the line. */
 function drawChart(chart, series, ceiling) {
-  const [width, height, left, top, bottom] = [chart.clientWidth, 120, 40, 8, 102];
+  const [width, height, left, top, bottom] = [widthOf(chart), 120, 40, 8, 102];
   const most = ceiling ?? 2 * roundUp(Math.max(1, ...series.flatMap(([, values]) => values)) / 2);
   const count = series[0][1].length;
   const x = (index) => left + ((width - left - 2) * index) / (count - 1);
