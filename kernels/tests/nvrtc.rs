@@ -3,6 +3,8 @@
 use baton_kernels::Code;
 use baton_kernels::cuda::{self, Format, Unit};
 
+const CAPABILITIES: [u32; 3] = [80, 90, 120];
+
 #[test]
 fn every_kernel_compiles_without_spills_and_the_products_use_tensor_cores() {
     if let Err(missing) = cuda::nvrtc() {
@@ -16,31 +18,31 @@ fn every_kernel_compiles_without_spills_and_the_products_use_tensor_cores() {
     // The rarer types differ little from these, so each is compiled for one architecture.
     let is_rare =
         |unit| matches!(unit, Unit::Matrix(Format::Coded(code)) if ![Code::Q8_0, Code::Q4K, Code::Fp8].contains(&code));
-    let capabilities = |(index, unit)| {
-        [80, 90, 120]
-            .into_iter()
-            .cycle()
-            .skip(index)
-            .take(if is_rare(unit) { 1 } else { 3 })
-            .map(move |capability| (unit, capability))
-    };
-    for (unit, capability) in units.enumerate().flat_map(capabilities) {
-        let compiled = unit.compile(capability).unwrap();
-        let context = format!("{unit:?} for sm_{capability}: {}", compiled.log);
-        println!("{context}");
-        assert!(compiled.cubin.starts_with(b"\x7fELF") && !compiled.log.contains("warning"), "{context}");
-
-        let kernels: Vec<_> = compiled.ptx.split(".entry ").skip(1).collect();
-        let accounts: Vec<_> = compiled.log.lines().filter(|line| line.contains("spill")).collect();
-        assert!(!kernels.is_empty() && accounts.len() >= kernels.len(), "{context}");
-        assert!(accounts.iter().all(|line| line.ends_with(" 0 bytes spill stores, 0 bytes spill loads")), "{context}");
-        for kernel in kernels {
-            let multiplies = kernel.starts_with("project_") || kernel.starts_with("attend");
-            assert_eq!(kernel.contains("mma.sync.aligned.m16n8k16"), multiplies, "{context}");
-            // An array that isn't in registers costs as much as a spill. Only a huge angle's sine may have one.
-            assert!(!kernel.contains("__local_depot") || kernel.starts_with("enter"), "{context}");
+    std::thread::scope(|scope| {
+        for (turn, capability) in CAPABILITIES.into_iter().enumerate() {
+            let is_due = move |&(index, unit): &(usize, Unit)| !is_rare(unit) || index % CAPABILITIES.len() == turn;
+            let due = units.clone().enumerate().filter(is_due);
+            scope.spawn(move || due.for_each(|(_, unit)| check(unit, capability)));
         }
-    }
+    });
     let refusal = Unit::Rows.compile(990).err().unwrap().to_string();
     assert!(refusal.contains("sm_990") && refusal.contains("newer cuda-nvrtc"), "{refusal}");
+}
+
+fn check(unit: Unit, capability: u32) {
+    let compiled = unit.compile(capability).unwrap();
+    let context = format!("{unit:?} for sm_{capability}: {}", compiled.log);
+    println!("{context}");
+    assert!(compiled.cubin.starts_with(b"\x7fELF") && !compiled.log.contains("warning"), "{context}");
+
+    let kernels: Vec<_> = compiled.ptx.split(".entry ").skip(1).collect();
+    let accounts: Vec<_> = compiled.log.lines().filter(|line| line.contains("spill")).collect();
+    assert!(!kernels.is_empty() && accounts.len() >= kernels.len(), "{context}");
+    assert!(accounts.iter().all(|line| line.ends_with(" 0 bytes spill stores, 0 bytes spill loads")), "{context}");
+    for kernel in kernels {
+        let multiplies = kernel.starts_with("project_") || kernel.starts_with("attend");
+        assert_eq!(kernel.contains("mma.sync.aligned.m16n8k16"), multiplies, "{context}");
+        // An array that isn't in registers costs as much as a spill. Only a huge angle's sine may have one.
+        assert!(!kernel.contains("__local_depot") || kernel.starts_with("enter"), "{context}");
+    }
 }

@@ -88,10 +88,20 @@ pub fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
 
 #[test]
 fn no_split_batch_chunk_cache_draft_or_preemption_changes_a_bit() {
+    assert_same_bits(Quantization::None);
+}
+
+#[test]
+fn no_split_batch_chunk_cache_draft_or_preemption_changes_a_bit_in_q8_0() {
+    assert_same_bits(Quantization::Q8_0);
+}
+
+/// The models take turns at being quantised.
+fn assert_same_bits(quantization: Quantization) {
     let (mut seen, mut cached, mut accepted, mut overturned) = (Seen::default(), 0, 0, 0);
     let sharded = ["llama", "llama", "qwen3_5_moe", "deepseek_v3", "qwen3_5"];
-    for (round, family) in FAMILIES.into_iter().chain(sharded).chain(["quantised.gguf"]).enumerate() {
-        let quantization = [Quantization::None, Quantization::Q8_0][round % 2];
+    let rounds = FAMILIES.into_iter().chain(sharded).chain(["quantised.gguf"]).enumerate();
+    for (round, family) in rounds.skip(usize::from(quantization == Quantization::Q8_0)).step_by(2) {
         let shards = [1, 4, 2, 2, 2].get(round.wrapping_sub(FAMILIES.len())).copied().unwrap_or(1);
         let plain = Setup { quantization, shards, ..Setup::plain(fixture(family)) };
         let jobs = workload(&plain, &mut StdRng::seed_from_u64(round as u64));
