@@ -51,19 +51,27 @@ class Engine(unittest.TestCase):
 
     def test_a_dropped_stream_and_an_abort_each_end_the_work(self):
         stub = self.stub(thinker())
+
+        def active() -> int:
+            return stub.GetServerInfo(pb.GetServerInfoRequest(), **SIGNED).active_requests
+
+        def wait_for(count: int) -> None:
+            # The stages' counts come with heartbeats, so alone they might still show an earlier request.
+            eventually(f"{count} running", lambda: active() == count and min(thinker().sequences(), 1) == count)
+
+        wait_for(0)
         dropped = generate(stub, [5], True, ignore_eos=True)
-        eventually("a running sequence", thinker().sequences)
-        self.assertEqual(stub.GetServerInfo(pb.GetServerInfoRequest(), **SIGNED).active_requests, 1)
+        wait_for(1)
         dropped.cancel()
-        eventually("empty stages", lambda: thinker().sequences() == 0)
+        wait_for(0)
 
         aborted = generate(stub, [5], False, ignore_eos=True)
-        eventually("a running sequence", thinker().sequences)
+        wait_for(1)
         stub.Abort(pb.AbortRequest(request_ids=["r"]), metadata=[("x-api-key", "other")])
-        self.assertEqual(stub.GetServerInfo(pb.GetServerInfoRequest(), **SIGNED).active_requests, 1)
+        self.assertEqual(active(), 1)
         stub.Abort(pb.AbortRequest(request_ids=["r"]), **SIGNED)
         self.assertEqual([reply.complete.finish_reason for reply in aborted], ["abort"])
-        eventually("empty stages", lambda: thinker().sequences() == 0)
+        wait_for(0)
 
     def test_reports_and_refusals(self):
         stub = self.stub(smollm2())
