@@ -274,6 +274,7 @@ impl<const G: usize, const L: bool> Block for Wide<G, L> {
     type Input = Summed;
     type Unfolded = Self;
     const IS_TRANSIENT: bool = true;
+    const IS_PAIRED: bool = true;
 
     fn weights(&self, _: &[Words], _: usize) -> [f32; DEPTH] {
         unreachable!("no matrix is held in this form")

@@ -41,6 +41,8 @@ pub trait Block: Pod + Send + Sync {
     const FEW_ROWS_ONLY: bool = false;
     /// It exists only while a panel is in hand, and is several times the size of what is being prefetched.
     const IS_TRANSIENT: bool = false;
+    /// Many rows multiply it with [`Simd::dot_pairs`].
+    const IS_PAIRED: bool = false;
 
     /// `None` if there is no other form.
     #[inline(always)]
@@ -129,6 +131,7 @@ impl FromRuns for Q8 {
 impl Block for Q8 {
     type Input = Q16;
     type Unfolded = Self;
+    const IS_PAIRED: bool = true;
 
     fn weights(&self, _: &[Words], output: usize) -> [f32; DEPTH] {
         let (half, lane) = (output / LANES, output % LANES);
@@ -153,18 +156,24 @@ impl Block for Q8 {
     ) {
         let zero = simd.splat_pair([0, 0]);
         let mut dots = [[zero; H]; R];
-        for (index, pairs) in self.pairs.iter().enumerate() {
-            pace(index);
-            let mut weights = [zero; H];
-            for h in 0..H {
-                weights[h] = simd.load_pairs(&pairs[first_half + h]);
+        for (four, pairs) in self.pairs.as_chunks::<4>().0.iter().enumerate() {
+            // Written out, so that the plane of each pace's prefetch is a constant.
+            macro_rules! add_pairs {
+                ($($offset:literal)*) => {$(
+                    pace(4 * four + $offset);
+                    let mut weights = [zero; H];
+                    for h in 0..H {
+                        weights[h] = simd.load_pairs(&pairs[$offset][first_half + h]);
+                    }
+                    for r in 0..R {
+                        let input = simd.splat_pair(inputs[r].pairs[4 * four + $offset]);
+                        for h in 0..H {
+                            dots[r][h] = simd.dot_pairs(weights[h], input, dots[r][h]);
+                        }
+                    }
+                )*};
             }
-            for r in 0..R {
-                let input = simd.splat_pair(inputs[r].pairs[index]);
-                for h in 0..H {
-                    dots[r][h] = simd.dot_pairs(weights[h], input, dots[r][h]);
-                }
-            }
+            add_pairs!(0 1 2 3);
         }
         for h in 0..H {
             let scales = simd.load_f16(&self.scales[first_half + h]);

@@ -84,14 +84,16 @@ impl Lookahead {
     /// The part of them that is due at one of the 16 paces through a `B`.
     #[inline(always)]
     pub fn fetch_pace<B>(&self, pace: usize) {
-        let each = turns::<B>() / 16;
-        (0..each).for_each(|turn| self.fetch::<B>(pace * each + turn));
+        let each = turns_at_pace::<B>();
+        if pace < turns::<B>() {
+            (0..each).for_each(|turn| self.fetch::<B>(pace * each + turn));
+        }
     }
 
     /// What the paces leave over.
     #[inline(always)]
     pub fn fetch_rest<B>(&self) {
-        (turns::<B>() / 16 * 16..turns::<B>()).for_each(|turn| self.fetch::<B>(turn));
+        (turns_at_pace::<B>() * 16..turns::<B>()).for_each(|turn| self.fetch::<B>(turn));
     }
 
     #[inline(always)]
@@ -109,6 +111,11 @@ impl Lookahead {
 /// Enough prefetches for each block to reach every line.
 const fn turns<B>() -> usize {
     PLANES * size_of::<B>().div_ceil(PLANES * CACHE_LINE)
+}
+
+#[inline(always)]
+fn turns_at_pace<B>() -> usize {
+    (turns::<B>() / 16).max(1)
 }
 
 /// The blocks of a section that is being packed.

@@ -33,6 +33,7 @@ fn widen(half: f16) -> f32 {
 impl Simd for Portable {
     type Floats = [f32; LANES];
     type Ints = [i32; LANES];
+    type Fused = Self;
     const MANY_REGISTERS: bool = false;
 
     #[inline(always)]

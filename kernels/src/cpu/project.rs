@@ -196,6 +196,10 @@ fn multiply<S: Simd, B: Block>(
         ($($rows:literal)*) => {
             match sums.len() {
                 $($rows if const { $rows <= 2 || (S::MANY_REGISTERS && ($rows <= FEW_ROWS || !B::FEW_ROWS_ONLY)) } => {
+                    // One or two rows wait for memory, and for the longer latency of a fused chain.
+                    if const { B::IS_PAIRED && $rows > 2 } && let Some(fused) = simd.fused() {
+                        return tile::<_, B, $rows, 2, 1>(fused, panel, inputs, ahead, sums);
+                    }
                     tile::<S, B, $rows, 2, 1>(simd, panel, inputs, ahead, sums);
                 }
                 $rows if const { $rows <= 5 && !S::MANY_REGISTERS && !B::FEW_ROWS_ONLY } => {

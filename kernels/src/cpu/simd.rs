@@ -21,11 +21,18 @@ pub trait Simd: Copy + Send + Sync {
     type Floats: Copy;
     /// Sixteen i32, or sixteen pairs of i16.
     type Ints: Copy;
+    type Fused: Simd;
     /// Whether some thirty vectors fit in registers, rather than eight.
     const MANY_REGISTERS: bool;
 
     /// Runs `work`, which must be `#[inline(always)]`, compiled for these instructions. Plain loops in it vectorise.
     fn enable<T>(self, work: impl FnOnce() -> T) -> T;
+
+    /// These instructions with a [`dot_pairs`](Self::dot_pairs) that takes only one, if the processor has it.
+    #[inline(always)]
+    fn fused(self) -> Option<Self::Fused> {
+        None
+    }
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;

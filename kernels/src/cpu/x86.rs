@@ -39,6 +39,7 @@ fn opaque(mut sum: __m256i) -> __m256i {
 impl Simd for Avx2 {
     type Floats = [__m256; 2];
     type Ints = [__m256i; 2];
+    type Fused = Self;
     const MANY_REGISTERS: bool = false;
 
     #[inline(always)]
@@ -153,7 +154,7 @@ impl Simd for Avx2 {
         let (left, right) = (cast([to.saturating_sub(from) as u64, 0]), cast([from.saturating_sub(to) as u64, 0]));
         let mut moved = into;
         for (moved, words) in moved.iter_mut().zip(words) {
-            let shifted = proven!(_mm256_srl_epi32(_mm256_sll_epi32(words, left), right));
+            let shifted = proven!(_mm256_srl_epi16(_mm256_sll_epi16(words, left), right));
             *moved =
                 proven!(_mm256_or_si256(*moved, _mm256_and_si256(shifted, _mm256_set1_epi32(field_mask(width, to)))));
         }
@@ -177,21 +178,22 @@ impl Simd for Avx2 {
     }
 }
 
-/// AVX-512 with VNNI.
+/// AVX-512. Only a value whose `has_vnni` is set can be [`FUSED`](Simd::fused).
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512(());
+pub struct Avx512<const FUSED: bool = false> {
+    has_vnni: bool,
+}
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self(()))
+            && is_x86_feature_detected!("avx512vl");
+        present.then_some(Self { has_vnni: is_x86_feature_detected!("avx512vnni") })
     }
 }
 
-/// As [`opaque`]. The compiler splits a chain of `vpdpwssd` into products and additions, and would regroup those.
+/// As [`opaque`].
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn opaque_512(mut sum: __m512i) -> __m512i {
@@ -200,18 +202,39 @@ fn opaque_512(mut sum: __m512i) -> __m512i {
     sum
 }
 
-impl Simd for Avx512 {
+/// In assembly, since the compiler splits a chain of the intrinsic into products and additions.
+///
+/// # Safety
+/// The processor must have VNNI.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn vpdpwssd(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: it touches only these registers.
+    unsafe {
+        std::arch::asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b,
+            options(nomem, nostack, preserves_flags));
+    }
+    sum
+}
+
+impl<const FUSED: bool> Simd for Avx512<FUSED> {
     type Floats = __m512;
     type Ints = __m512i;
+    type Fused = Avx512<true>;
     const MANY_REGISTERS: bool = true;
 
     #[inline(always)]
     fn enable<T>(self, work: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
         fn enabled<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
         proven!(enabled(work))
+    }
+
+    #[inline(always)]
+    fn fused(self) -> Option<Self::Fused> {
+        self.has_vnni.then_some(Avx512 { has_vnni: true })
     }
 
     #[inline(always)]
@@ -270,7 +293,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn dot_pairs(self, a: Self::Ints, b: Self::Ints, sum: Self::Ints) -> Self::Ints {
-        proven!(opaque_512(_mm512_dpwssd_epi32(sum, a, b)))
+        proven!(if FUSED { vpdpwssd(sum, a, b) } else { opaque_512(_mm512_add_epi32(sum, _mm512_madd_epi16(a, b))) })
     }
 
     #[inline(always)]
@@ -304,7 +327,7 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn move_field(self, words: Self::Ints, from: usize, width: usize, to: usize, into: Self::Ints) -> Self::Ints {
         let (left, right) = (cast([to.saturating_sub(from) as u64, 0]), cast([from.saturating_sub(to) as u64, 0]));
-        let shifted = proven!(_mm512_srl_epi32(_mm512_sll_epi32(words, left), right));
+        let shifted = proven!(_mm512_srl_epi16(_mm512_sll_epi16(words, left), right));
         proven!(_mm512_or_si512(into, _mm512_and_si512(shifted, _mm512_set1_epi32(field_mask(width, to)))))
     }
 
