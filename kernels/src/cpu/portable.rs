@@ -1,4 +1,4 @@
-//! Vectors in plain Rust, for any processor. The compiler vectorises them where there is a fused multiply-add.
+//! Vectors in plain Rust, for any processor, which the compiler vectorises.
 
 use bytemuck::must_cast;
 use half::f16;
@@ -28,6 +28,20 @@ fn widen(half: f16) -> f32 {
     let subnormal = (rest as i32 as f32 / (1 << 24) as f32).to_bits();
     let normal = (rest << 13) + if rest >= 0x7c00 { 2 * REBIAS } else { REBIAS };
     f32::from_bits(sign | if rest < 0x400 { subnormal } else { normal })
+}
+
+/// `mul_add` without the instruction, where it would be a call for each lane.
+///
+/// The product is exact in F64. The sum is rounded to odd there, so that rounding it again to F32 is as rounding once.
+#[inline(always)]
+fn emulated_fma(a: f32, b: f32, c: f32) -> f32 {
+    let (product, c) = (f64::from(a) * f64::from(b), f64::from(c));
+    let sum = product + c;
+    let share = sum - product;
+    let error = (product - (sum - share)) + (c - share);
+    let (is_inexact, bits) = (u64::from(error.abs() > 0.0), sum.to_bits());
+    let overshot = (bits ^ error.to_bits()) >> 63 & is_inexact;
+    f64::from_bits((bits - overshot) | is_inexact) as f32
 }
 
 impl Simd for Portable {
@@ -76,9 +90,12 @@ impl Simd for Portable {
         lanes!(i => a[i] * b[i])
     }
 
-    #[inline(always)]
+    // The emulation is too long to copy into every tile.
+    #[cfg_attr(target_arch = "x86_64", inline(never))]
+    #[cfg_attr(not(target_arch = "x86_64"), inline(always))]
     fn fma(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
-        lanes!(i => a[i].mul_add(b[i], c[i]))
+        let lacks_it = cfg!(all(target_arch = "x86_64", not(target_feature = "fma")));
+        lanes!(i => if lacks_it { emulated_fma(a[i], b[i], c[i]) } else { a[i].mul_add(b[i], c[i]) })
     }
 
     #[inline(always)]
@@ -146,7 +163,31 @@ impl Simd for Portable {
 
 #[cfg(test)]
 mod tests {
+    use rand::rngs::StdRng;
+    use rand::{RngExt, SeedableRng};
+
     use super::*;
+
+    #[test]
+    fn the_emulated_multiply_add_rounds_once() {
+        let check = |a: f32, b: f32, c: f32| {
+            let (got, want) = (emulated_fma(a, b, c), a.mul_add(b, c));
+            assert!(got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan()), "{a:e} {b:e} {c:e}");
+        };
+        let edges = [0.0, 1e-45, f32::MIN_POSITIVE, 1.0, f32::MAX, f32::INFINITY, f32::NAN].map(|edge| [edge, -edge]);
+        let edges = edges.as_flattened();
+        edges.iter().for_each(|&a| edges.iter().for_each(|&b| edges.iter().for_each(|&c| check(a, b, c))));
+
+        let rng = &mut StdRng::seed_from_u64(1);
+        for _ in 0..100_000 {
+            let [a, b, c] = rng.random::<[u32; 3]>().map(f32::from_bits);
+            check(a, b, c);
+            check(a, b, -(a * b));
+            // Half of these products lie midway between two floats, and F64 loses the addend that breaks the tie.
+            let [a, b] = [0; 2].map(|_| (rng.random_range(4096..8192) | 1) as f32);
+            check(a, b, rng.random_range(-1e-12..1e-12));
+        }
+    }
 
     #[test]
     fn every_half_widens_as_the_library_does() {
