@@ -66,10 +66,12 @@ pub fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
         .choose(rng)
         .unwrap();
     let fewest_pages = jobs.iter().map(|job| (job.prompt.len() + job.max_tokens.max(1)).div_ceil(16)).max().unwrap();
+    // One draw for every processor. The portable path, which comes first, is twenty times as slow as the others.
+    let (sets, rank) = (Isa::available(), *[0, 1, 1, 1, 2, 2, 2].choose(rng).unwrap());
     Setup {
         stages: *if is_llama { &[1, 2, 3, 5][..] } else { &[1, 2] }.choose(rng).unwrap(),
         threads: rng.random_range(1..=2),
-        isa: *Isa::available().choose(rng).unwrap(),
+        isa: sets[rank.min(sets.len() - 1)],
         link_ms: *[0, 5, 100].choose(rng).unwrap(),
         settings: Settings {
             kv_pages: *[fewest_pages, fewest_pages + 5, 400].choose(rng).unwrap(),
