@@ -15,12 +15,11 @@ fn every_kernel_compiles_without_spills_and_the_products_use_tensor_cores() {
     let (heads, keys) = ([16, 64, 96, 128, 256].map(Unit::Attention), [10, 128, 256].map(Unit::Delta));
     let others = [Unit::Rows, Unit::Sample, Unit::Experts, Unit::Latent(32), Unit::Latent(576)];
     let units = others.into_iter().chain(matrices).chain(heads).chain(keys);
-    // The rarer types differ little from these, so each is compiled for one architecture.
-    let is_rare =
-        |unit| matches!(unit, Unit::Matrix(Format::Coded(code)) if ![Code::Q8_0, Code::Q4K, Code::Fp8].contains(&code));
+    // The architectures take the units in turn, unless there is time for every pair.
+    let is_thorough = std::env::var_os("BATON_TEST_NVRTC").is_some_and(|value| value == "all");
     std::thread::scope(|scope| {
         for (turn, capability) in CAPABILITIES.into_iter().enumerate() {
-            let is_due = move |&(index, unit): &(usize, Unit)| !is_rare(unit) || index % CAPABILITIES.len() == turn;
+            let is_due = move |&(index, _): &(usize, Unit)| is_thorough || index % CAPABILITIES.len() == turn;
             let due = units.clone().enumerate().filter(is_due);
             scope.spawn(move || due.for_each(|(_, unit)| check(unit, capability)));
         }
