@@ -76,6 +76,7 @@ pub struct Matrix {
 /// Outputs whose weights have one type. Both dimensions are padded with zeros to whole blocks.
 pub struct Section {
     pub blocks: Blocks,
+    is_dealt: bool,
     /// As in [`Panel`], one panel after another.
     scales: Buffer<Words>,
     shift: u32,
@@ -144,6 +145,7 @@ impl Section {
         });
         Ok(Self {
             blocks,
+            is_dealt: packer.cpu.isa.prefers_planes(),
             scales: packer.scales,
             shift,
             restorer,
@@ -165,7 +167,7 @@ impl Section {
     pub fn panel<'a, B: Block>(&'a self, blocks: &'a [B], index: usize) -> Panel<'a, B> {
         let depth = self.inputs.div_ceil(DEPTH);
         let scales = &self.scales[index * depth.div_ceil(1 << self.shift) * B::SHARED..];
-        Panel { blocks, is_dealt: true, first: index * depth, depth, scales, shift: self.shift }
+        Panel { blocks, is_dealt: self.is_dealt, first: index * depth, depth, scales, shift: self.shift }
     }
 }
 
@@ -234,7 +236,8 @@ impl Packer<'_> {
     fn pack<B: FromFloats>(&mut self, restorer: Option<&Restorer>) -> Result<Buffer<B>, Error> {
         let (spec, inputs, isa) = (self.spec, self.spec.inputs(), self.cpu.isa);
         let mut blocks = self.cpu.arena.allocate::<B>(room(self.strips.len() * inputs.div_ceil(DEPTH)))?;
-        let (dealer, read) = (Dealer::new(&mut blocks, inputs.div_ceil(DEPTH)), |strip: &Strip| floats(spec, strip));
+        let dealer = Dealer::new(&mut blocks, inputs.div_ceil(DEPTH), isa.prefers_planes());
+        let read = |strip: &Strip| floats(spec, strip);
         read_panels(&mut self.cpu.pool, self.strips, read, |index, first, rows| {
             // SAFETY: only this task packs this panel.
             let panel = unsafe { dealer.panel(index) };
@@ -259,7 +262,7 @@ impl Packer<'_> {
         self.scales = self.cpu.arena.allocate(panels * size)?;
         let (scales, read) =
             (Disjoint::new(&mut self.scales), |strip: &Strip| spec.parts[strip.part].read_runs(strip.rows.clone()));
-        let dealer = Dealer::new(&mut blocks, depth);
+        let dealer = Dealer::new(&mut blocks, depth, self.cpu.isa.prefers_planes());
         read_panels(&mut self.cpu.pool, self.strips, read, |index, first, rows| {
             // SAFETY: only this task packs this panel.
             let (panel, scales) = unsafe { (dealer.panel(index), scales.slice(index * size..(index + 1) * size)) };

@@ -1,7 +1,8 @@
 //! Where a panel's blocks lie in memory, and how they are fetched ahead of their use.
 //!
-//! A core reads several distant streams much faster than one, since its prefetchers follow each only so far. So a
-//! section's blocks are dealt out in turn to a few planes, and a pass reads and prefetches all the planes at once.
+//! Many a core reads several distant streams much faster than one, since its prefetchers follow each only so far. For
+//! those, a section's blocks are dealt out in turn to a few planes, and a pass reads and prefetches all the planes at
+//! once. For the others they lie in order.
 
 use super::format::{Block, Words};
 use super::pool::Disjoint;
@@ -9,6 +10,8 @@ use super::simd::prefetch;
 
 const PLANES: usize = 4;
 const CACHE_LINE: usize = 64;
+/// How far a lone pass prefetches ahead of itself through blocks that lie in order.
+const BYTES_AHEAD: usize = 10 << 10;
 
 /// The room that `blocks` blocks take, in blocks.
 pub fn room(blocks: usize) -> usize {
@@ -17,14 +20,14 @@ pub fn room(blocks: usize) -> usize {
 
 /// Where block number `index` lies in that `room`.
 #[inline(always)]
-fn place(index: usize, room: usize) -> usize {
-    index % PLANES * (room / PLANES) + index / PLANES
+fn place(index: usize, room: usize, is_dealt: bool) -> usize {
+    if is_dealt { index % PLANES * (room / PLANES) + index / PLANES } else { index }
 }
 
 /// All the weights of 32 outputs.
 #[derive(Clone, Copy)]
 pub struct Panel<'a, B> {
-    /// Those of its whole section, in planes; or if they are transient, its own in order.
+    /// Those of its whole section; or if they are transient, only its own.
     pub blocks: &'a [B],
     pub is_dealt: bool,
     /// The number of its first block, and how many it has.
@@ -38,7 +41,7 @@ pub struct Panel<'a, B> {
 impl<'a, B: Block> Panel<'a, B> {
     #[inline(always)]
     pub fn block(&self, index: usize) -> &'a B {
-        &self.blocks[if self.is_dealt { place(self.first + index, self.blocks.len()) } else { index }]
+        &self.blocks[place(self.first + index, self.blocks.len(), self.is_dealt)]
     }
 
     #[inline(always)]
@@ -57,9 +60,15 @@ impl<'a, B: Block> Panel<'a, B> {
     pub fn lookahead(&self, pass: usize, passes: usize, is_unfolded: bool) -> Lookahead {
         let share = size_of::<B>() / PLANES;
         let stride = share.div_ceil(passes);
-        let ahead = if passes == 1 && !is_unfolded { PLANES * share } else { (share + pass * stride) * self.depth };
-        let next = self.blocks.as_ptr().cast::<u8>().wrapping_add(self.first * share + ahead);
-        Lookahead { next, stride, plane: size_of_val(self.blocks) / PLANES }
+        // Without planes, what would be each one's bytes follow one another.
+        let (plane, spread, near) = if self.is_dealt {
+            (size_of_val(self.blocks) / PLANES, 1, size_of::<B>())
+        } else {
+            (stride, PLANES, BYTES_AHEAD)
+        };
+        let ahead = if passes == 1 && !is_unfolded { near } else { (share + pass * stride) * self.depth * spread };
+        let next = self.blocks.as_ptr().cast::<u8>().wrapping_add(self.first * share * spread + ahead);
+        Lookahead { next, stride, plane, step: stride * spread }
     }
 }
 
@@ -69,6 +78,7 @@ pub struct Lookahead {
     next: *const u8,
     stride: usize,
     plane: usize,
+    step: usize,
 }
 
 impl Lookahead {
@@ -104,7 +114,7 @@ impl Lookahead {
 
     #[inline(always)]
     pub fn advance(&mut self) {
-        self.next = self.next.wrapping_add(self.stride);
+        self.next = self.next.wrapping_add(self.step);
     }
 }
 
@@ -123,18 +133,19 @@ pub struct Dealer<'a, B> {
     blocks: Disjoint<'a, B>,
     room: usize,
     depth: usize,
+    is_dealt: bool,
 }
 
 impl<'a, B> Dealer<'a, B> {
-    pub fn new(blocks: &'a mut [B], depth: usize) -> Self {
-        Self { room: blocks.len(), blocks: Disjoint::new(blocks), depth }
+    pub fn new(blocks: &'a mut [B], depth: usize, is_dealt: bool) -> Self {
+        Self { room: blocks.len(), blocks: Disjoint::new(blocks), depth, is_dealt }
     }
 
     /// # Safety
     /// No two borrows of one panel may be alive at once.
     #[inline(always)]
     pub unsafe fn panel(&self, index: usize) -> impl Iterator<Item = &'a mut B> {
-        let places = (index * self.depth..(index + 1) * self.depth).map(|block| place(block, self.room));
+        let places = (index * self.depth..(index + 1) * self.depth).map(|block| place(block, self.room, self.is_dealt));
         // SAFETY: each block has a place of its own, and belongs to one panel.
         places.map(|place| &mut unsafe { self.blocks.slice(place..place + 1) }[0])
     }
