@@ -98,8 +98,8 @@ impl Isa {
         sets.into_iter().flatten().collect()
     }
 
-    /// Whether weights come faster from [planes](super::panel) than in order. They do on Zen 3 and Skylake, but not on
-    /// Zen 5.
+    /// Whether weights come faster from [planes](super::panel) than in order. They do on Zen 3, but not on Zen 5.
+    /// On Skylake they beat a plain scan.
     pub(super) fn prefers_planes(self) -> bool {
         match self {
             Self::Portable(_) => false,
