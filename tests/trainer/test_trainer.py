@@ -27,7 +27,7 @@ def served(model, *flags):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = server.stderr.readline().split()[-1]
-            assert "ready" in (line := server.stderr.readline()), line
+            assert any("INFO ready" in line for line in server.stderr), "the server ended before it was ready"
             yield url
         finally:
             server.terminate()
