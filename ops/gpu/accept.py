@@ -38,10 +38,10 @@ HERE = Path(__file__).resolve().parent
 CUT = tuple(variant.checkpoint for variant in VARIANTS)
 PARTS = [
     Part("doctor", "doctor", "compare", limit_s=150, card_gb=6),
-    Part("tools", "nvidia_tools", "run", limit_s=160, card_gb=8),
+    Part("tools", "nvidia_tools", "run", limit_s=180, card_gb=8),
     Part("main", "main_job", "run", limit_s=120, card_gb=28, checkpoints=("hybrid",)),
     Part("accuracy", "accuracy", "run", limit_s=150, card_gb=40, checkpoints=CUT),
-    Part("bits", "same_bits", "run", limit_s=150, card_gb=66, checkpoints=CUT),
+    Part("bits", "same_bits", "run", limit_s=180, card_gb=66, checkpoints=CUT),
     Part("timings", "doctor", "time_kernels", limit_s=60, card_gb=None),
     Part("speed", "speed", "run", limit_s=240, card_gb=None, checkpoints=("dense", "mixture")),
     Part("baseline", "baseline", "run", limit_s=90, card_gb=None),
@@ -80,6 +80,7 @@ def parse_arguments() -> argparse.Namespace:
         help="for checkpoints; if repeated, each goes to the first with room (default: /dev/shm, then TMPDIR)",
     )
     add("--keep", action="store_true", help="leave the checkpoints there, for the next run to reuse")
+    add("--fail-fast", action="store_true", help="begin no further part once one has failed")
     add("--time-scale", type=float, default=1.0, metavar="X", help="multiplies every time limit, for a slower machine")
     add("--commit", help="that the binary was built from (default: this checkout's, if it is one)")
     # argparse would take a lone flag after this one for another of its own.
@@ -141,6 +142,7 @@ def make_settings(arguments: argparse.Namespace, binary: Path, card: dict[str, A
         size=arguments.size,
         work=[str(folder.resolve()) for folder in arguments.work or usual_work],
         keep=arguments.keep,
+        fail_fast=arguments.fail_fast,
         models=arguments.models,
         rows=arguments.rows + brought,
         serve_flags=arguments.serve_flags,

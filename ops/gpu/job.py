@@ -23,6 +23,7 @@ class Settings:
     size: str
     work: list[str]
     keep: bool
+    fail_fast: bool
     models: list[str]
     rows: list[str]
     serve_flags: list[str]

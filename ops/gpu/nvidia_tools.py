@@ -13,7 +13,7 @@ from doctor import COMPARISON, doctor_command
 from job import Job
 from processes import end_with_children
 
-LIMITS_S = {"ncu": 30, "memcheck": 80, "racecheck": 40}
+LIMITS_S = {"ncu": 40, "memcheck": 80, "racecheck": 40}
 # A checked kernel runs for long, and other parts wait for the card meanwhile.
 SANITIZERS_AT_ONCE = 3
 # Racecheck is slow, so it gets the kernels that share most memory, each in a process of its own.
@@ -73,7 +73,8 @@ def sanitize(job: Job, tool: str, case: str | None) -> None:
             return
         summary, findings = SUMMARY.search(outcome.output), FINDING.findall(outcome.output)
         errors = int(summary[1]) if summary else len(findings)
-        job.record.put(key, {"cases": cases, "errors": errors, "finished": outcome.status is not None})
+        unfinished = {"skipped": f"the rest of {tool}, at its time limit"} if outcome.status is None else {}
+        job.record.put(key, {"cases": cases, "errors": errors, **unfinished})
         job.record.check(errors == 0, f"{key}: {errors} errors, such as: {' '.join(''.join(findings[:1]).split())}")
         job.record.check(outcome.status in (0, None), f"{key}: baton doctor ended with status {outcome.status}")
 

@@ -106,6 +106,8 @@ def run_parts(
         figures = worker.finish()
         running.remove(worker)
         report(worker.part.name, figures, worker.log())
+        while waiting and settings.fail_fast and not figures["ok"]:
+            end_session(waiting.pop().process)
         needed = {name for other in running + waiting for name in other.part.checkpoints}
         for name in set() if settings.keep else set(worker.part.checkpoints) - needed:
             store.delete(name)

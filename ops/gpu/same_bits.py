@@ -97,10 +97,13 @@ class Trial:
             self.check(count == wanted, f"{count} stages serve instead of {wanted}")
             yield server
 
-    def batch(self, server: Server, seeds: range) -> Answers:
-        """One request's prompts all reach the scheduler at once, so they decode in the same steps."""
+    def batch(self, server: Server, seeds: range, is_recorded: bool = False) -> Answers:
+        """One request's prompts all reach the scheduler at once, so they decode together."""
         prompts = [self.prompt(3 + seed % 5, seed) for seed in seeds]
-        reply = server.complete({"prompt": prompts, "max_tokens": BATCH_ANSWER, "logprobs": TOP})
+        reply = server.complete({"prompt": prompts, "max_tokens": BATCH_ANSWER, "logprobs": TOP}, trace="step")
+        if is_recorded:
+            mean = len(seeds) * BATCH_ANSWER / reply["trace"]["steps"]
+            self.job.record.put(f"{self.variant.name}/streams per step/of {len(seeds)}", round(mean))
         return {f"stream {seeds[choice['index']]}": scores(choice) for choice in reply["choices"]}
 
     def answers(self, server: Server) -> Answers:
@@ -119,7 +122,7 @@ class Trial:
         size = self.job.size
         with self.serve([]) as server:
             want = self.answers(server)
-            got = [self.batch(server, range(count)) for count in size.batches[1:]]
+            got = [self.batch(server, range(count), is_recorded=True) for count in size.batches]
             got += [self.batch(server, range(seed, seed + 1)) for seed in (0, max(size.batches) - 1)]
             differences = (first_difference(answers, want) for answers in got)
             self.verdict(f"batches of {', '.join(map(str, size.batches))} and 1", next(filter(None, differences), None))

@@ -202,6 +202,7 @@ class Size:
     # Long enough for whole steps of every chunk size that is tried.
     chunked_prompt: int
     answer: int
+    # Largest first. They reach every size of kernel, even if the scheduler cuts each in two.
     batches: tuple[int, ...]
     streams: int
     stream_context: int
@@ -219,7 +220,7 @@ SIZES = {
         long_prompt=8000,
         chunked_prompt=2300,
         answer=64,
-        batches=(72, 48, 24, 12, 3),
+        batches=(140, 96, 48, 24, 12, 3),
         streams=32,
         stream_context=1000,
         timed_tokens=96,

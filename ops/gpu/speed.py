@@ -93,6 +93,18 @@ def slowest_kernels(job: Job, server: Server, row: Row) -> dict[str, Any]:
     return {name: {"share": total / ms.total(), "us_per_call": 1e3 * total / calls[name]} for name, total in slowest}
 
 
+def streams_per_step(server: Server, requests: list[Body]) -> float:
+    """The scheduler may spread streams over several steps, each of which reads all of the weights."""
+    names, links = ("generation_tokens_total", "link_transit_seconds_count"), len(server.stages()) + 1
+    with streaming(server, requests) as streams:
+        streams.read_until(lambda stream: stream.count >= 2)
+        before, enough = list(map(server.metric, names)), 2 * TRACED_TOKENS * len(requests)
+        eventually(lambda: server.metric(names[0]) > before[0] + enough, IDLE_LIMIT_S)
+        tokens, crossings = (server.metric(name) - count for name, count in zip(names, before, strict=True))
+    wait_until_idle(server)
+    return tokens * links / max(crossings, 1)
+
+
 def time_row(job: Job, server: Server, row: Row) -> list[Round]:
     requests = bodies(job, row)
     if row.work == "prefill":
@@ -136,6 +148,8 @@ def run_setup(job: Job, setup: Setup, rows: list[Row], ceilings: Ceilings, rates
         for row in rows:
             with record.attempt(f"the trace of {row.name}"):
                 record.put(f"rows/{row.name}/slowest_kernels", slowest_kernels(job, server, row))
+                if row.work == "streams":
+                    record.put(f"rows/{row.name}/streams_per_step", streams_per_step(server, bodies(job, row)))
         record.check(server.metric("failovers_total") == 0, f"{names}: a stage was lost")
         memory = {"stage_peak_mb": list(map(peak_megabytes, stages))}
         record.put(f"servers/{names}", {"load_seconds": server.load_seconds, **memory})
