@@ -5,11 +5,12 @@
 mod standin;
 
 use std::ffi::{CString, c_char};
-use std::sync::OnceLock;
+use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
 
 use baton_coordinator::scheduler::{Event, Job, Speculate};
-use baton_kernels::check;
-use baton_kernels::cuda::{self, Card, Cuda};
+use baton_kernels::cuda::{self, Card, Cuda, Options};
+use baton_kernels::{Backend, Limits, check};
 use baton_wire::{Quantization, Sampling, Token};
 use libloading::Library;
 
@@ -175,4 +176,164 @@ fn a_step_allocates_nothing_and_decoding_replays_graphs() {
     let late = &watched[watched.len() / 2..];
     let unaided = late.windows(2).filter(|pair| pair[0].1 != pair[1].1).count();
     assert!(seen.graph_reuses > 50 && 2 * unaided < late.len(), "{seen:?}, {unaided} of {}", late.len());
+}
+
+type Rows = <Cuda as Backend>::Rows;
+
+fn limits(rows: usize, width: usize) -> Limits {
+    Limits { rows, pages: 0, transfer: rows * width, part: rows * width, picks: 0 }
+}
+
+#[test]
+fn no_graph_outlives_the_memory_that_it_uses() {
+    let gpu = &mut open(1).remove(0);
+    let [from, mut to] = [(); 2].map(|()| gpu.rows(1, 8).unwrap());
+    let assert_captures_afresh = |gpu: &mut Cuda, to: &mut Rows| {
+        let before = gpu.graph_counts();
+        for _ in 0..4 {
+            (0..4).for_each(|_| gpu.copy_rows(&from, &[(0, 0)], 1, to));
+            assert_eq!(gpu.download(to).unwrap(), [0.0; 8]);
+        }
+        let after = gpu.graph_counts();
+        assert_eq!((after.captures - before.captures, after.reuses - before.reuses), (1, 1));
+    };
+    // The tables and the rows come back at addresses that they have had before.
+    for _ in 0..3 {
+        gpu.reserve(limits(1, 8)).unwrap();
+        assert_captures_afresh(gpu, &mut to);
+    }
+    drop(to);
+    to = gpu.rows(1, 8).unwrap();
+    assert_captures_afresh(gpu, &mut to);
+}
+
+/// One member of a group, with rows to sum.
+struct Rank {
+    gpu: Cuda,
+    sum: Rows,
+    part: Rows,
+}
+
+/// None if there are too few cards.
+fn group(size: usize, rows: usize, width: usize, options: Options) -> Option<Vec<Rank>> {
+    let prepare = |mut gpu: Cuda| {
+        let [sum, part] = [(); 2].map(|()| gpu.rows(rows, width).unwrap());
+        gpu.reserve(limits(rows, width)).unwrap();
+        Rank { gpu, sum, part }
+    };
+    Some(Cuda::open_with(cards().get(..size)?, standin::folder(), options).unwrap().into_iter().map(prepare).collect())
+}
+
+fn on_each(ranks: &mut [Rank], work: impl Fn(usize, &mut Rank) + Sync) {
+    let work = &work;
+    std::thread::scope(|scope| {
+        for (index, rank) in ranks.iter_mut().enumerate() {
+            scope.spawn(move || work(index, rank));
+        }
+    });
+}
+
+/// Asserts the bits of two sums in rank order, with values for which another order gives others.
+fn assert_sums(index: usize, Rank { gpu, sum, part }: &mut Rank, size: usize, values: usize) {
+    let value = |rank: usize, place: usize| ((place * 31 + rank * 17) % 1009) as f32 / 7.0 - 70.3;
+    let all = |rank| (0..values).map(|place| value(rank, place)).collect::<Vec<_>>();
+    gpu.upload(&all(index), part);
+    gpu.upload(&all(size), sum);
+    (0..2).for_each(|_| gpu.add_parts(part, sum));
+    let expected = |place| (0..2 * size).fold(value(size, place), |sum, rank| sum + value(rank % size, place));
+    assert!(gpu.download(sum).unwrap().into_iter().map(f32::to_bits).eq((0..values).map(expected).map(f32::to_bits)));
+}
+
+/// The large steps come after the first capture, when the stand-in refuses a size that was not warmed up.
+#[test]
+fn large_sums_move_less_data_and_have_the_same_bits() {
+    for (size, rows, width, is_sliced) in
+        [(4, 91, 4096, true), (3, 130, 6144, true), (3, 200, 4096, false), (2, 130, 4096, false)]
+    {
+        let Some(mut ranks) = group(size, rows, width, Options::default()) else { continue };
+        on_each(&mut ranks, |index, rank| {
+            (0..4).for_each(|_| assert_sums(index, rank, size, width));
+            let received = || count("standin_calls", "bytes received");
+            let before = received();
+            assert_sums(index, rank, size, rows * width);
+            let gathered = 2 * (size - 1) * 4 * rows * width;
+            let expected = if is_sliced { 2 * gathered / size } else { gathered };
+            assert_eq!(received(), before.map(|before| before + expected as u64));
+            (0..3).for_each(|_| assert_sums(index, rank, size, rows * width));
+            assert_eq!((rank.gpu.graph_counts().captures, rank.gpu.graph_counts().reuses), (2, 2));
+        });
+    }
+}
+
+/// Spoils the next group that this thread opens, in a way that the stand-in's nccl.cpp lists. False on real cards.
+fn cause(trouble: &str) -> bool {
+    let (Some(library), trouble) = (library(), CString::new(trouble).unwrap()) else { return false };
+    // SAFETY: that is its signature.
+    unsafe { library.get::<unsafe extern "C" fn(*const c_char)>("standin_trouble").unwrap()(trouble.as_ptr()) };
+    true
+}
+
+fn assert_ends(work: impl FnOnce() + Send + 'static) {
+    let (done, ended) = mpsc::channel();
+    std::thread::spawn(move || {
+        work();
+        done.send(())
+    });
+    ended.recv_timeout(Duration::from_secs(240)).expect("it hung or failed");
+}
+
+#[test]
+fn a_group_that_cannot_be_linked_is_an_error() {
+    assert_ends(|| {
+        for (trouble, seconds, expected) in
+            [("absent", 1, "while linking the GPUs"), ("stuck", 1, "timed out"), ("broken", 120, "a peer failed")]
+        {
+            if cause(trouble) {
+                let options = Options { setup_timeout: Duration::from_secs(seconds), ..Options::default() };
+                let error = Cuda::open_with(&cards()[..2], standin::folder(), options).err().unwrap().to_string();
+                assert!(error.contains(expected), "{trouble}: {error}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_shard_whose_peer_never_comes_times_out_and_ends_the_group() {
+    assert_ends(|| {
+        let options = Options { exchange_timeout: Duration::from_millis(200), ..Options::default() };
+        let Some(mut ranks) = group(2, 1, 64, options) else { return };
+        let Rank { gpu, sum, part } = &mut ranks[0];
+        gpu.add_parts(part, sum);
+        let error = gpu.download(sum).unwrap_err().to_string();
+        assert!(error.contains("shard 0 timed out"), "{error}");
+        assert_eq!(ranks[1].gpu.submit().unwrap_err().to_string(), error);
+    });
+}
+
+#[test]
+fn a_shard_that_goes_frees_a_peer_that_the_driver_holds() {
+    assert_ends(|| {
+        let Some(mut ranks) = group(2, 1, 64, Options::default()) else { return };
+        // Both have graphs, which the last abort waits for.
+        on_each(&mut ranks, |index, rank| (0..4).for_each(|_| assert_sums(index, rank, 2, 64)));
+        let Rank { mut gpu, mut sum, part } = ranks.remove(0);
+        gpu.add_parts(&part, &mut sum);
+        gpu.start_download(&sum);
+        std::thread::scope(|scope| {
+            // Freeing memory waits for the card, and so for the collective.
+            scope.spawn(|| drop(part));
+            drop(ranks);
+        });
+        assert!(gpu.finish_download().unwrap_err().to_string().contains("another shard"));
+    });
+}
+
+#[test]
+fn if_one_shard_has_no_room_for_a_graph_all_do_without() {
+    if cause("no graphs") {
+        on_each(&mut group(2, 1, 64, Options::default()).unwrap(), |index, rank| {
+            (0..7).for_each(|_| assert_sums(index, rank, 2, 64));
+            assert_eq!(rank.gpu.graph_counts().captures, 0);
+        });
+    }
 }

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <fstream>
 #include <sstream>
+#include <utility>
 
 #include "standin.h"
 
@@ -13,6 +14,7 @@ namespace standin {
 
 std::mutex lock;
 thread_local Card* current;
+thread_local std::map<std::string, uint64_t> calls;
 
 long setting(const char* name, long otherwise) { return getenv(name) ? atol(getenv(name)) : otherwise; }
 
@@ -27,6 +29,11 @@ uintptr_t Ranges::end_of(uintptr_t address, size_t bytes, uintptr_t* start) cons
   --block;
   if (start) *start = block->first;
   return address + bytes <= block->first + block->second ? block->first + block->second : 0;
+}
+
+void Recording::uses(const Card& card, uintptr_t address) {
+  uintptr_t start;
+  if (address + 1 > address && card.memory.end_of(address, 1, &start)) blocks[start] = card.serials.at(start);
 }
 
 bool Stream::advance(uint64_t goal) {
@@ -54,15 +61,23 @@ struct Mark {
 struct Event { Card* card; Mark mark; bool polled = false; };
 struct Function { Card* card; std::string name; const KernelInfo* info; unsigned most_shared = 48 << 10; };
 struct Module { Card* card; void* library; std::deque<Function> functions; };
-struct Graph { Card* card; std::vector<Work> work; };
+struct Graph : Recording { Card* card; };
+// The block that a thread freed last. As with the real driver, an allocation of the same size gets its address.
+struct Spare {
+  char* block = nullptr;
+  size_t bytes = 0;
+  void replace(char* other, size_t size) { free(block ? block - MARGIN : nullptr), block = other, bytes = size; }
+  ~Spare() { replace(nullptr, 0); }
+};
 
 // These outlive main, since other threads may still be calling.
 auto& streams = *new std::map<Stream*, std::shared_ptr<Stream>>;
 auto& pinned = *new Ranges;
 auto& launches = *new std::map<std::string, uint64_t>;
-thread_local std::map<std::string, uint64_t> calls;
 thread_local Stream* capturing;
 thread_local bool capture_spoiled;
+thread_local Spare spare;
+uint64_t allocations;
 
 std::deque<Card>& cards() {
   static auto& all = *[] {
@@ -106,7 +121,8 @@ std::shared_ptr<Stream> find_stream(Stream* handle) { return streams.count(handl
 
 Status put(Stream* stream, Work work) {
   if (!streams.count(stream) || stream->card != current) return refuse(INVALID_HANDLE, "a stream of another context");
-  if (stream->capture) stream->capture->push_back(std::move(work));
+  if (stream->is_promised) return refuse(INVALID_VALUE, "work on a stream while an NCCL call on it is in progress");
+  if (stream->capture) stream->capture->work.push_back(std::move(work));
   else stream->queue.push_back(std::move(work)), stream->queued++;
   return SUCCESS;
 }
@@ -153,7 +169,8 @@ Status cuMemAlloc_v2(uintptr_t* address, size_t bytes) {
   HEALTHY NOT_CAPTURING
   if (bytes == 0) return refuse(INVALID_VALUE, "an empty allocation");
   if (bytes > capacity() - current->used || (long)(bytes >> 20) > setting("STANDIN_LARGEST_MIB", 4096)) return OUT_OF_MEMORY;
-  char* block = (char*)aligned_alloc(256, (bytes + 2 * MARGIN) / 256 * 256) + MARGIN;
+  char* block = spare.block && spare.bytes == bytes ? std::exchange(spare.block, nullptr) : (char*)aligned_alloc(256, (bytes + 2 * MARGIN) / 256 * 256) + MARGIN;
+  current->serials[(uintptr_t)block] = ++allocations;
   memset(block, 0xff, bytes);
   current->used += current->memory[*address = (uintptr_t)block] = bytes;
   return SUCCESS;
@@ -162,8 +179,9 @@ Status cuMemAlloc_v2(uintptr_t* address, size_t bytes) {
 Status cuMemFree_v2(uintptr_t address) {
   IN_CONTEXT NOT_CAPTURING
   if (!current->memory.count(address)) return refuse(INVALID_VALUE, "freeing what was not allocated");
-  current->used -= current->memory.extract(address).mapped();
-  return free((char*)address - MARGIN), SUCCESS;
+  size_t bytes = current->memory.extract(address).mapped();
+  current->used -= bytes, current->serials.erase(address);
+  return spare.replace((char*)address, bytes), SUCCESS;
 }
 
 Status cuMemHostAlloc(void** start, size_t bytes, unsigned) {
@@ -189,13 +207,20 @@ Status cuStreamCreate(Stream** handle, unsigned) {
   return stream->card = current, streams[*handle = stream.get()] = stream, SUCCESS;
 }
 
-Status cuStreamDestroy_v2(Stream* stream) { IN_CONTEXT return stream->advance(stream->queued), streams.erase(stream), SUCCESS; }
+// Work that is held up outlives its stream, and the context still waits for it.
+Status cuStreamDestroy_v2(Stream* stream) {
+  IN_CONTEXT
+  if (stream->advance(stream->queued)) streams.erase(stream);
+  return SUCCESS;
+}
+
 Status cuEventCreate(Event** event, unsigned) { HEALTHY return *event = new Event{current}, SUCCESS; }
 Status cuEventDestroy_v2(Event* event) { IN_CONTEXT return delete event, SUCCESS; }
 
 Status cuEventRecord(Event* event, Stream* stream) {
   HEALTHY NOT_CAPTURING
   if (event->card != stream->card) return refuse(INVALID_HANDLE, "an event of another context");
+  if (stream->is_promised) return refuse(INVALID_VALUE, "an event on a stream while an NCCL call on it is in progress");
   return *event = {event->card, {streams[stream], stream->queued}}, SUCCESS;
 }
 
@@ -257,6 +282,8 @@ Status cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, un
   if (shared_bytes > function->most_shared || extra) return refuse(INVALID_VALUE, "more shared memory than was asked for");
   std::vector<uint64_t> arguments((function->info->argument_bytes + 7) / 8);
   memcpy(arguments.data(), parameters[0], function->info->argument_bytes);
+  if (stream->capture)
+    for (uint64_t word : arguments) stream->capture->uses(*current, word);
   return put(stream, [=, function = *function] {
     Card& card = *function.card;
     std::string trouble;
@@ -272,7 +299,7 @@ Status cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, un
 Status cuStreamBeginCapture_v2(Stream* stream, int mode) {
   HEALTHY NOT_CAPTURING
   if (mode != 1) return refuse(INVALID_VALUE, "a capture that other threads' calls could spoil");
-  stream->capture = std::make_unique<std::vector<Work>>();
+  stream->capture = std::make_unique<Recording>();
   return capturing = stream, capture_spoiled = false, SUCCESS;
 }
 
@@ -281,17 +308,27 @@ Status cuStreamEndCapture(Stream* stream, Graph** graph) {
   if (capturing != stream) return refuse(INVALID_VALUE, "the end of a capture that this thread did not begin");
   auto work = std::move(stream->capture);
   capturing = nullptr;
-  return capture_spoiled ? CAPTURE_INVALIDATED : (*graph = new Graph{current, std::move(*work)}, SUCCESS);
+  if (stream->is_promised) return refuse(CAPTURE_INVALIDATED, "the end of a capture while an NCCL call in it is in progress");
+  return capture_spoiled ? CAPTURE_INVALIDATED : (*graph = new Graph{std::move(*work), current}, SUCCESS);
 }
 
-Status cuGraphInstantiateWithFlags(Graph** made, Graph* graph, unsigned long long) { HEALTHY NOT_CAPTURING return *made = new Graph(*graph), SUCCESS; }
+Status cuGraphInstantiateWithFlags(Graph** made, Graph* graph, unsigned long long) {
+  HEALTHY NOT_CAPTURING
+  if (Status status = graph->on_instantiate ? graph->on_instantiate() : SUCCESS) return status;
+  return *made = new Graph(*graph), SUCCESS;
+}
+
 Status cuGraphDestroy(Graph* graph) { LOCKED return delete graph, SUCCESS; }
 Status cuGraphExecDestroy(Graph* graph) { LOCKED return delete graph, SUCCESS; }
 
 Status cuGraphLaunch(Graph* graph, Stream* stream) {
   HEALTHY NOT_CAPTURING
   if (graph->card != stream->card) return refuse(INVALID_HANDLE, "a graph of another context");
-  for (const Work& work : graph->work) put(stream, work);
+  for (auto [start, serial] : graph->blocks)
+    if (!current->serials.count(start) || current->serials[start] != serial) return refuse(ILLEGAL_ADDRESS, "a graph that has outlived memory that it uses");
+  if (Status status = graph->on_launch ? graph->on_launch() : SUCCESS) return status;
+  for (const Work& work : graph->work)
+    if (Status status = put(stream, work)) return status;
   return SUCCESS;
 }
 

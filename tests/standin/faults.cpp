@@ -1,10 +1,17 @@
 // Commits each kind of fault that the stand-in exists to find, and exits with the number that it missed.
+#include <unistd.h>
+
+#include <atomic>
 #include <cstdio>
 #include <cstring>
+#include <thread>
 
 #include "standin.h"
 
 using namespace standin;
+
+struct UniqueId { char bytes[128]; };
+struct Config { size_t size = sizeof(Config); unsigned magic = 0xcafebeef, version = 21900; int blocking = 0; };
 
 extern "C" {
 int nvrtcCreateProgram(void**, const char*, const char*, int, const char* const*, const char* const*);
@@ -13,6 +20,10 @@ int cuDevicePrimaryCtxRetain(Card**, int), cuCtxSetCurrent(Card*), cuCtxSynchron
 int cuModuleLoadData(void**, const char*), cuModuleGetFunction(void**, void*, const char*), cuMemAlloc_v2(float**, size_t);
 int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
 int cuStreamBeginCapture_v2(void*, int), cuStreamEndCapture(void*, void**), cuMemcpyHtoDAsync_v2(float*, void*, size_t, void*);
+int cuMemFree_v2(float*), cuGraphInstantiateWithFlags(void**, void*, unsigned long long), cuGraphLaunch(void*, void*);
+int cuGraphDestroy(void*), cuGraphExecDestroy(void*), cuMemsetD8Async(float*, unsigned char, size_t, void*);
+int ncclGetUniqueId(UniqueId*), ncclCommInitRankConfig(void**, int, UniqueId, int, const Config*), ncclCommInitAll(void**, int, const int*);
+int ncclCommGetAsyncError(void*, int*), ncclCommAbort(void*), ncclAllGather(float*, float*, size_t, int, void*, void*);
 }
 
 const char* const KERNELS = R"(
@@ -39,6 +50,72 @@ KERNEL(multiplies, Out, 32) {
 
 int missed;
 #define EXPECT(truth) ((truth) || (missed++, fprintf(stderr, "missed: %s\n", #truth)))
+
+enum { INVALID_USAGE = 5, IN_PROGRESS = 7 };
+
+// One rank of a group of two.
+struct Rank {
+  Card* card;
+  void *communicator, *stream, *graph, *made;
+  float* values;
+
+  Rank& enter() { return cuCtxSetCurrent(card), *this; }
+  int gather(size_t count = 1) { return ncclAllGather(values + 512, values, count, 7, communicator, stream); }
+  int settle() {
+    int state = IN_PROGRESS;
+    for (int look = 0; look < 3 && state == IN_PROGRESS; look++) ncclCommGetAsyncError(communicator, &state);
+    return state;
+  }
+  int capture() {
+    cuStreamBeginCapture_v2(stream, 1), gather(), settle(), cuStreamEndCapture(stream, &graph);
+    int status = cuGraphInstantiateWithFlags(&made, graph, 0);
+    return cuGraphDestroy(graph), status;
+  }
+};
+
+void misuse_nccl() {
+  Rank ranks[2];
+  auto& [first, second] = ranks;
+  UniqueId id;
+  Config config, blocking{.blocking = 1};
+  ncclGetUniqueId(&id);
+  EXPECT(ncclCommInitAll(&first.communicator, 2, nullptr) == INVALID_USAGE);
+  EXPECT(ncclCommInitRankConfig(&first.communicator, 2, id, 0, &blocking) == INVALID_USAGE);
+  for (int index = 0; Rank& rank : ranks) {
+    cuDevicePrimaryCtxRetain(&rank.card, 2 + index), rank.enter(), cuStreamCreate(&rank.stream, 0), cuMemAlloc_v2(&rank.values, 4096);
+    ncclCommInitRankConfig(&rank.communicator, 2, id, index, &config);
+    EXPECT(rank.gather() == INVALID_USAGE);
+    EXPECT(rank.settle() == (index == 0 ? IN_PROGRESS : 0));
+    index++;
+  }
+  EXPECT(first.enter().settle() == 0);
+  EXPECT(ncclAllGather(first.values + 1, first.values, 1, 7, first.communicator, first.stream) == INVALID_USAGE);
+
+  // The first collective of its size waits for the peer on the host.
+  EXPECT(first.gather() == IN_PROGRESS && first.settle() == IN_PROGRESS);
+  EXPECT(cuMemsetD8Async(first.values, 0, 4, first.stream) == INVALID_VALUE);
+  EXPECT(second.enter().gather() == IN_PROGRESS && second.settle() == 0 && first.enter().settle() == 0);
+  for (Rank& rank : ranks) rank.enter(), cuCtxSynchronize();
+  for (Rank& rank : ranks) EXPECT(rank.enter().capture() == SUCCESS);
+  EXPECT(second.gather(64) == INVALID_USAGE);
+  EXPECT(cuGraphLaunch(second.made, second.stream) == SUCCESS);
+  EXPECT(cuGraphLaunch(first.enter().made, first.stream) == INVALID_VALUE);
+
+  void* kept = second.enter().made;
+  second.gather(), second.settle();
+  EXPECT(second.capture() == INVALID_VALUE);
+
+  // The second rank's kernels still wait when only the first is aborted, and its own abort waits for the graphs.
+  std::atomic<int> progress = 0;
+  ncclCommAbort(first.communicator);
+  std::thread waiter([&] { second.enter(), cuCtxSynchronize(), progress += 1; });
+  usleep(50'000);
+  EXPECT(progress == 0);
+  std::thread aborter([&] { ncclCommAbort(second.communicator), progress += 2; });
+  waiter.join(), usleep(50'000);
+  EXPECT(progress == 1);
+  cuGraphExecDestroy(first.made), cuGraphExecDestroy(kept), aborter.join();
+}
 
 int main() {
   void *program, *module, *stream, *graph;
@@ -87,5 +164,17 @@ int main() {
   cuStreamBeginCapture_v2(stream, 1);
   EXPECT(cuMemAlloc_v2(&values, 4) == CAPTURE_UNSUPPORTED && cuCtxSynchronize() == CAPTURE_UNSUPPORTED);
   EXPECT(cuStreamEndCapture(stream, &graph) == CAPTURE_INVALIDATED);
+
+  void *function, *made;
+  float* old = values;
+  void* arguments = &values;
+  cuModuleGetFunction(&function, module, "sound"), cuStreamBeginCapture_v2(stream, 1);
+  cuLaunchKernel(function, 1, 1, 1, 64, 1, 1, 256, stream, &arguments, nullptr);
+  cuStreamEndCapture(stream, &graph), cuGraphInstantiateWithFlags(&made, graph, 0);
+  EXPECT(cuGraphLaunch(made, stream) == SUCCESS && cuCtxSynchronize() == SUCCESS);
+  cuMemFree_v2(values), cuMemAlloc_v2(&values, 256);
+  EXPECT(values == old && cuGraphLaunch(made, stream) == ILLEGAL_ADDRESS);
+
+  misuse_nccl();
   return missed;
 }

@@ -5,6 +5,7 @@
 //   STANDIN_MEMORY_MIB  of each card; 4096 by default
 //   STANDIN_LARGEST_MIB a larger allocation fails, as if another process had taken the memory
 //   STANDIN_DRIVER      the CUDA version that the driver reports, such as 12080
+//   STANDIN_NCCL        the version that NCCL reports, such as 21805
 //   STANDIN_ORDER       seeds the order of blocks, warps and lanes; 0 keeps them in order
 //   STANDIN_FAULT_FILE  while this file has a word in it, kernels on card 1 never end if it says "hang", and fault otherwise
 #pragma once
@@ -50,6 +51,8 @@ struct Card {
   int index, capability, references = 0;
   size_t used = 0;
   Ranges memory;
+  // By its start, a number that no other block has had, though one may have had its address.
+  std::map<uintptr_t, uint64_t> serials;
   // Once set, every call fails until the process ends.
   Status fault = SUCCESS;
 };
@@ -57,13 +60,27 @@ struct Card {
 // Returns false if it must wait for another stream.
 using Work = std::function<bool()>;
 
+// A graph, or the capture of one.
+struct Recording {
+  std::vector<Work> work;
+  // The start and serial of each block that the work points into.
+  std::map<uintptr_t, uint64_t> blocks;
+  // NCCL's rules, if it has collectives.
+  std::function<Status()> on_instantiate, on_launch;
+
+  // Ignores a number that is no address.
+  void uses(const Card& card, uintptr_t address);
+};
+
 // Work runs only when something waits for it, which shows up any wait that is missing.
 struct Stream {
   Card* card;
   std::deque<Work> queue;
   uint64_t queued = 0, done = 0;
   bool advancing = false;
-  std::unique_ptr<std::vector<Work>> capture;
+  // NCCL has yet to put a collective on it, and other work would overtake that.
+  bool is_promised = false;
+  std::unique_ptr<Recording> capture;
 
   // Runs work until `goal` items are done, and says whether it got there.
   bool advance(uint64_t goal);
@@ -71,6 +88,7 @@ struct Stream {
 
 extern std::mutex lock;
 extern thread_local Card* current;
+extern thread_local std::map<std::string, uint64_t> calls;
 
 Card* card_at(int index);
 long setting(const char* name, long otherwise);

@@ -10,6 +10,7 @@ mod delta;
 mod driver;
 mod experts;
 mod graphs;
+mod group;
 mod libraries;
 mod matrix;
 mod nccl;
@@ -22,11 +23,13 @@ mod yardstick;
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use arguments::Ptr;
 pub use compile::{Compiled, Format, Unit};
 use driver::{Context, Memory, Module};
 pub use libraries::{Card, Version, card, cards, check_compiler, driver, has_driver, nvrtc};
+use nccl::Collective;
 pub use nccl::nccl;
 use queue::{Lane, Op, Queue};
 use rows::{RowKernels, Rows};
@@ -41,6 +44,22 @@ use crate::{
 
 /// Weights reach the device in pieces of this size, through two pinned buffers.
 const LOAD_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// Whether runs of kernels that keep coming back become CUDA graphs.
+    pub graphs: bool,
+    /// How long a member of a group waits for the others while they are linked.
+    pub setup_timeout: Duration,
+    /// How long it waits after that, which must allow for the steps that are queued.
+    pub exchange_timeout: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { graphs: true, setup_timeout: Duration::from_secs(120), exchange_timeout: Duration::from_secs(300) }
+    }
+}
 
 /// What the tensors made so far will need when they are used.
 #[derive(Clone, Default)]
@@ -89,42 +108,14 @@ impl Cuda {
     /// A back end for each card. Several form a group, and each must then be driven by a thread of its own.
     /// Compiled kernels are kept under `cache`.
     pub fn open(cards: &[Card], cache: &Path) -> Result<Vec<Self>, Error> {
-        check_compiler()?;
-        let contexts = cards.iter().cloned().map(Context::new).collect::<Result<Vec<_>, _>>()?;
-        let mut members = if cards.len() > 1 { nccl::Member::group(cards)? } else { Vec::new() }.into_iter();
-        let open = |context| Self::new(Queue::new(context, members.next())?, cache);
-        let mut gpus = contexts.iter().map(open).collect::<Result<Vec<_>, _>>()?;
-        if gpus.len() > 1 {
-            Self::connect(&mut gpus)?;
-        }
-        Ok(gpus)
+        Self::open_with(cards, cache, Options::default())
     }
 
-    /// NCCL links the cards and takes its memory at the first exchange of each size, which had better be now.
-    fn connect(gpus: &mut [Self]) -> Result<(), Error> {
-        const WIDTH: usize = 1 << 10;
-        let prepare = |gpu: &mut Self| {
-            let rows = [gpu.rows(WIDTH, WIDTH)?, gpu.rows(0, 1)?];
-            gpu.reserve(Limits { rows: 0, pages: 0, transfer: 0, part: WIDTH * WIDTH, picks: 0 }).map(|()| rows)
-        };
-        let mut rows = gpus.iter_mut().map(prepare).collect::<Result<Vec<_>, _>>()?;
-        let exchange = |gpu: &mut Self, [part, nothing]: &mut [Rows; 2]| {
-            for length in [1, WIDTH] {
-                gpu.broadcast(part, length);
-                gpu.queue.push(Op::Gather { from: part.ptr().0, to: gpu.scratch.ptr().0, count: part.values() });
-            }
-            let outcome = gpu.download(nothing).map(drop);
-            gpu.queue.note(outcome);
-            // Ending the group lets its memory be freed, where kernels that wait for a peer would not.
-            gpu.queue.check().inspect_err(|_| gpu.queue.member = None)
-        };
-        std::thread::scope(|scope| {
-            let threads: Vec<_> =
-                gpus.iter_mut().zip(&mut rows).map(|(gpu, rows)| scope.spawn(move || exchange(gpu, rows))).collect();
-            threads
-                .into_iter()
-                .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        })
+    pub fn open_with(cards: &[Card], cache: &Path, options: Options) -> Result<Vec<Self>, Error> {
+        check_compiler()?;
+        let contexts = cards.iter().cloned().map(Context::new).collect::<Result<Vec<_>, _>>()?;
+        let mut members = if cards.len() > 1 { group::form(&contexts, &options)? } else { Vec::new() }.into_iter();
+        contexts.iter().map(|context| Self::new(Queue::new(context, members.next(), options.graphs)?, cache)).collect()
     }
 
     fn new(queue: Queue, cache: &Path) -> Result<Self, Error> {
@@ -160,6 +151,13 @@ impl Cuda {
 
     fn shards(&self) -> usize {
         self.queue.member.as_ref().map_or(1, |member| member.size)
+    }
+
+    /// Everything that makes a tensor goes through this. The tensor may get the address of one that was dropped, and
+    /// the graphs that were captured for that one would then match its runs.
+    fn allocating(&mut self) -> &mut Self {
+        self.queue.forget_graphs();
+        self
     }
 
     fn module(&mut self, unit: Unit) -> Result<&Module, Error> {
@@ -216,7 +214,7 @@ impl Backend for Cuda {
     type Batch = Batch;
 
     fn matrix(&mut self, spec: MatrixSpec<'_>) -> Result<Self::Matrix, Error> {
-        matrix::Matrix::load(self, spec)
+        matrix::Matrix::load(self.allocating(), spec)
     }
 
     fn bank(&mut self, members: usize, slots: usize) -> Self::Bank {
@@ -224,35 +222,37 @@ impl Backend for Cuda {
     }
 
     fn add_member(&mut self, bank: &mut Self::Bank, spec: MatrixSpec<'_>) -> Result<(), Error> {
-        bank.add(self, spec)
+        bank.add(self.allocating(), spec)
     }
 
     fn routes(&mut self, capacity: usize, slots: usize) -> Result<Self::Routes, Error> {
-        experts::Routes::new(self, capacity, slots)
+        experts::Routes::new(self.allocating(), capacity, slots)
     }
 
     fn vector(&mut self, values: Vec<f32>) -> Result<Self::Vector, Error> {
-        self.floats(&values)
+        self.allocating().floats(&values)
     }
 
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows, Error> {
         self.needs.widest_rows = self.needs.widest_rows.max(width);
-        Ok(Rows { memory: Memory::new(&self.queue.stream, capacity * width)?, width, length: capacity })
+        Ok(Rows { memory: Memory::new(&self.allocating().queue.stream, capacity * width)?, width, length: capacity })
     }
 
     fn kv_cache(&mut self, pages: usize, heads: Heads) -> Result<Self::KvCache, Error> {
-        attention::KvCache::new(self, pages, heads)
+        attention::KvCache::new(self.allocating(), pages, heads)
     }
 
     fn states(&mut self, slots: usize, shape: DeltaShape) -> Result<Self::States, Error> {
-        delta::States::new(self, slots, shape)
+        delta::States::new(self.allocating(), slots, shape)
     }
 
     fn batch(&mut self, frequencies: Vec<f32>) -> Result<Batch, Error> {
-        Ok(Batch { frequencies: self.floats(&frequencies)?, spans: Vec::new(), arrangement: 0 })
+        Ok(Batch { frequencies: self.allocating().floats(&frequencies)?, spans: Vec::new(), arrangement: 0 })
     }
 
     fn reserve(&mut self, Limits { rows, pages, transfer, part, picks }: Limits) -> Result<(), Error> {
+        // What is queued still uses the memory that is about to be replaced.
+        self.queue.submit();
         (self.inlet, self.scratch) = (None, Memory::unset(&self.queue.stream.context, 0)?);
         let Needs { operands, heads, shapes, widest_rows } = self.needs.clone();
         let attention_tables = heads.keys().map(|&heads| attention::table_bytes(heads, rows, pages)).max();
@@ -366,7 +366,7 @@ impl Backend for Cuda {
     fn broadcast(&mut self, rows: &mut Rows, length: usize) {
         let values = rows.resize(length).0;
         if length > 0 {
-            self.queue.push(Op::Broadcast { values, count: rows.values() });
+            self.queue.push(Op::Collective(Collective::Broadcast { values, count: rows.values() }));
         }
     }
 

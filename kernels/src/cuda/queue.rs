@@ -10,7 +10,8 @@ use bytemuck::Pod;
 use super::arguments::{Attend, Operand, Ptr};
 use super::driver::{Context, Event, Kernel, Memory, Pinned, Stream};
 use super::graphs::Graphs;
-use super::nccl::Member;
+use super::group::Member;
+use super::nccl::Collective;
 use crate::{Error, GraphCounts};
 
 /// Room for the largest struct of arguments.
@@ -19,8 +20,7 @@ type Arguments = [u64; size_of::<Attend>() / 8];
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Op {
     Launch { kernel: Kernel, grid: [u32; 3], arguments: Arguments },
-    Gather { from: u64, to: u64, count: usize },
-    Broadcast { values: u64, count: usize },
+    Collective(Collective),
 }
 
 /// Pinned memory, and the event that follows the last copy to or from it.
@@ -39,6 +39,7 @@ impl Lane {
 pub struct Queue {
     /// Of runs that don't involve the group, and of those that do.
     graphs: [Graphs; 2],
+    uses_graphs: bool,
     pub member: Option<Member>,
     pub stream: Stream,
     /// Captures here, while the same work runs on `stream`.
@@ -57,10 +58,11 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(context: &Arc<Context>, member: Option<Member>) -> Result<Self, Error> {
+    pub fn new(context: &Arc<Context>, member: Option<Member>, uses_graphs: bool) -> Result<Self, Error> {
         let stream = Stream::new(context)?;
         Ok(Self {
             graphs: Default::default(),
+            uses_graphs,
             member,
             recorder: Stream::new(context)?,
             ops: Vec::new(),
@@ -75,8 +77,14 @@ impl Queue {
         })
     }
 
+    /// The members of a group must all do so between the same two collectives, or they would capture at different times.
+    pub fn forget_graphs(&mut self) {
+        self.graphs = Default::default();
+    }
+
     pub fn reserve(&mut self, table_bytes: usize) -> Result<(), Error> {
         self.submit();
+        self.forget_graphs();
         self.device_tables = Memory::unset(&self.stream.context, table_bytes)?;
         self.lanes = [Lane::new(&self.stream.context, table_bytes)?, Lane::new(&self.stream.context, table_bytes)?];
         Ok(())
@@ -168,8 +176,8 @@ impl Queue {
     }
 
     fn run(&mut self) -> Result<(), Error> {
-        let Self { ops, stream, recorder, member, counts, .. } = self;
-        let is_collective = ops.iter().any(|op| !matches!(op, Op::Launch { .. }));
+        let Self { ops, stream, recorder, member, counts, uses_graphs, .. } = self;
+        let is_collective = ops.iter().any(|op| matches!(op, Op::Collective(_)));
         let graphs = &mut self.graphs[usize::from(is_collective)];
         if let Some(graph) = graphs.find(ops) {
             counts.reuses += 1;
@@ -178,30 +186,30 @@ impl Queue {
         let issue = |stream: &Stream| {
             ops.iter().try_for_each(|op| match (op, &member) {
                 (Op::Launch { kernel, grid, arguments }, _) => stream.launch(*kernel, *grid, arguments),
-                (&Op::Gather { from, to, count }, Some(member)) => {
-                    member.gather(stream, Ptr::new(from), Ptr::new(to), count)
-                }
-                (&Op::Broadcast { values, count }, Some(member)) => member.broadcast(stream, Ptr::new(values), count),
+                (Op::Collective(collective), Some(member)) => member.run(stream, *collective),
                 (_, None) => unreachable!("this back end has no group"),
             })
         };
         issue(stream)?;
-        if graphs.is_due(ops) {
-            match recorder.capture(|| issue(recorder)) {
-                Ok(graph) => {
-                    graphs.insert(ops, graph);
-                    counts.captures += 1;
-                }
-                // Alone, a card with no room for a graph can do without it.
-                Err(error) if is_collective => return Err(error),
-                Err(_) => {}
+        if *uses_graphs && graphs.is_due(ops) {
+            let capture = || recorder.capture(|| issue(recorder));
+            // A card with no room for a graph can do without it.
+            let graph = match &member {
+                Some(member) if is_collective => member.capture(stream, capture)?,
+                _ => capture().ok(),
+            };
+            if let Some(graph) = graph {
+                graphs.insert(ops, graph);
+                counts.captures += 1;
             }
         }
         Ok(())
     }
 
-    /// It polls, since the driver's own wait would not end if another member of the group had failed.
     pub fn wait(&self, event: &Event) -> Result<(), Error> {
+        if let Some(member) = &self.member {
+            return member.wait(event);
+        }
         while !event.has_passed()? {
             self.check()?;
             std::thread::yield_now();

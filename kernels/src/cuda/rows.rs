@@ -3,6 +3,7 @@
 use super::Cuda;
 use super::arguments::{AddNorm, Concat, CopyRows, Operand, Ptr, ROW_THREADS, Scatter, int};
 use super::driver::{Kernel, Memory, Module};
+use super::nccl::Collective;
 use super::queue::Op;
 use crate::{Error, Norm};
 
@@ -94,15 +95,30 @@ pub fn rms_norm(gpu: &mut Cuda, input: &Rows, norm: &Norm<Cuda>, out: &mut Rows)
     gpu.queue.launch_emitter(kernel, [input.length, 1, 1], arguments, out);
 }
 
+/// Whether to sum by slices, which takes a second collective. A rank then receives `2 (n - 1) / n` parts, not `n - 1`.
+fn is_worth_slicing(part: &Rows, shards: usize) -> bool {
+    /// About what NVLink moves in the time that a collective takes to start. It is an estimate.
+    const LEAST_SAVED_BYTES: usize = 2 << 20;
+    let saved_bytes = 4 * part.values() * (shards - 1) * shards.saturating_sub(2) / shards;
+    // Slices stay aligned to 16 bytes.
+    saved_bytes >= LEAST_SAVED_BYTES && part.width.is_multiple_of(4 * shards)
+}
+
+/// Each value of `out`, which is the same on every rank, gets the parts added in rank order, whichever rank does it.
 pub fn add_parts(gpu: &mut Cuda, part: &Rows, out: &Rows) {
     let (shards, parts, count) = (gpu.shards(), gpu.scratch.ptr(), part.values());
     assert!((part.width, part.length) == (out.width, out.length) && shards * count <= gpu.scratch.length);
-    if count > 0 {
-        gpu.queue.push(Op::Gather { from: part.ptr().0, to: parts.0, count });
-        gpu.queue.launch(
-            gpu.row_kernels.add_norm,
-            [out.length, 1, 1],
-            AddNorm { parts, shards: int(shards), ..neither(out) },
-        );
+    let (kernel, grid) = (gpu.row_kernels.add_norm, [out.length, 1, 1]);
+    let sum = AddNorm { parts, shards: int(shards), ..neither(out) };
+    if is_worth_slicing(part, shards) {
+        // A sum doesn't care where rows end, so a slice is taken as shorter rows, and any number of rows divides evenly.
+        let (count, rank) = (count / shards, gpu.queue.member.as_ref().map_or(0, |member| member.rank));
+        let slice = out.ptr().skip(rank * count);
+        gpu.queue.push(Op::Collective(Collective::AllToAll { from: part.ptr().0, to: parts.0, count }));
+        gpu.queue.launch(kernel, grid, AddNorm { residual: slice, width: int(out.width / shards), ..sum });
+        gpu.queue.push(Op::Collective(Collective::AllGather { from: slice.0, to: out.ptr().0, count }));
+    } else if count > 0 {
+        gpu.queue.push(Op::Collective(Collective::AllGather { from: part.ptr().0, to: parts.0, count }));
+        gpu.queue.launch(kernel, grid, sum);
     }
 }
