@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use baton_kernels::cpu::{Cpu, Isa};
 use baton_kernels::cuda::{self, Card, Cuda};
 use baton_kernels::{Backend, check};
@@ -14,6 +14,7 @@ use baton_wire::{DeviceInfo, Speed};
 use crate::host::{self, Memory};
 
 const ISA_VARIABLE: &str = "BATON_CPU_ISA";
+const GRAPHS_VARIABLE: &str = "BATON_CUDA_GRAPHS";
 
 /// Kept back on each card for activations, working space and graphs, beyond the share that the plan leaves free.
 const GPU_WORKING_BYTES: u64 = 512 << 20;
@@ -60,6 +61,9 @@ impl Choice {
     /// `auto` stands for each usable GPU, or else the CPU. Anything else stands for itself, once it is found to work.
     pub fn resolve(self) -> Result<Vec<Self>> {
         let choices = if self == Self::Auto { usable_gpus() } else { vec![self] };
+        if choices.iter().any(|choice| *choice != Self::Cpu) {
+            cuda_options()?;
+        }
         for choice in &choices {
             choice.cards().with_context(|| format!("cannot use {choice} (--device cpu needs no GPU)"))?;
         }
@@ -123,9 +127,21 @@ pub fn isa() -> Result<Isa> {
     isa.copied().with_context(|| format!("{ISA_VARIABLE} must be one of {} on this processor", names.join(", ")))
 }
 
+/// With CUDA graphs, unless the environment turns them off.
+pub fn cuda_options() -> Result<cuda::Options> {
+    let graphs = match std::env::var_os(GRAPHS_VARIABLE) {
+        None => true,
+        Some(value) if value == "1" => true,
+        Some(value) if value == "0" => false,
+        Some(value) => bail!("{GRAPHS_VARIABLE} must be 0 (off) or 1 (on), not {value:?}"),
+    };
+    Ok(cuda::Options { graphs, ..cuda::Options::default() })
+}
+
 /// It opens the cards once, so that a fault shows now, and to see what they have free when open.
 pub fn gpus(cards: Vec<Card>, memory: Memory, measure: bool) -> Result<Device<Cuda>> {
-    let mut opened = Cuda::open(&cards, &cache_folder())?;
+    let options = cuda_options()?;
+    let mut opened = Cuda::open_with(&cards, &cache_folder(), options)?;
     let free = opened.iter().map(Cuda::free_bytes).collect::<Result<Vec<_>, _>>()?;
     let free = free.into_iter().min().unwrap_or(0);
     let memory_bytes = memory.of(free).min(free).saturating_sub(GPU_WORKING_BYTES);
@@ -139,7 +155,7 @@ pub fn gpus(cards: Vec<Card>, memory: Memory, measure: bool) -> Result<Device<Cu
         memory_bytes,
         is_gpu: true,
     };
-    Ok(Device { info, open: Box::new(move || Cuda::open(&cards, &cache_folder())) })
+    Ok(Device { info, open: Box::new(move || Cuda::open_with(&cards, &cache_folder(), options)) })
 }
 
 #[cfg(test)]

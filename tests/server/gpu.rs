@@ -11,9 +11,12 @@ use crate::harness::*;
 
 fn with_gpus(mut command: Command) -> Command {
     command.env_remove("BATON_DEVICE");
-    if !standin::is_real() {
-        command.env("LD_LIBRARY_PATH", standin::folder()).env("BATON_CACHE", standin::folder());
-    }
+    if standin::is_real() { command } else { with_standin(command) }
+}
+
+/// For cards and faults that only the stand-in can supply. Its libraries come before any of NVIDIA's.
+fn with_standin(mut command: Command) -> Command {
+    command.env_remove("BATON_DEVICE").env("LD_LIBRARY_PATH", standin::folder()).env("BATON_CACHE", standin::folder());
     command
 }
 
@@ -55,6 +58,25 @@ fn two_gpu_stages_speculate_and_stay_close_to_the_cpu_and_the_two_can_be_mixed()
     }
 }
 
+#[test]
+fn graphs_can_be_turned_off_and_no_bit_changes() {
+    let [with, without] = ["1", "0"].map(|value| {
+        Server::listening(server("tiny/llama", "--device cuda:0 --speculate off").env("BATON_CUDA_GRAPHS", value))
+            .ready()
+    });
+    assert_eq!(without.post(TEXT, request())["choices"], with.post(TEXT, request())["choices"]);
+    let total = |server: &Server, name: &str| {
+        server.metric(&format!("baton_{name}_total{{stage={}}}", server.stages("address")[0]))
+    };
+    eventually("graphs are reused", || (total(&with, "stage_graph_reuses") > 0.0).then_some(()));
+    // Counts come with heartbeats, and the second from now was surely sent after the request.
+    for _ in 0..2 {
+        let before = total(&without, "coordinator_link_sent_packets");
+        eventually("a heartbeat", || (total(&without, "coordinator_link_sent_packets") > before).then_some(()));
+    }
+    assert_eq!(total(&without, "stage_graph_captures"), 0.0);
+}
+
 /// On a real card this prints the speeds, which is why it runs with `--nocapture`.
 #[test]
 fn doctor_checks_and_times_each_kernel() {
@@ -75,30 +97,27 @@ fn doctor_checks_and_times_each_kernel() {
 
 #[test]
 fn auto_gives_each_usable_gpu_a_stage_and_the_kv_cache_their_memory() {
-    if standin::is_real() {
-        return;
-    }
-    let mut command = with_gpus(Server::command(&fixture("tiny/llama"), "--max-num-seqs 2000"));
+    let mut command = with_standin(Server::command(&fixture("tiny/llama"), "--max-num-seqs 2000"));
     let server = Server::listening(command.env("STANDIN_CARDS", "80,70,90").env("STANDIN_MEMORY_MIB", "700")).ready();
     assert_eq!(server.stages("device"), ["cuda:0 (Stand-in, sm_80)", "cuda:2 (Stand-in, sm_90)"]);
     // More than a CPU is given, and fewer than the sequences could use.
     assert!((200_000.0..1_000_000.0).contains(&server.metric("baton_kv_cache_tokens")));
 
     let none =
-        Server::listening(with_gpus(Server::command(&fixture("tiny/llama"), "")).env("STANDIN_CARDS", "")).ready();
+        Server::listening(with_standin(Server::command(&fixture("tiny/llama"), "")).env("STANDIN_CARDS", "")).ready();
     assert!(none.stages("device")[0].as_str().unwrap().starts_with("cpu"));
 }
 
 /// The stand-in's card 1 misbehaves as the file says.
 #[test]
 fn a_request_outlasts_a_card_that_faults_or_hangs() {
-    if standin::is_real() {
-        return;
-    }
     let folder = tempfile::tempdir().unwrap();
     let fault = folder.path().join("fault");
-    for (devices, trouble) in [("cuda:0,1", "fault"), ("cuda:1,0", "fault"), ("cuda:1", "fault"), ("cuda:1", "hang")] {
-        let mut command = server("tiny/qwen2", &format!("--stage-timeout 3 --device {devices}"));
+    for (devices, trouble) in
+        [("cuda:0,1", "fault"), ("cuda:1,0", "fault"), ("cuda:0,1", "hang"), ("cuda:1", "fault"), ("cuda:1", "hang")]
+    {
+        let flags = format!("--kv-cache-tokens 2048 --stage-timeout 3 --device {devices}");
+        let mut command = with_standin(Server::command(&fixture("tiny/qwen2"), &flags));
         let server = Server::listening(command.env("STANDIN_FAULT_FILE", &fault)).ready();
         let before = logprobs(&server.post(TEXT, request()));
         std::fs::write(&fault, trouble).unwrap();
@@ -143,14 +162,10 @@ fn layers_stay_on_their_kind_of_device_while_they_can_and_a_move_is_reported() {
 
 #[test]
 fn whatever_is_missing_is_named_in_one_line() {
-    // A machine with NVIDIA's own libraries would find those.
-    if standin::is_real() || baton_kernels::cuda::has_driver() {
-        return;
-    }
     let refusal = |flags: &str, libraries: &[&str], variables: &[(&str, &str)]| {
         let (folder, mut command) = (
             tempfile::tempdir().unwrap(),
-            with_gpus(baton(
+            with_standin(baton(
                 &format!("run --max-tokens 1 --kv-cache-tokens 2048 --stage-timeout 60 {flags}"),
                 &[&fixture("tiny/llama"), "Hi"],
             )),
@@ -164,12 +179,21 @@ fn whatever_is_missing_is_named_in_one_line() {
         stderr(&output).lines().find(|line| line.starts_with("error: ")).unwrap().to_owned()
     };
     let all = &standin::LIBRARIES;
+    // A machine with NVIDIA's own libraries would find those in place of the ones that are left out.
+    if !standin::is_real() && !baton_kernels::cuda::has_driver() {
+        for (said, expected) in [
+            (refusal("--device cuda:0", &[], &[]), "nvidia-driver package"),
+            (refusal("", &all[..1], &[]), "cuda-nvrtc-13-0 package"),
+            (refusal("--device cuda:0,1", &all[..2], &[]), "libnccl2 package"),
+        ] {
+            assert!(said.contains(expected), "{said}");
+        }
+    }
     for (said, expected) in [
-        (refusal("--device cuda:0", &[], &[]), "nvidia-driver package"),
-        (refusal("", &all[..1], &[]), "cuda-nvrtc-13-0 package"),
+        (refusal("", all, &[("BATON_CUDA_GRAPHS", "off")]), "BATON_CUDA_GRAPHS must be 0 (off) or 1 (on)"),
         (refusal("", all, &[("STANDIN_DRIVER", "12080")]), "pip install nvidia-cuda-nvrtc-cu12"),
         (refusal("--device cuda:0", all, &[("STANDIN_DRIVER", "11080")]), "only CUDA 11.8"),
-        (refusal("--device cuda:0,1", &all[..2], &[]), "libnccl2 package"),
+        (refusal("--device cuda:0,1", all, &[("STANDIN_NCCL", "21805")]), "NCCL 2.19 or later"),
         (refusal("--device cuda:4", all, &[]), "there is no cuda:4"),
         (refusal("--device cuda:0", all, &[("STANDIN_CARDS", "75")]), "sm_80 (Ampere) or later"),
         (refusal("--device cuda:0", all, &[("STANDIN_CARDS", "990")]), "can't compile for sm_990"),
