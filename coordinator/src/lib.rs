@@ -40,7 +40,8 @@ pub struct Options {
     /// The model's own limit by default, or less if the KV cache is smaller.
     pub max_model_len: Option<usize>,
     pub max_sequences: usize,
-    pub max_step_tokens: usize,
+    /// By default 512, and on GPUs up to 4,096 as their memory allows.
+    pub max_step_tokens: Option<usize>,
     /// By default, what the stages' memory allows, up to the larger of 65,536 and the context length.
     pub kv_cache_tokens: Option<usize>,
     /// How many layers each stage is to have, instead of the planner's cut.

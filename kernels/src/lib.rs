@@ -47,7 +47,7 @@ pub enum Error {
 /// A device that holds tensors and computes on them.
 ///
 /// Tensors are opaque and stay on the device, and all are allocated at load. Operations may be queued: only
-/// [`finish_download`](Self::finish_download) and [`samples`](Self::samples) wait, and they report any fault since the
+/// [`finish_download`](Self::finish_download) and [`finish_samples`](Self::finish_samples) wait, and they report any fault since the
 /// last wait. Callers validate shapes and indices, and a back end panics on ones that don't fit.
 pub trait Backend: Send + 'static {
     /// Whether operations return before they have run, so that the caller can start more meanwhile.
@@ -81,6 +81,11 @@ pub trait Backend: Send + 'static {
     fn vector(&mut self, values: Vec<f32>) -> Result<Self::Vector, Error>;
     /// Holds `capacity` rows of zeros at first.
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, Error>;
+    /// The same for rows that only one product reads, right after the operation that writes them. A back end may then
+    /// hand them over in a form of its own, and never store them.
+    fn transient_rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows, Error> {
+        self.rows(capacity, width)
+    }
     fn kv_cache(&mut self, pages: usize, heads: Heads) -> Result<Self::KvCache, Error>;
     fn states(&mut self, slots: usize, shape: DeltaShape) -> Result<Self::States, Error>;
     /// `frequencies` are the rotary angles per position, one for each pair of a head's leading columns.
@@ -144,8 +149,18 @@ pub trait Backend: Send + 'static {
     fn recur(&mut self, input: &Self::Rows, layer: &mut Recurrence<Self>, batch: &Self::Batch, out: &mut Self::Rows);
     /// Picks a token from each row. Column i is token `tokens[i]`, or i itself.
     fn sample(&mut self, logits: &Self::Rows, tokens: Option<&[u32]>, picks: &[Pick]);
-    /// Collects what was picked since the last call: `None` where a logit was not finite.
-    fn samples(&mut self) -> Result<Vec<Option<Sample>>, Error>;
+    /// Starts to collect what was picked since the last time. Nothing more may be picked until that has finished.
+    fn start_samples(&mut self) {}
+    /// `None` where a logit was not finite.
+    fn finish_samples(&mut self) -> Result<Vec<Option<Sample>>, Error>;
+    /// Whether that would return without waiting.
+    fn samples_are_done(&self) -> bool {
+        true
+    }
+    fn samples(&mut self) -> Result<Vec<Option<Sample>>, Error> {
+        self.start_samples();
+        self.finish_samples()
+    }
 
     /// Among back ends that were opened as a group, gives each the first one's `length` rows. All must call it.
     fn broadcast(&mut self, rows: &mut Self::Rows, length: usize);

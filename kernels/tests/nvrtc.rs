@@ -1,7 +1,7 @@
 //! Every kernel through NVIDIA's real compiler, which needs no card. `.ci/run` installs it and demands it.
 
 use baton_kernels::Code;
-use baton_kernels::cuda::{self, Format, Unit};
+use baton_kernels::cuda::{self, Format, Unit, Weights};
 
 const CAPABILITIES: [u32; 3] = [80, 90, 120];
 
@@ -11,7 +11,12 @@ fn every_kernel_compiles_without_spills_and_the_products_use_tensor_cores() {
         assert!(std::env::var_os("BATON_TEST_NVRTC").is_none(), "{missing}");
         return eprintln!("skipped: {missing}");
     }
-    let matrices = [Format::Bf16, Format::F16].into_iter().chain(Code::ALL.map(Format::Coded)).map(Unit::Matrix);
+    let formats = [Format::Bf16, Format::F16].into_iter().chain(Code::ALL.map(Format::Coded));
+    // Five units, so that each format's start with another architecture.
+    let matrices = formats.flat_map(|format| {
+        let [lone, bank] = [false, true].map(|is_bank| Weights { format, is_bank });
+        [Unit::Pack(format), Unit::FewRows(lone), Unit::ManyRows(lone), Unit::FewRows(bank), Unit::ManyRows(bank)]
+    });
     let (heads, keys) = ([16, 64, 96, 128, 256].map(Unit::Attention), [10, 128, 256].map(Unit::Delta));
     let others = [Unit::Rows, Unit::Sample, Unit::Experts, Unit::Latent(32), Unit::Latent(576)];
     let units = others.into_iter().chain(matrices).chain(heads).chain(keys);
@@ -21,6 +26,7 @@ fn every_kernel_compiles_without_spills_and_the_products_use_tensor_cores() {
         for (turn, capability) in CAPABILITIES.into_iter().enumerate() {
             let is_due = move |&(index, _): &(usize, Unit)| is_thorough || index % CAPABILITIES.len() == turn;
             let due = units.clone().enumerate().filter(is_due);
+            let due = due.chain((capability == 90).then_some((0, Unit::Attention(128))));
             scope.spawn(move || due.for_each(|(_, unit)| check(unit, capability)));
         }
     });
@@ -34,13 +40,18 @@ fn check(unit: Unit, capability: u32) {
     println!("{context}");
     assert!(compiled.cubin.starts_with(b"\x7fELF") && !compiled.log.contains("warning"), "{context}");
 
+    // The assembler says this when it makes each `wgmma` wait for the last.
+    assert!(!compiled.log.contains("Performance Loss"), "{context}");
+
     let kernels: Vec<_> = compiled.ptx.split(".entry ").skip(1).collect();
     let accounts: Vec<_> = compiled.log.lines().filter(|line| line.contains("spill")).collect();
     assert!(!kernels.is_empty() && accounts.len() >= kernels.len(), "{context}");
     assert!(accounts.iter().all(|line| line.ends_with(" 0 bytes spill stores, 0 bytes spill loads")), "{context}");
     for kernel in kernels {
-        let multiplies = kernel.starts_with("project_") || kernel.starts_with("attend");
-        assert_eq!(kernel.contains("mma.sync.aligned.m16n8k16"), multiplies, "{context}");
+        let name = kernel.split('(').next().unwrap();
+        let multiplies = ["stream", "tiled", "wgmma", "attend"].iter().any(|start| name.starts_with(start));
+        let instruction = if name.contains("wgmma") { "wgmma.mma_async" } else { "mma.sync.aligned.m16n8k16" };
+        assert_eq!(kernel.contains(instruction), multiplies, "{name} in {context}");
         // An array that isn't in registers costs as much as a spill. Only a huge angle's sine may have one.
         assert!(!kernel.contains("__local_depot") || kernel.starts_with("enter"), "{context}");
     }

@@ -17,7 +17,7 @@ const ISA_VARIABLE: &str = "BATON_CPU_ISA";
 const GRAPHS_VARIABLE: &str = "BATON_CUDA_GRAPHS";
 
 /// Kept back on each card for activations, working space and graphs, beyond the share that the plan leaves free.
-const GPU_WORKING_BYTES: u64 = 512 << 20;
+pub const GPU_WORKING_BYTES: u64 = 512 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Choice {

@@ -12,7 +12,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tokio::sync::watch;
 
 use crate::cli::secrets;
-use crate::device::Choice;
+use crate::device::{Choice, GPU_WORKING_BYTES};
 use crate::etcd::EtcdArgs;
 use crate::host::{self, parse_address, parse_count, parse_seconds};
 use crate::local::Recipe;
@@ -67,9 +67,9 @@ pub struct EngineArgs {
     /// The most sequences that run at once
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = parse_count::<65_536>)]
     max_num_seqs: usize,
-    /// The most tokens in one step
-    #[arg(long, value_name = "TOKENS", default_value_t = 512, value_parser = parse_count::<65_536>)]
-    max_num_batched_tokens: usize,
+    /// The most tokens in one step [default: 512, and on GPUs up to 4096 as their memory allows]
+    #[arg(long, value_name = "TOKENS", value_parser = parse_count::<65_536>)]
+    max_num_batched_tokens: Option<usize>,
     /// The size of the KV cache [default: what fits, up to the larger of 65536 and --max-model-len]
     #[arg(long, value_name = "TOKENS", value_parser = parse_count::<{ 1 << 30 }>)]
     kv_cache_tokens: Option<usize>,
@@ -163,7 +163,11 @@ impl EngineArgs {
             self.threads.unwrap_or((host::cores() / if load == Load::OneStream { 1 } else { sharers }).max(1));
         let names = |device: &Choice| Ok(device.cards()?.into_iter().map(|card| card.name).collect());
         let measure = devices.iter().map(names).collect::<Result<std::collections::HashSet<Vec<_>>>>()?.len() > 1;
-        let needs: Vec<_> = model.memory_needs(devices.len())?.into_iter().zip(devices).collect();
+        // A GPU stage keeps these back before it offers the rest, however few layers it has.
+        let kept_back =
+            |device: &Choice| if *device == Choice::Cpu { 0 } else { GPU_WORKING_BYTES + model.working_bytes() };
+        let needs = model.memory_needs(devices.len())?.into_iter().zip(devices);
+        let needs: Vec<_> = needs.map(|(need, device)| (need + kept_back(&device) as f64, device)).collect();
         let recipe = |(need, device): &(f64, Choice)| {
             let total: f64 = needs.iter().filter(|(_, other)| other.overlaps(device)).map(|(need, _)| need).sum();
             Recipe {

@@ -119,11 +119,17 @@ fn serve<B: Backend>(
     steps: &mut mpsc::Receiver<Arrived>,
     outputs: &mpsc::Sender<Result<(Output, Ticket), Error>>,
 ) -> Result<(), Error> {
-    let mut tickets = VecDeque::new();
+    // `waiting` has arrived, but must follow the end of the step before it.
+    let (mut tickets, mut waiting) = (VecDeque::new(), None);
     loop {
+        executor.advance()?;
         while executor.has_room() && !outputs.is_closed() {
-            let next = if executor.is_idle() { steps.blocking_recv() } else { before_done(executor, steps) };
-            let Some((Stamped { message: step, stamps }, arrival)) = next.transpose()? else { break };
+            if waiting.is_none() {
+                waiting = if executor.is_idle() { steps.blocking_recv() } else { before_done(executor, steps) }
+                    .transpose()?;
+            }
+            let admitted = waiting.take_if(|(step, _)| executor.admits(&step.message));
+            let Some((Stamped { message: step, stamps }, arrival)) = admitted else { break };
             let rows = step.spans.iter().map(|span| span.tokens.len() as u32).collect();
             tickets.push_back(Ticket { stamps, arrival, rows });
             executor.start(step, arrival)?;

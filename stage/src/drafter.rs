@@ -75,20 +75,20 @@ impl<B: Backend> Drafter<B> {
         })
     }
 
-    /// Enters the tokens that stand into the head's cache, and adds drafts to the outcomes of spans that want them.
-    /// `trunk` holds the spans' hidden states.
+    /// Enters the tokens that stand into the head's cache, and sets the device drafting for the spans that want it.
+    /// `trunk` holds the spans' hidden states. Returns the outcome that each draft is for, which [`collect`] takes.
     pub fn extend(
         &mut self,
         backend: &mut B,
         tables: Tables<B>,
         trunk: &B::Rows,
         spans: &[&Span],
-        outcomes: &mut [Outcome],
-    ) -> Result<(), Error> {
+        outcomes: &[Outcome],
+    ) -> Vec<usize> {
         let (mut tokens, mut layouts, mut chains) = (Vec::new(), Vec::new(), Vec::new());
         let (mut from_pages, mut from_trunk, mut to_pages) = (Vec::new(), Vec::new(), Vec::new());
         let mut next_row = 0;
-        for (index, (span, outcome)) in spans.iter().zip(&*outcomes).enumerate() {
+        for (index, (span, outcome)) in spans.iter().zip(outcomes).enumerate() {
             let (start, first_row) = (span.start.index(), next_row);
             next_row += span.tokens.len();
             let Outcome::Done { samples, .. } = outcome else { continue };
@@ -135,17 +135,8 @@ impl<B: Backend> Drafter<B> {
             owners.extend(chains.iter().map(|chain| chain.outcome));
             layouts = self.draft(backend, &tables, &mut chains, first_sample);
         }
-        let mut broken = vec![false; outcomes.len()];
-        for (owner, sample) in owners.into_iter().zip(backend.samples()?) {
-            match (&mut outcomes[owner], sample) {
-                (Outcome::Done { drafts, .. }, Some(sample)) if !broken[owner] => {
-                    drafts
-                        .push(Draft { token: Token(sample.token), confidence: sample.logprob.map_or(0.0, libm::expf) });
-                }
-                _ => broken[owner] = true,
-            }
-        }
-        Ok(())
+        backend.start_samples();
+        owners
     }
 
     /// Makes the layer's input from the embeddings in the residual stream and `self.previous`.
@@ -188,4 +179,18 @@ impl<B: Backend> Drafter<B> {
         backend.embed_samples(tables.embedding, &samples, &mut self.rows.residual);
         layouts
     }
+}
+
+/// Waits for the drafts, and adds them to their outcomes.
+pub fn collect<B: Backend>(backend: &mut B, owners: Vec<usize>, outcomes: &mut [Outcome]) -> Result<(), Error> {
+    let mut broken = vec![false; outcomes.len()];
+    for (owner, sample) in owners.into_iter().zip(backend.finish_samples()?) {
+        match (&mut outcomes[owner], sample) {
+            (Outcome::Done { drafts, .. }, Some(sample)) if !broken[owner] => {
+                drafts.push(Draft { token: Token(sample.token), confidence: sample.logprob.map_or(0.0, libm::expf) });
+            }
+            _ => broken[owner] = true,
+        }
+    }
+    Ok(())
 }

@@ -8,15 +8,15 @@ use std::time::Instant;
 use baton_kernels::{Backend, Limits, MAX_TOP_TOKENS, SpanLayout, StateLayout};
 use baton_topology::{ModelConfig, MtpHead, Share, TensorFile, Weights};
 use baton_wire::{
-    Assignment, Labels, MAX_FRAME_BYTES, Opening, Outcome, PAGE_TOKENS, Position, Span, SpanKind, StageTime, StateSlot,
-    Step, Verdict,
+    Assignment, Labels, MAX_FRAME_BYTES, Opening, PAGE_TOKENS, Position, Span, SpanKind, StageTime, StateSlot, Step,
+    Verdict,
 };
 
-use crate::drafter::{Drafter, Tables};
-use crate::layer::Workspace;
-use crate::shards::{Identity, Shard};
+use crate::drafter::Drafter;
+use crate::shards::Identity;
 use crate::terminal::Terminal;
 use crate::trunk::{Followers, Trunk};
+use crate::verdict::{Awaited, Heads};
 use crate::weights::Loader;
 use crate::{Error, Ledger, Pulse, Shards, require};
 
@@ -27,9 +27,11 @@ pub enum Output {
     Verdict(Verdict),
 }
 
-/// A step that has been started. If it is to go forward, its activations are still on their way from the device.
+/// A step that has been started, and whose results are still on their way from the device.
 struct Started {
-    output: Output,
+    step: Step,
+    /// On the terminal stage, once all the steps before it have finished.
+    awaited: Option<Awaited>,
     arrival: Instant,
     start: Instant,
 }
@@ -41,14 +43,13 @@ pub struct Executor<B: Backend> {
     identity: Option<Identity>,
     config: ModelConfig,
     assignment: Assignment,
-    /// Those of the embedding and the LM head.
-    table_names: [String; 2],
+    embedding_name: String,
     ledger: Ledger,
     pulse: Pulse,
     started: VecDeque<Started>,
     last_finish: Instant,
-    terminal: Option<Terminal<B>>,
-    drafter: Option<Drafter<B>>,
+    /// On the terminal stage.
+    heads: Option<Heads<B>>,
 }
 
 impl<B: Backend> Executor<B> {
@@ -90,13 +91,12 @@ impl<B: Backend> Executor<B> {
             identity,
             config,
             assignment,
-            table_names,
+            embedding_name: table_names[0].clone(),
             ledger,
             pulse,
             started,
             last_finish,
-            terminal,
-            drafter,
+            heads: terminal.map(|terminal| Heads { terminal, drafter, table_names }),
         })
     }
 
@@ -112,9 +112,15 @@ impl<B: Backend> Executor<B> {
         })
     }
 
-    /// Whether to start a waiting step before finishing the last. Its copies then overlap the other's kernels.
+    /// Whether a step might be started before the last has finished. The host's work then overlaps the device's.
     pub fn has_room(&self) -> bool {
-        self.started.len() < if B::QUEUES_WORK && self.terminal.is_none() { 2 } else { 1 }
+        self.started.len() < if B::QUEUES_WORK { 2 } else { 1 }
+    }
+
+    /// Whether this one may be.
+    pub fn admits(&self, next: &Step) -> bool {
+        let allows = |last: &Started| last.awaited.as_ref().is_some_and(|awaited| awaited.admits(&last.step, next));
+        self.has_room() && (self.heads.is_none() || self.started.iter().all(allows))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -123,10 +129,11 @@ impl<B: Backend> Executor<B> {
 
     /// Whether [`finish`](Self::finish) would return at once.
     pub fn can_finish(&self) -> bool {
-        self.trunk.shard.backend.download_is_done()
+        let backend = &self.trunk.shard.backend;
+        if self.heads.is_some() { backend.samples_are_done() } else { backend.download_is_done() }
     }
 
-    /// Starts a step that reached this stage at `arrival`, if it [`has_room`](Self::has_room).
+    /// Starts a step that reached this stage at `arrival`, if it [`admits`](Self::admits) it.
     pub fn start(&mut self, mut step: Step, arrival: Instant) -> Result<(), Error> {
         let start = Instant::now();
         self.check(&step)?;
@@ -139,14 +146,14 @@ impl<B: Backend> Executor<B> {
 
         self.pulse.stepping(live.iter().map(|span| span.tokens.len()).sum());
         let is_sharded = self.trunk.is_sharded;
-        let ([embedding, lm_head], Trunk { shard, rows, .. }) = (&self.table_names, &mut self.trunk);
+        let Trunk { shard, rows, .. } = &mut self.trunk;
         // Shards must all wait for their devices at the same points, so one can't time its kernels.
         if step.laps.is_some() && !(B::QUEUES_WORK && is_sharded) {
             rows.stopwatch.start();
         }
         if self.assignment.layers.start == 0 {
             let tokens: Vec<_> = live.iter().flat_map(|span| &span.tokens).map(|token| token.0).collect();
-            shard.backend.embed(&shard.tables[embedding], &tokens, &mut rows.residual);
+            shard.backend.embed(&shard.tables[&self.embedding_name], &tokens, &mut rows.residual);
             rows.stopwatch.lap(&mut shard.backend, "embed");
         } else {
             drop_void_rows(&mut step.activations, &step.spans, &carried, self.config.hidden);
@@ -155,57 +162,37 @@ impl<B: Backend> Executor<B> {
         }
         self.trunk.forward(&layouts, || self.pulse.tick())?;
 
-        let (Shard { backend, tables, .. }, Workspace { residual, stopwatch, .. }) =
-            (&mut self.trunk.shard, &mut self.trunk.rows);
-        let stage = step.times.len();
-        let Some(terminal) = &mut self.terminal else {
-            backend.start_download(residual);
-            step.laps.iter_mut().for_each(|laps| laps.extend(stopwatch.stop(stage)));
-            self.started.push_back(Started { output: Output::Forward(step), arrival, start });
-            return Ok(());
-        };
-        let mut steers = vec![None; live.len()];
-        if terminal.briefs.are_steering() {
-            backend.submit()?;
-            // A grammar's time is bounded by its own limits, and is no sign of a hung device.
-            self.pulse.rest();
-            steers = terminal.steer(&live);
-            self.pulse.tick();
-            stopwatch.lap(backend, "steering");
+        let Trunk { shard, rows, .. } = &mut self.trunk;
+        if self.heads.is_some() {
+            shard.backend.submit()?;
+        } else {
+            shard.backend.start_download(&rows.residual);
+            step.laps.iter_mut().for_each(|laps| laps.extend(rows.stopwatch.stop(step.times.len())));
         }
-        let mut judged = terminal.judge(backend, &tables[lm_head], residual, &live, &steers, &self.ledger)?;
-        stopwatch.lap(backend, "lm_head_and_sample");
-        self.pulse.tick();
-        let drafting = Instant::now();
-        if let Some(drafter) = &mut self.drafter {
-            let tables = Tables { embedding: &tables[embedding], lm_head: &tables[lm_head] };
-            drafter.extend(backend, tables, terminal.hidden(), &live, &mut judged)?;
-            stopwatch.lap(backend, "draft");
+        self.started.push_back(Started { step, awaited: None, arrival, start });
+        self.advance()
+    }
+
+    /// On the terminal stage, takes the oldest step as far as its last wait, after which another may be admitted.
+    pub fn advance(&mut self) -> Result<(), Error> {
+        if let (Some(heads), Some(Started { step, awaited: awaited @ None, .. })) =
+            (&mut self.heads, self.started.front_mut())
+        {
+            *awaited = Some(heads.begin(step, &mut self.trunk, &self.ledger, &self.pulse)?);
         }
-        let draft_micros = micros_since(drafting);
-        let mut judged = judged.into_iter();
-        let outcomes = step
-            .spans
-            .iter()
-            .map(|span| if span.void { None } else { judged.next() }.unwrap_or(Outcome::Void))
-            .collect();
-        let laps = step.laps.into_iter().flatten().chain(stopwatch.stop(stage)).collect();
-        let output = Output::Verdict(Verdict { step: step.id, outcomes, times: step.times, draft_micros, laps });
-        self.started.push_back(Started { output, arrival, start });
         Ok(())
     }
 
     /// Waits for the oldest step that was started. Panics if it [`is_idle`](Self::is_idle).
     pub fn finish(&mut self) -> Result<Output, Error> {
-        let Started { mut output, arrival, start } = self.started.pop_front().expect("no step was started");
+        self.advance()?;
+        let Started { step, awaited, arrival, start } = self.started.pop_front().expect("no step was started");
         self.pulse.tick();
-        let times = match &mut output {
-            Output::Forward(step) => {
-                step.activations = self.trunk.shard.backend.finish_download()?;
-                &mut step.times
-            }
-            Output::Verdict(verdict) => &mut verdict.times,
+        let mut output = match self.heads.as_mut().zip(awaited) {
+            Some((heads, awaited)) => Output::Verdict(heads.end(step, awaited, &mut self.trunk, &self.ledger)?),
+            None => Output::Forward(Step { activations: self.trunk.shard.backend.finish_download()?, ..step }),
         };
+        let (Output::Forward(Step { times, .. }) | Output::Verdict(Verdict { times, .. })) = &mut output;
         self.pulse.step_done(self.trunk.shard.backend.graph_counts());
         let begun = start.max(std::mem::replace(&mut self.last_finish, Instant::now()));
         times.push(StageTime { compute_micros: micros_since(begun), held_micros: micros_since(arrival) });
@@ -219,7 +206,7 @@ impl<B: Backend> Executor<B> {
             let layers = &self.assignment.layers;
             tracing::info!(request_id, traceparent, "sequence {} begins on layers {layers:?}", sequence.0);
         }
-        self.terminal.as_mut().map_or(Ok(()), |terminal| terminal.briefs.enter(step))
+        self.heads.as_mut().map_or(Ok(()), |heads| heads.terminal.briefs.enter(step))
     }
 
     /// A step comes from a peer, and the back end takes its indices on trust.
@@ -315,7 +302,7 @@ fn drop_void_rows(activations: &mut Vec<f32>, spans: &[Span], carried: &[usize],
     }
 }
 
-fn micros_since(start: Instant) -> u32 {
+pub(crate) fn micros_since(start: Instant) -> u32 {
     start.elapsed().as_micros().try_into().unwrap_or(u32::MAX)
 }
 

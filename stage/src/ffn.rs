@@ -43,15 +43,17 @@ struct ExpertRows<B: Backend> {
 
 impl<B: Backend> FfnRows<B> {
     pub fn new(backend: &mut B, config: &ModelConfig, capacity: usize) -> Result<Self, Error> {
-        let gated = backend.rows(capacity, config.intermediate)?;
+        let gated = backend.transient_rows(capacity, config.intermediate)?;
         let Some(experts) = &config.experts else { return Ok(Self { gated, experts: None }) };
         let routes = backend.routes(capacity, experts.chosen)?;
+        let routed_gated = backend.transient_rows(capacity, experts.chosen * experts.width)?;
+        let shared_gated = backend.transient_rows(capacity, experts.shared_width)?;
         let mut rows = |width| backend.rows(capacity, width);
         let experts = ExpertRows {
             logits: rows(experts.count + usize::from(experts.shared_gate))?,
             routes,
-            routed: [rows(experts.chosen * experts.width)?, rows(experts.chosen * config.hidden)?],
-            shared: [rows(experts.shared_width)?, rows(config.hidden)?],
+            routed: [routed_gated, rows(experts.chosen * config.hidden)?],
+            shared: [shared_gated, rows(config.hidden)?],
         };
         Ok(Self { gated, experts: Some(experts) })
     }

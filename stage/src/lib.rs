@@ -27,6 +27,7 @@ mod steering;
 mod stopwatch;
 mod terminal;
 mod trunk;
+mod verdict;
 mod weights;
 
 pub use executor::{Executor, Output};

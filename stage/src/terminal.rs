@@ -66,6 +66,15 @@ pub struct Terminal<B: Backend> {
 /// For the rows of a span that are sampled, as far as they are worth it. `None` if it isn't steered.
 pub type Steers = Option<Result<Vec<Steer>, Stuck>>;
 
+/// What the device has been asked to pick for some spans.
+pub struct Asked {
+    steers: Vec<Steers>,
+    /// For each span: its first row, and how many picks are its own and how many are for candidates.
+    counts: Vec<(usize, usize, usize)>,
+    rows: usize,
+    pools: bool,
+}
+
 impl<B: Backend> Terminal<B> {
     pub fn load(loader: &mut Loader<B>, capacity: usize) -> Result<Self, Error> {
         let config = loader.config;
@@ -82,7 +91,7 @@ impl<B: Backend> Terminal<B> {
         &self.hidden
     }
 
-    /// What [`judge`](Self::judge) needs for each span. It is worked out on the host, while a device runs the layers.
+    /// What [`ask`](Self::ask) needs for each span. It is worked out on the host, while a device runs the layers.
     pub fn steer(&mut self, spans: &[&Span]) -> Vec<Steers> {
         let steer = |span: &&Span| {
             let course = self.briefs.get(span.sequence)?.course.as_mut()?;
@@ -95,19 +104,18 @@ impl<B: Backend> Terminal<B> {
         spans.iter().map(steer).collect()
     }
 
-    /// The outcome of each span, whose rows are in `residual`. Drafts are left for the MTP head to add.
-    pub fn judge(
+    /// Sets the device picking tokens for the spans, whose rows are in `residual`.
+    pub fn ask(
         &mut self,
         backend: &mut B,
         lm_head: &B::Matrix,
         residual: &B::Rows,
         spans: &[&Span],
-        steers: &[Steers],
-        ledger: &Ledger,
-    ) -> Result<Vec<Outcome>, Error> {
+        steers: Vec<Steers>,
+    ) -> Asked {
         backend.rms_norm(residual, &self.norm, &mut self.hidden);
         let (mut picks, mut counts, mut rows, mut pools) = (Vec::new(), Vec::new(), 0, false);
-        for (span, steers) in spans.iter().zip(steers) {
+        for (span, steers) in spans.iter().zip(&steers) {
             let (before, briefed) = (picks.len(), self.briefs.get(span.sequence));
             picks.extend((0..span.tokens.len()).filter_map(|at| Some((rows + at, wanted(span, at, steers)?))));
             let (own, candidates) = (picks.len() - before, briefed.as_ref().map_or(&[][..], |it| it.candidates(span)));
@@ -118,7 +126,20 @@ impl<B: Backend> Terminal<B> {
             rows += span.tokens.len();
         }
         self.picker.pick(backend, lm_head, None, &self.hidden, &picks);
-        let mut samples = backend.samples()?.into_iter();
+        backend.start_samples();
+        Asked { steers, counts, rows, pools }
+    }
+
+    /// Waits for the picks, and gives the outcome of each span. Drafts are left for the MTP head to add.
+    pub fn judge(
+        &mut self,
+        backend: &mut B,
+        spans: &[&Span],
+        asked: Asked,
+        ledger: &Ledger,
+    ) -> Result<Vec<Outcome>, Error> {
+        let Asked { steers, counts, rows, pools } = asked;
+        let mut samples = backend.finish_samples()?.into_iter();
         let states = if pools { backend.download(&self.hidden)? } else { Vec::new() };
 
         let mut outcomes = Vec::new();
@@ -126,7 +147,7 @@ impl<B: Backend> Terminal<B> {
             let picked = samples.by_ref().take(own).map(|sample| sample.map(scored)).collect();
             let logprobs = samples.by_ref().take(candidates).filter_map(|sample| sample?.logprob).collect();
             let mut outcome = match steers {
-                Some(Err(reason)) => Outcome::Stuck(reason.clone()),
+                Some(Err(reason)) => Outcome::Stuck(reason),
                 _ => outcome(span, picked),
             };
             if let Outcome::Done { samples, readout, .. } = &mut outcome {

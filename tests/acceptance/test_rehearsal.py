@@ -38,7 +38,7 @@ class Rehearsal(AcceptanceTest):
 
     def test_a_broken_kernel_fails_the_run(self) -> None:
         # The kernels are text in the binary. This makes SiLU up to a tenth too small.
-        binary, right, wrong = BATON.read_bytes(), b"x / (1.0f + expf(-x))", b"x / (1.1f + expf(-x))"
+        binary, right, wrong = BATON.read_bytes(), b"x * fast_inverse(1.0f +", b"x * fast_inverse(1.1f +"
         self.assertIn(right, binary)
         broken = self.folder / "broken"
         broken.write_bytes(binary.replace(right, wrong))

@@ -98,6 +98,7 @@ pub struct Seen {
     pub restores: usize,
     /// Steps that started before the last had finished.
     pub overlaps: usize,
+    pub terminal_overlaps: usize,
     pub graph_reuses: u64,
 }
 
@@ -114,9 +115,12 @@ fn driving<B: Backend>(
     let (mut shards, pulse, mut reuses) = (Shards::new(backends), Pulse::default(), 0);
     shards.load(assignment, weights, &|| true).unwrap();
     let mut executor = Executor::new(shards, assignment, weights, head, ledger.clone(), pulse.clone()).unwrap();
+    let is_terminal = assignment.layers.end as usize == ModelConfig::parse(&assignment.config).unwrap().layers();
     Box::new(move |queue, seen| {
-        while let Some(step) = queue.pop_front_if(|_| executor.has_room()) {
+        executor.advance().unwrap();
+        while let Some(step) = queue.pop_front_if(|step| executor.admits(step)) {
             seen.overlaps += usize::from(!executor.is_idle());
+            seen.terminal_overlaps += usize::from(!executor.is_idle() && is_terminal);
             executor.start(step, Instant::now()).unwrap();
         }
         seen.graph_reuses +=

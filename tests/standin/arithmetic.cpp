@@ -46,6 +46,26 @@ void any(void* const* lanes) {
   for (int lane = 0; lane < 32; lane++) *(bool*)lanes[lane] = found;
 }
 
+void transpose(void* const* lanes) {
+  unsigned short rows[8][8];
+  for (int lane = 0; lane < 32; lane++) memcpy(&rows[lane / 4][lane % 4 * 2], lanes[lane], 4);
+  for (int lane = 0; lane < 32; lane++) *(unsigned*)lanes[lane] = rows[lane % 4 * 2][lane / 4] | (unsigned)rows[lane % 4 * 2 + 1][lane / 4] << 16;
+}
+
+template <bool TRANSPOSED> static void deal(void* const* lanes) {
+  unsigned short matrices[4][8][8];
+  for (int lane = 0; lane < 32; lane++) memcpy(matrices[lane / 8][lane % 8], lanes[lane], 16);
+  for (int lane = 0; lane < 32; lane++) {
+    for (int i = 0; i < 8; i++) {
+      int row = lane / 4, column = lane % 4 * 2 + i % 2;
+      memcpy((char*)lanes[lane] + 2 * i, TRANSPOSED ? &matrices[i / 2][column][row] : &matrices[i / 2][row][column], 2);
+    }
+  }
+}
+
+void deal_rows(void* const* lanes) { deal<false>(lanes); }
+void deal_columns(void* const* lanes) { deal<true>(lanes); }
+
 // mma.m16n8k16.row.col, with the manual's places for elements a0 to a7, b0 to b3 and c0 to c3. The manual leaves the
 // order and rounding of the sum open. Here it is all but exact and then cut towards zero, unlike any chain of FMAs.
 template <float (*widen)(unsigned short)> static void mma(void* const* lanes) {

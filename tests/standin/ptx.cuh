@@ -3,11 +3,11 @@
 #include "runtime.h"
 
 #define INLINE inline __attribute__((always_inline))
-#define KERNEL(name, Arguments, threads)                                                    \
-  static void name##_body(const Arguments a);                                               \
+#define ENTRY(name, Arguments, threads)                                                     \
+  static void name##_entry(const Arguments a);                                               \
   extern "C" const standin::KernelInfo kernel_##name = {                                    \
-      [](const void* a) { name##_body(*(const Arguments*)a); }, sizeof(Arguments), threads}; \
-  static void name##_body(const Arguments a)
+      [](const void* a) { name##_entry(*(const Arguments*)a); }, sizeof(Arguments), threads}; \
+  static void name##_entry(const Arguments a)
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
@@ -56,6 +56,7 @@ template <class T> INLINE T shuffle_from(T value, unsigned source) {
   return value;
 }
 
+template <class T> INLINE T __shfl_sync(unsigned, T value, int lane) { return shuffle_from(value, lane); }
 template <class T> INLINE T __shfl_xor_sync(unsigned, T value, int mask) { return shuffle_from(value, threadIdx.x % 32 ^ mask); }
 
 template <class T> INLINE T __shfl_up_sync(unsigned, T value, unsigned distance) {
@@ -64,6 +65,10 @@ template <class T> INLINE T __shfl_up_sync(unsigned, T value, unsigned distance)
 }
 
 template <class T> INLINE T* shared() { return (T*)standin::shared_memory; }
+
+INLINE void allow_next_kernel() {}
+INLINE void await_earlier_kernels() { standin::await_earlier_kernels(); }
+INLINE void prefetch(const void* from, unsigned bytes) { standin::prefetch(from, bytes); }
 
 INLINE void mma_bf16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
   standin::Mma mine{sums, {a.x, a.y, a.z, a.w}, {b0, b1}};
@@ -88,12 +93,17 @@ INLINE unsigned multiply_f16(unsigned a, unsigned b) {
 }
 
 INLINE unsigned transpose(unsigned pair) {
-  unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  auto of_row = [&](unsigned row) { return shuffle_from(pair, row * 4 + g / 2) >> g % 2 * 16 & 0xffff; };
-  unsigned low = of_row(2 * t);
-  return low | of_row(2 * t + 1) << 16;
+  standin::warp_meet(standin::transpose, &pair);
+  return pair;
 }
 
+template <bool TRANSPOSED> INLINE uint4 load_matrices(const uint4* row) {
+  uint4 values = *row;
+  standin::warp_meet(TRANSPOSED ? standin::deal_columns : standin::deal_rows, &values);
+  return values;
+}
+
+INLINE float fast_inverse(float x) { return 1.0f / x; }
 INLINE float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 INLINE uint4 load_once(const uint4* from) { return *from; }
 INLINE void copy_async(uint4* to, const uint4* from) { standin::copy_async(to, from); }

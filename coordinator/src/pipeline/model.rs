@@ -16,6 +16,11 @@ use crate::{Error, Options, Source};
 
 const DEFAULT_KV_TOKENS: usize = 65_536;
 const MAX_GPU_KV_TOKENS: usize = 1 << 24;
+const DEFAULT_STEP_TOKENS: usize = 512;
+/// A GPU needs steps this large to give each expert of a mixture enough rows.
+const MAX_GPU_STEP_TOKENS: usize = 4096;
+/// Of the memory that the plan leaves free on a GPU, what larger steps may take.
+const STEP_SHARE: f64 = 0.125;
 
 /// For stages that are all alike, any figure gives the same cut.
 pub(super) const UNMEASURED: Speed = Speed { bytes_per_second: 1e10, flops: [1e11; 2] };
@@ -39,6 +44,7 @@ pub struct Capacity {
     pub kv_pages: usize,
     pub state_slots: usize,
     pub max_model_len: usize,
+    pub step_tokens: usize,
 }
 
 impl Model {
@@ -104,7 +110,8 @@ impl Model {
         let mut kv_pages = self.options.kv_cache_tokens.unwrap_or(wanted).div_ceil(PAGE_TOKENS);
         let wanted_slots = self.options.max_sequences + if self.options.prefix_cache { MAX_SNAPSHOTS } else { 0 };
         let mut state_slots = if self.config.delta.is_some() { wanted_slots } else { 0 };
-        let usable = |device: &DeviceInfo| device.memory_bytes as f64 * USABLE_MEMORY;
+        let step_tokens = if all_gpus { self.gpu_step_tokens(stages, least) } else { self.least_step_tokens() };
+        let usable = |device: &DeviceInfo| device.memory_bytes as f64 * USABLE_MEMORY - self.further_bytes(step_tokens);
         for (device, footprint, layers) in stages {
             // Further states may take half of what is spare.
             let spare = usable(device) - footprint.least_bytes(layers, least) as f64;
@@ -117,11 +124,39 @@ impl Model {
             let taken = footprint.weight_bytes(layers) + state_slots as u64 * footprint.state_bytes(layers);
             kv_pages = kv_pages.min(((usable(device) - taken as f64) / footprint.page_bytes(layers) as f64) as usize);
         }
-        Capacity { kv_pages, state_slots, max_model_len: self.context().min(kv_pages * PAGE_TOKENS) }
+        Capacity { kv_pages, state_slots, max_model_len: self.context().min(kv_pages * PAGE_TOKENS), step_tokens }
     }
 
-    /// What a GPU allocates for the rows of the largest step. A CPU touches only what it uses.
-    pub(super) fn working_bytes(&self) -> u64 {
+    /// The size of step that every plan has room for.
+    fn least_step_tokens(&self) -> usize {
+        self.options.max_step_tokens.unwrap_or(DEFAULT_STEP_TOKENS)
+    }
+
+    /// Unless the size was set, it doubles while every stage has the memory to spare.
+    fn gpu_step_tokens(&self, stages: &[(&DeviceInfo, &Footprint, &Range<usize>)], least: Room) -> usize {
+        let most = self.options.max_step_tokens.unwrap_or(MAX_GPU_STEP_TOKENS.min(step_limit(&self.config)));
+        let spare = stages.iter().map(|(device, footprint, layers)| {
+            device.memory_bytes as f64 * USABLE_MEMORY - footprint.least_bytes(layers, least) as f64
+        });
+        let allowed = STEP_SHARE * spare.fold(f64::MAX, f64::min);
+        let mut tokens = self.least_step_tokens();
+        while 2 * tokens <= most && self.further_bytes(2 * tokens) <= allowed {
+            tokens *= 2;
+        }
+        tokens
+    }
+
+    /// What a GPU allocates for the rows of the step that every plan has room for. A CPU touches only what it uses.
+    pub fn working_bytes(&self) -> u64 {
+        (self.row_bytes() * self.least_step_tokens()) as u64
+    }
+
+    /// What it allocates beyond that for steps of so many tokens.
+    fn further_bytes(&self, step_tokens: usize) -> f64 {
+        (self.row_bytes() * (step_tokens - self.least_step_tokens())) as f64
+    }
+
+    fn row_bytes(&self) -> usize {
         let ModelConfig { hidden, intermediate, heads, kv_heads, head_dim, delta, .. } = self.config;
         let recurrent =
             delta.map_or(0, |delta| 4 * (delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim));
@@ -132,7 +167,7 @@ impl Model {
         let row =
             6 * hidden + experts + latent + 3 * intermediate / 2 + (4 * heads + 2 * kv_heads) * head_dim + recurrent;
         // The MTP head has rows of its own, and twice as many.
-        (4 * row * self.options.max_step_tokens * if self.drafting == Drafting::None { 1 } else { 3 }) as u64
+        4 * row * if self.drafting == Drafting::None { 1 } else { 3 }
     }
 
     pub(super) fn manifest(&self, layers: &Range<usize>) -> Manifest {
@@ -151,21 +186,22 @@ impl Model {
             kv_pages: placement.capacity.kv_pages as u32,
             state_slots: placement.capacity.state_slots as u32,
             native_mtp: self.drafting == Drafting::Native && next.is_none(),
-            max_step_tokens: self.options.max_step_tokens as u32,
+            max_step_tokens: placement.capacity.step_tokens as u32,
             next,
             patience_millis: patience.as_millis() as u32,
         }
     }
 
     pub(super) fn settings(&self, capacity: Capacity) -> Settings {
-        let Options { max_sequences, max_step_tokens, prefix_cache, speculate, draft_tokens, .. } = self.options;
-        let (Capacity { kv_pages, state_slots, max_model_len }, mtp_head) = (capacity, self.drafting != Drafting::None);
+        let Options { max_sequences, prefix_cache, speculate, draft_tokens, .. } = self.options;
+        let (Capacity { kv_pages, state_slots, max_model_len, step_tokens }, mtp_head) =
+            (capacity, self.drafting != Drafting::None);
         Settings {
             kv_pages,
             state_slots,
             max_model_len,
             max_sequences,
-            max_step_tokens,
+            max_step_tokens: step_tokens,
             prefix_cache,
             speculate,
             draft_tokens,
@@ -178,14 +214,18 @@ impl Model {
     }
 }
 
+/// Half a frame for activations leaves plenty for the spans.
+fn step_limit(config: &ModelConfig) -> usize {
+    MAX_FRAME_BYTES / 2 / (config.hidden * size_of::<f32>())
+}
+
 fn check(options: &Options, config: &ModelConfig, has_head: bool) -> Result<(), Error> {
-    // Half a frame for activations leaves plenty for the spans.
-    let step_limit = MAX_FRAME_BYTES / 2 / (config.hidden * size_of::<f32>());
+    let step_limit = step_limit(config);
     let problem = match (options.max_model_len, options.kv_cache_tokens) {
         _ if options.speculate == Speculate::Mtp && !has_head => {
             "--speculate mtp needs an MTP head, and the checkpoint has none; name one with --mtp-head".into()
         }
-        _ if options.max_step_tokens > step_limit => {
+        _ if options.max_step_tokens.unwrap_or(DEFAULT_STEP_TOKENS) > step_limit => {
             format!("--max-num-batched-tokens can be at most {step_limit} for this model")
         }
         (Some(length), _) if length > config.max_positions => {

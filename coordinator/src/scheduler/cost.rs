@@ -9,11 +9,19 @@ use baton_wire::Verdict;
 
 use super::MAX_STEPS_IN_FLIGHT;
 
-/// The step sizes at which costs are kept.
-const KNOTS: [usize; 7] = [1, 2, 4, 8, 16, 64, 256];
+/// The step sizes at which costs are kept. The last is used only if a step over 256 rows was probed.
+const KNOTS: [usize; 8] = [1, 2, 4, 8, 16, 64, 256, 4096];
 
 /// Those measured before serving. The first round pays for cold memory, so each size's faster one counts.
 const PROBES: [usize; 10] = [64, 1, 1, 2, 2, 4, 4, 8, 16, 64];
+
+/// These follow if 64 rows took little longer than 16, as on a GPU, and for as long as the last came back quickly.
+const LARGE_PROBES: [usize; 2] = [256, 4096];
+const LITTLE_LONGER: f64 = 2.0;
+const QUICK_SECONDS: f64 = 0.15;
+
+/// Probes up to this size have logits for each row, as decoding steps do. The large ones stand for prefill.
+pub const MOST_SCORED_ROWS: usize = 64;
 
 const LEARNING_RATE: f64 = 0.1;
 const MIN_CHUNK: usize = 16;
@@ -23,20 +31,26 @@ const STALL_LIMIT: f64 = 8.0;
 
 /// Seconds by rows: linear between knots and beyond the last.
 #[derive(Clone, Copy)]
-struct Curve([f64; KNOTS.len()]);
+struct Curve {
+    seconds: [f64; KNOTS.len()],
+    /// Those in use.
+    knots: usize,
+}
 
 impl Curve {
+    const FLAT: Self = Self { seconds: [1.0; KNOTS.len()], knots: KNOTS.len() - 1 };
+
     /// The knot below `rows`, and how far it is from there to the next.
-    fn locate(rows: usize) -> (usize, f64) {
-        let below = KNOTS[1..KNOTS.len() - 1].iter().filter(|&&knot| knot < rows).count();
+    fn locate(&self, rows: usize) -> (usize, f64) {
+        let below = KNOTS[1..self.knots - 1].iter().filter(|&&knot| knot < rows).count();
         (below, (rows.max(1) - KNOTS[below]) as f64 / (KNOTS[below + 1] - KNOTS[below]) as f64)
     }
 
     fn at(&self, rows: usize) -> f64 {
-        let (below, part) = Self::locate(rows);
+        let (below, part) = self.locate(rows);
         // More rows never cost less, whatever noise says.
-        let low = self.0[..=below].iter().copied().fold(0.0, f64::max);
-        low + part * (self.0[below + 1] - low).max(0.0)
+        let low = self.seconds[..=below].iter().copied().fold(0.0, f64::max);
+        low + part * (self.seconds[below + 1] - low).max(0.0)
     }
 
     /// From the fastest of `samples` at each size, and in proportion to the largest beyond it.
@@ -44,15 +58,16 @@ impl Curve {
         let largest = samples.iter().map(|sample| sample.0).max().unwrap_or(1);
         let fastest =
             |rows| samples.iter().filter(|sample| sample.0 == rows).map(|sample| sample.1).fold(f64::MAX, f64::min);
-        Self(KNOTS.map(|knot| fastest(knot.min(largest)) * (knot as f64 / largest as f64).max(1.0)))
+        let seconds = KNOTS.map(|knot| fastest(knot.min(largest)) * (knot as f64 / largest as f64).max(1.0));
+        Self { seconds, knots: KNOTS.len() - usize::from(largest <= LARGE_PROBES[0]) }
     }
 
     fn learn(&mut self, rows: usize, seconds: f64) {
-        let (below, part) = Self::locate(rows);
+        let (below, part) = self.locate(rows);
         // One stall of a busy host should not reshape the steps.
         let surprise = (seconds / self.at(rows)).clamp(0.5, 2.0) - 1.0;
-        self.0[below] *= 1.0 + LEARNING_RATE * surprise * (1.0 - part).max(0.0);
-        self.0[below + 1] *= 1.0 + LEARNING_RATE * surprise * part.min(1.0);
+        self.seconds[below] *= 1.0 + LEARNING_RATE * surprise * (1.0 - part).max(0.0);
+        self.seconds[below + 1] *= 1.0 + LEARNING_RATE * surprise * part.min(1.0);
     }
 }
 
@@ -67,12 +82,18 @@ pub struct Costs {
 
 impl Costs {
     pub fn new(max_rows: usize) -> Self {
-        Self { max_rows, probed: Vec::new(), curves: [Curve([1.0; KNOTS.len()]); 3], stages: 1 }
+        Self { max_rows, probed: Vec::new(), curves: [Curve::FLAT; 3], stages: 1 }
     }
 
     /// The size of the next step to measure, until there have been enough.
     pub fn next_probe(&self) -> Option<usize> {
-        PROBES.get(self.probed.len()).map(|&rows| rows.min(self.max_rows))
+        let Some(large) = self.probed.len().checked_sub(PROBES.len()) else {
+            return Some(PROBES[self.probed.len()].min(self.max_rows));
+        };
+        let [.., (_, [_, of_16, _]), (_, [_, of_64, _])] = self.probed[..PROBES.len()] else { return None };
+        let &(last_rows, [_, compute, links]) = self.probed.last()?;
+        let is_worth_it = of_64 < LITTLE_LONGER * of_16 && compute + links < QUICK_SECONDS;
+        LARGE_PROBES.get(large).map(|&rows| rows.min(self.max_rows)).filter(|&rows| is_worth_it && rows > last_rows)
     }
 
     pub fn observe(&mut self, rows: usize, verdict: &Verdict, round_trip: Duration) {
@@ -94,8 +115,10 @@ impl Costs {
                 |which: usize| self.probed.iter().map(|(rows, seconds)| (*rows, seconds[which])).collect::<Vec<_>>();
             self.curves = [0, 1, 2].map(|which| Curve::fit(&samples(which)));
             // Most of a link's time is a fixed delay, which doesn't grow with the step.
-            let [.., small, large, unprobed] = &mut self.curves[2].0;
-            *unprobed = *large + 4.0 * (*large - *small).max(0.0);
+            if rows <= MOST_SCORED_ROWS {
+                let [.., small, large, unprobed, _] = &mut self.curves[2].seconds;
+                *unprobed = *large + 4.0 * (*large - *small).max(0.0);
+            }
         }
     }
 
@@ -144,9 +167,12 @@ pub(super) mod tests {
 
     /// Equal stages that need 4 ms to read their weights or 0.5 ms a row, whichever is more, and 0.2 ms besides.
     pub fn measured(stages: usize, link_micros: impl Fn(u32) -> u32) -> Costs {
-        let mut costs = Costs::new(512);
+        probed(Costs::new(512), stages, 500, link_micros)
+    }
+
+    fn probed(mut costs: Costs, stages: usize, row_micros: u32, link_micros: impl Fn(u32) -> u32) -> Costs {
         while let Some(rows) = costs.next_probe() {
-            let compute = 200 + 4000.max(500 * rows as u32);
+            let compute = 200 + 4000.max(row_micros * rows as u32);
             let times = vec![StageTime { compute_micros: compute, held_micros: compute }; stages];
             let round_trip = Duration::from_micros((stages as u32 * compute + link_micros(rows as u32)).into());
             costs.observe(rows, &Verdict { times, ..Verdict::default() }, round_trip);
@@ -177,6 +203,16 @@ pub(super) mod tests {
     }
 
     #[test]
+    fn a_device_on_which_rows_are_cheap_gets_large_chunks_unless_its_links_are_slow() {
+        let sizes = |costs: &Costs| costs.probed[PROBES.len()..].iter().map(|(rows, _)| *rows).collect::<Vec<_>>();
+        let gpu = probed(Costs::new(4096), 1, 15, |rows| 100 + rows / 16);
+        assert_eq!((sizes(&gpu), gpu.chunk_size(8000, false)), (vec![256, 4096], 4096));
+        assert_eq!(sizes(&probed(Costs::new(100), 1, 15, |_| 100)), [100]);
+        assert_eq!(sizes(&probed(Costs::new(4096), 2, 15, |rows| 1300 * rows)), [256]);
+        assert!(sizes(&measured(1, |_| 100)).is_empty());
+    }
+
+    #[test]
     fn streams_and_slow_links_limit_a_chunk() {
         let costs = measured(1, |_| 100);
         assert!(costs.period(costs.chunk_size(4096, true)) <= STALL_LIMIT * costs.period(1));
@@ -186,7 +222,7 @@ pub(super) mod tests {
 
     #[test]
     fn curves_follow_a_lasting_change_but_not_one_stall() {
-        let mut curve = Curve([1.0; KNOTS.len()]);
+        let mut curve = Curve::FLAT;
         curve.learn(4, 1000.0);
         assert!(curve.at(4) < 1.2);
         (0..100).for_each(|_| curve.learn(4, 3.0));

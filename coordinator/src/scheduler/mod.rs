@@ -49,6 +49,12 @@ pub struct Settings {
     pub mtp_head: bool,
 }
 
+impl Settings {
+    fn longest_span(&self) -> usize {
+        self.max_step_tokens.min(self.max_model_len).min(self.kv_pages * baton_wire::PAGE_TOKENS)
+    }
+}
+
 /// Names a job for as long as it lives. Lower ones are older, and are served first and pre-empted last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId(pub u64);
@@ -170,7 +176,7 @@ impl Scheduler {
         Self {
             pages: Pages::new(settings.kv_pages),
             states: States::new(settings.state_slots),
-            costs: Costs::new(settings.max_step_tokens.min(settings.max_model_len)),
+            costs: Costs::new(settings.longest_span()),
             speculator: Speculator::new(settings.speculate, settings.mtp_head, settings.draft_tokens),
             settings,
             waiting: BTreeMap::new(),

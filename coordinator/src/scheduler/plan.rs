@@ -6,6 +6,7 @@ use baton_wire::{
     Command, Opening, PAGE_TOKENS, PageId, Position, Sampling, Span, SpanKind, StateUse, Step, StepId, Token,
 };
 
+use super::cost::MOST_SCORED_ROWS;
 use super::pages::{PageTable, Pages};
 use super::sequence::Sequence;
 use super::states::{StateLease, States};
@@ -77,7 +78,7 @@ impl Scheduler {
         Step { id, commands: std::mem::take(&mut self.commands), spans, ..Step::default() }
     }
 
-    /// A step of `rows` rows that each need logits, as decoding ones do. Nobody reads it, so one page does for all.
+    /// A step of `rows` rows. Nobody reads it, so one page does for all.
     fn probe(&mut self, rows: usize) -> Step {
         let sequence = self.new_sequence_id();
         let span = Span {
@@ -88,7 +89,7 @@ impl Scheduler {
             pages: vec![PageId(0); rows.div_ceil(PAGE_TOKENS)],
             state: (self.settings.state_slots > 0)
                 .then(|| StateUse { settled: Position::at(rows), ..StateUse::default() }),
-            kind: SpanKind::Prefill { next: None, score: true },
+            kind: SpanKind::Prefill { next: None, score: rows <= MOST_SCORED_ROWS },
             sampling: Sampling::GREEDY,
             draft_depth: 0,
             void: false,

@@ -32,7 +32,7 @@ impl Scheduler {
     /// Begins on a pipeline that holds nothing yet. Each job is replayed from its tokens, as after pre-emption.
     pub fn resume(&mut self, settings: Settings) {
         (self.pages, self.states) = (Pages::new(settings.kv_pages), States::new(settings.state_slots));
-        (self.costs, self.settings) = (Costs::new(settings.max_step_tokens.min(settings.max_model_len)), settings);
+        (self.costs, self.settings) = (Costs::new(settings.longest_span()), settings);
         self.has_lexicon = false;
         for (id, sequence) in std::mem::take(&mut self.waiting) {
             self.enqueue(id, sequence);

@@ -1,7 +1,7 @@
 //! Small pieces of work that between them use every kernel, written once for any back end.
 
 use super::data::{Random, Recipe};
-use super::run::{Cuts, Run};
+use super::run::{Cuts, ROWS, Run};
 use crate::{Backend, Code, DeltaShape, Dtype, Error, Heads, Write};
 
 #[derive(Clone, Copy)]
@@ -10,9 +10,10 @@ pub enum Case {
     Product {
         recipe: Recipe,
         write: Write,
-        inputs: usize,
-        outputs: usize,
+        /// Rows, inputs and outputs.
+        size: [usize; 3],
     },
+    Norm(usize),
     /// The operations around a matrix, fused as they are in a model.
     Chain(Recipe),
     /// `extras` are norms, gates, partial rotation and a position without a key.
@@ -26,6 +27,8 @@ pub enum Case {
     Experts {
         recipe: Recipe,
         grouped: bool,
+        /// Rows, their width, and an expert's.
+        size: [usize; 3],
     },
     /// A bank with a member for each head, whose outputs are then scattered.
     Heads(Recipe),
@@ -37,7 +40,8 @@ pub enum Case {
 }
 
 impl Case {
-    pub fn all(processors: usize) -> Vec<Self> {
+    /// Cases that are small enough for an emulator, yet reach every kernel of a card with so many `processors`.
+    pub fn small(processors: usize) -> Vec<Self> {
         let (bf16, q8) = (Recipe::BF16, Recipe { quantize: true, ..Recipe::BF16 });
         let (f16, f32) = (Recipe { dtype: Dtype::F16, ..bf16 }, Recipe { dtype: Dtype::F32, ..bf16 });
         // Wide enough for the largest blocks to be chosen.
@@ -55,14 +59,14 @@ impl Case {
             vec![Self::Embed(bf16), Self::Embed(f16), Self::Embed(q8), Self::Embed(Recipe { dtype: Dtype::F32, ..q8 })];
         for recipe in [bf16, f16, q8] {
             let fused = Recipe { gated: true, bias: true, ..recipe };
-            cases.push(Self::Product { recipe, write: Write::Replace, inputs: 2400, outputs: 43 });
-            cases.push(Self::Product { recipe: fused, write: Write::Add, inputs: 570, outputs: wide / 2 });
+            cases.push(Self::Product { recipe, write: Write::Replace, size: [ROWS, 2400, 43] });
+            cases.push(Self::Product { recipe: fused, write: Write::Add, size: [ROWS, 570, wide / 2] });
             cases.push(Self::Chain(recipe));
         }
         for recipe in Code::ALL.map(Recipe::coded) {
             cases.extend([
                 Self::Embed(recipe),
-                Self::Product { recipe, write: Write::Replace, inputs: 288, outputs: 21 },
+                Self::Product { recipe, write: Write::Replace, size: [ROWS, 540, wide / 2] },
             ]);
         }
         let [q4, q6, fp8] = [Code::Q4K, Code::Q6K, Code::Fp8].map(Recipe::coded);
@@ -75,15 +79,19 @@ impl Case {
             extras: false,
         };
         cases.extend([
-            Self::Product { recipe: mixed(q4, q6, false), write: Write::Add, inputs: 300, outputs: 3 * wide / 2 },
-            Self::Product { recipe: mixed(fp8, bf16, false), write: Write::Replace, inputs: 150, outputs: 3 * wide },
-            Self::Product { recipe: mixed(q4, q6, true), write: Write::Replace, inputs: 70, outputs: 20 },
-            Self::Experts { recipe: q4, grouped: false },
-            Self::Experts { recipe: bf16, grouped: true },
+            Self::Product { recipe: mixed(q4, q6, false), write: Write::Add, size: [ROWS, 300, 3 * wide / 2] },
+            Self::Product { recipe: mixed(fp8, bf16, false), write: Write::Replace, size: [ROWS, 150, 3 * wide] },
+            Self::Product { recipe: mixed(q4, q6, true), write: Write::Replace, size: [ROWS, 70, 20] },
+            Self::Product { recipe: q8, write: Write::Replace, size: [250, 200, 2 * wide - 20] },
+            Self::Product { recipe: bf16, write: Write::Replace, size: [ROWS, 540, 2 * wide - 20] },
+            Self::Norm(4400),
+            Self::Norm(70),
+            Self::Experts { recipe: q4, grouped: false, size: [ROWS, 72, 20] },
+            Self::Experts { recipe: bf16, grouped: true, size: [260, 70, 20] },
             Self::Heads(f16),
             latent(3, 40, 32, 290),
             latent(1, 576, 512, 45),
-            Self::Product { recipe: Recipe { bias: true, ..f32 }, write: Write::Add, inputs: 7, outputs: wide },
+            Self::Product { recipe: Recipe { bias: true, ..f32 }, write: Write::Add, size: [ROWS, 7, wide] },
             attention(6, 2, 64, 530, None, false),
             attention(5, 1, 128, 290, None, true),
             attention(2, 2, 10, 600, Some(280), false),
@@ -94,6 +102,31 @@ impl Case {
             Self::Sample { vocab: 70, shortlisted: true },
         ]);
         cases
+    }
+
+    /// The widths and contexts of real models, at which blocks outnumber the card's SMs and buffers go round many times.
+    pub fn large() -> Vec<Self> {
+        let (bf16, q8) = (Recipe::BF16, Recipe { quantize: true, ..Recipe::BF16 });
+        let [q4, fp8] = [Code::Q4K, Code::Fp8].map(Recipe::coded);
+        let attention = |heads, positions, window, extras| Self::Attention { heads, positions, window, extras };
+        let products = [bf16, q8, q4, fp8].into_iter().flat_map(|recipe| {
+            let gated = Recipe { gated: true, ..recipe };
+            [
+                Self::Product { recipe: gated, write: Write::Replace, size: [500, 4096, 12_288] },
+                Self::Product { recipe, write: Write::Add, size: [700, 12_288, 4096] },
+            ]
+        });
+        let others = [
+            Self::Product { recipe: bf16, write: Write::Replace, size: [2300, 2048, 5120] },
+            Self::Experts { recipe: bf16, grouped: false, size: [1200, 2048, 768] },
+            Self::Experts { recipe: fp8, grouped: true, size: [1200, 2048, 768] },
+            attention(Heads::new(8, 2, 128), 8300, None, true),
+            attention(Heads::new(7, 1, 64), 4200, Some(1000), false),
+            attention(Heads::new(4, 1, 256), 4200, None, true),
+            attention(Heads { query: 16, kv: 1, dim: 576, latent: 512 }, 1100, None, false),
+            Self::Sample { vocab: 151_936, shortlisted: false },
+        ];
+        products.chain(others).collect()
     }
 
     /// Its name, and how far it may be from the CPU.
@@ -113,18 +146,24 @@ impl Case {
         };
         match self {
             Self::Embed(recipe) => (format!("embed, {}", stored(recipe)), 0.0),
-            Self::Product { recipe, inputs, outputs, .. } => {
+            Self::Product { recipe, size: [_, inputs, outputs], .. } => {
                 let gated = if recipe.gated { ", gated" } else { "" };
                 (format!("product, {}, {inputs} to {outputs}{gated}", stored(recipe)), rounding(recipe))
             }
             Self::Chain(recipe) => (format!("norm, copy, concat and FFN, {}", stored(recipe)), 2.0 * rounding(recipe)),
-            Self::Experts { recipe, .. } => (format!("experts, {}", stored(recipe)), 2.0 * rounding(recipe)),
-            Self::Heads(recipe) => (format!("product by head, {}", stored(recipe)), rounding(recipe)),
-            Self::Attention { heads: Heads { query, latent: rank @ 1.., .. }, .. } => {
-                (format!("latent attention, {query} heads of {rank}"), 0.01)
+            Self::Norm(width) => (format!("norm of {width}"), 1e-5),
+            Self::Experts { recipe, size: [_, width, inner], .. } => {
+                (format!("experts, {}, {width} by {inner}", stored(recipe)), 2.0 * rounding(recipe))
             }
-            Self::Attention { heads: Heads { query, kv, dim, .. }, window, .. } => (
-                format!("attention, {query}/{kv} heads of {dim}{}", if window.is_some() { ", windowed" } else { "" }),
+            Self::Heads(recipe) => (format!("product by head, {}", stored(recipe)), rounding(recipe)),
+            Self::Attention { heads: Heads { query, latent: rank @ 1.., .. }, positions, .. } => {
+                (format!("latent attention, {query} heads of {rank}, {positions} keys"), 0.01)
+            }
+            Self::Attention { heads: Heads { query, kv, dim, .. }, positions, window, .. } => (
+                format!(
+                    "attention, {query}/{kv} heads of {dim}, {positions} keys{}",
+                    if window.is_some() { ", windowed" } else { "" }
+                ),
                 0.01,
             ),
             Self::Recurrence(shape) => (format!("recurrence, {} by {}", shape.key_dim, shape.value_dim), 0.001),
@@ -144,10 +183,11 @@ impl Case {
         let mut run = Run { backend, random: Random::new(seed), cuts, seed, results: Vec::new() };
         match self {
             Self::Embed(recipe) => run.embed(recipe),
-            Self::Product { recipe, write, inputs, outputs } => run.product(recipe, write, inputs, outputs),
+            Self::Product { recipe, write, size } => run.product(recipe, write, size),
+            Self::Norm(width) => run.norm(width),
             Self::Chain(recipe) => run.chain(recipe),
             Self::Attention { heads, positions, window, extras } => run.attention(heads, positions, window, extras),
-            Self::Experts { recipe, grouped } => run.experts(recipe, grouped),
+            Self::Experts { recipe, grouped, size } => run.experts(recipe, grouped, size),
             Self::Heads(recipe) => run.heads(recipe),
             Self::Recurrence(shape) => run.recurrence(shape),
             Self::Sample { vocab, shortlisted } => run.sample(vocab, shortlisted),

@@ -16,12 +16,11 @@ impl<B: Backend> Run<'_, B> {
         Ok(bank)
     }
 
-    pub fn experts(&mut self, recipe: Recipe, grouped: bool) -> Result<(), Error> {
+    pub fn experts(&mut self, recipe: Recipe, grouped: bool, [count, width, inner]: [usize; 3]) -> Result<(), Error> {
         const EXPERTS: usize = 36;
-        const INNER: usize = 20;
         let (held, logit_count) = if grouped { (9..27, EXPERTS) } else { (0..EXPERTS, EXPERTS + 1) };
-        let up = self.bank(held.len(), WIDTH, INNER, Recipe { gated: true, ..recipe })?;
-        let down = self.bank(held.len(), INNER, WIDTH, recipe)?;
+        let up = self.bank(held.len(), width, inner, Recipe { gated: true, ..recipe })?;
+        let down = self.bank(held.len(), inner, width, recipe)?;
         let Self { backend, random, .. } = self;
         let router = Router {
             experts: EXPERTS,
@@ -34,21 +33,22 @@ impl<B: Backend> Run<'_, B> {
             scale: 2.5,
             held,
         };
-        let (values, mut all_logits) = (random.values(ROWS * WIDTH, 2.0), random.values(ROWS * logit_count, 2.0));
+        let (values, mut all_logits) = (random.values(count * width, 2.0), random.values(count * logit_count, 2.0));
         // One expert is popular enough to fill several blocks, and one row is all ties.
         all_logits.iter_mut().skip(10).step_by(logit_count).for_each(|logit| *logit += 2.0);
         all_logits[..logit_count].fill(0.5);
-        let rows = [WIDTH, WIDTH, logit_count, SLOTS * INNER, SLOTS * WIDTH].map(|width| backend.rows(ROWS, width));
-        let ([input, out, logits, inner, parts], routes) = (rows, &mut backend.routes(ROWS, SLOTS)?);
-        let [input, out, logits, inner, parts] = &mut [input?, out?, logits?, inner?, parts?];
-        backend.reserve(limits(ROWS, WIDTH))?;
-        for rows in self.cuts.of(ROWS, self.seed) {
-            backend.upload(rows_of(&values, &rows, WIDTH), input);
-            backend.upload(rows_of(&values, &rows, WIDTH), out);
+        let rows = [width, width, logit_count, SLOTS * width].map(|width| backend.rows(count, width));
+        let ([input, out, logits, parts], routes) = (rows, &mut backend.routes(count, SLOTS)?);
+        let [input, out, logits, parts] = &mut [input?, out?, logits?, parts?];
+        let gated = &mut backend.transient_rows(count, SLOTS * inner)?;
+        backend.reserve(limits(count, width))?;
+        for rows in self.cuts.of(count, self.seed) {
+            backend.upload(rows_of(&values, &rows, width), input);
+            backend.upload(rows_of(&values, &rows, width), out);
             backend.upload(rows_of(&all_logits, &rows, logit_count), logits);
             backend.route(logits, &router, routes);
-            backend.project_each(input, &up, Some(routes), inner);
-            backend.project_each(inner, &down, Some(routes), parts);
+            backend.project_each(input, &up, Some(routes), gated);
+            backend.project_each(gated, &down, Some(routes), parts);
             let (shared, write) = if grouped { (None, Write::Add) } else { (Some(&*input), Write::Replace) };
             backend.mix_experts(parts, routes, shared, write, out);
             self.results.extend(backend.download(out)?);

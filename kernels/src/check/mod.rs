@@ -33,10 +33,23 @@ impl Comparison {
     }
 }
 
+/// Which cases to run.
+#[derive(Default)]
+pub struct Selection {
+    /// Leaves out those of real models' sizes.
+    pub small: bool,
+    /// If there are any, a case's name must contain one of these.
+    pub names: Vec<String>,
+}
+
 /// Runs every kernel, one case at each turn of the iterator. `seed` decides the data and the batches.
-pub fn comparisons(gpu: &mut Cuda, seed: u64) -> impl Iterator<Item = Result<Comparison, Error>> {
-    let mut cpu = Cpu::new(2, *Isa::available().last().expect("the portable set is always there"));
-    Case::all(gpu.card().processors).into_iter().map(move |case| {
+pub fn comparisons(gpu: &mut Cuda, seed: u64, only: Selection) -> impl Iterator<Item = Result<Comparison, Error>> {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
+    let mut cpu = Cpu::new(threads, *Isa::available().last().expect("the portable set is always there"));
+    let mut cases = Case::small(gpu.card().processors);
+    cases.extend(Case::large().into_iter().filter(|_| !only.small));
+    cases.retain(|case| only.names.is_empty() || only.names.iter().any(|name| case.describe().0.contains(name)));
+    cases.into_iter().map(move |case| {
         let (want, got) = (case.run(&mut cpu, seed, Cuts::None)?, case.run(gpu, seed, Cuts::None)?);
         let cut = case.run(gpu, seed, Cuts::Random)?;
         let same_bits = got.iter().map(|value| value.to_bits()).eq(cut.iter().map(|value| value.to_bits()));
@@ -52,5 +65,5 @@ pub fn comparisons(gpu: &mut Cuda, seed: u64) -> impl Iterator<Item = Result<Com
 pub fn cpu_bits(cpu: &mut Cpu, in_batches: bool) -> Result<Vec<(String, Vec<u32>)>, Error> {
     let cuts = if in_batches { Cuts::Random } else { Cuts::None };
     let run = |case: Case| Ok((case.describe().0, case.run(cpu, 1, cuts)?.into_iter().map(f32::to_bits).collect()));
-    Case::all(1).into_iter().map(run).collect()
+    Case::small(1).into_iter().map(run).collect()
 }

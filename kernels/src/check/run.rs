@@ -13,7 +13,7 @@ use crate::{
 pub const ROWS: usize = 150;
 
 pub fn limits(rows: usize, width: usize) -> Limits {
-    Limits { rows, pages: 256, part: 0, transfer: rows * width, picks: rows * Limits::TOP_PICK }
+    Limits { rows, pages: 1024, part: 0, transfer: rows * width, picks: rows * Limits::TOP_PICK }
 }
 
 /// How a case's rows are divided into batches.
@@ -32,7 +32,8 @@ impl Cuts {
             let end = if matches!(self, Self::None) { count } else { count.min(start + size) };
             (start < count).then(|| std::mem::replace(&mut start, end)..end)
         };
-        sizes.into_iter().cycle().map_while(next).collect()
+        // Long cases also have some batches of many rows.
+        sizes.into_iter().chain([100, 190]).cycle().map_while(next).collect()
     }
 }
 
@@ -60,13 +61,13 @@ impl<B: Backend> Run<'_, B> {
         Ok(())
     }
 
-    pub fn product(&mut self, recipe: Recipe, write: Write, inputs: usize, outputs: usize) -> Result<(), Error> {
+    pub fn product(&mut self, recipe: Recipe, write: Write, [count, inputs, outputs]: [usize; 3]) -> Result<(), Error> {
         let Self { backend, random, .. } = self;
         let matrix = random.matrix(*backend, inputs, outputs, recipe)?;
-        let (values, before) = (random.values(ROWS * inputs, 2.0), random.values(ROWS * outputs, 1.0));
-        let (mut input, mut out) = (backend.rows(ROWS, inputs)?, backend.rows(ROWS, outputs)?);
-        backend.reserve(limits(ROWS, inputs.max(outputs)))?;
-        for rows in self.cuts.of(ROWS, self.seed) {
+        let (values, before) = (random.values(count * inputs, 2.0), random.values(count * outputs, 1.0));
+        let (mut input, mut out) = (backend.rows(count, inputs)?, backend.rows(count, outputs)?);
+        backend.reserve(limits(count, inputs.max(outputs)))?;
+        for rows in self.cuts.of(count, self.seed) {
             backend.upload(rows_of(&values, &rows, inputs), &mut input);
             backend.upload(rows_of(&before, &rows, outputs), &mut out);
             backend.project(&input, &matrix, write, &mut out);
@@ -82,8 +83,8 @@ impl<B: Backend> Run<'_, B> {
         let (join, square) = (matrix(2 * WIDTH, WIDTH, false)?, matrix(WIDTH, WIDTH, false)?);
         let (up, down) = (matrix(WIDTH, 100, true)?, matrix(100, WIDTH, false)?);
         let (norm, values) = (random.norm(*backend, WIDTH)?, random.values(ROWS * WIDTH, 2.0));
-        let [all, x, y, joined, wide] = [WIDTH, WIDTH, WIDTH, 2 * WIDTH, 100].map(|width| backend.rows(ROWS, width));
-        let [all, x, y, joined, wide] = &mut [all?, x?, y?, joined?, wide?];
+        let [all, x, y, joined] = [WIDTH, WIDTH, WIDTH, 2 * WIDTH].map(|width| backend.rows(ROWS, width));
+        let [all, x, y, joined, wide] = &mut [all?, x?, y?, joined?, backend.transient_rows(ROWS, 100)?];
         backend.reserve(limits(ROWS, WIDTH))?;
         backend.upload(&values, all);
         for rows in self.cuts.of(ROWS, self.seed) {
@@ -98,6 +99,20 @@ impl<B: Backend> Run<'_, B> {
             backend.project(x, &up, Write::Replace, wide);
             backend.project(wide, &down, Write::Add, y);
             self.results.extend(backend.download(y)?);
+        }
+        Ok(())
+    }
+
+    pub fn norm(&mut self, width: usize) -> Result<(), Error> {
+        const COUNT: usize = 3;
+        let Self { backend, random, .. } = self;
+        let (norm, values) = (random.norm(*backend, width)?, random.values(COUNT * width, 2.0));
+        let (mut input, mut out) = (backend.rows(COUNT, width)?, backend.rows(COUNT, width)?);
+        backend.reserve(limits(COUNT, width))?;
+        for rows in self.cuts.of(COUNT, self.seed) {
+            backend.upload(rows_of(&values, &rows, width), &mut input);
+            backend.rms_norm(&input, &norm, &mut out);
+            self.results.extend(backend.download(&out)?);
         }
         Ok(())
     }

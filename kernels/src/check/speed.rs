@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::data::{Random, Recipe};
-use crate::cuda::Cuda;
+use crate::cuda::{self, Cuda};
 use crate::{
     Attention, Backend, DeltaShape, Error, Heads, Limits, Norm, PAGE_TOKENS, Pick, SpanLayout, StateLayout, Write,
 };
@@ -203,9 +203,11 @@ impl Clock<'_> {
 pub fn timings(gpu: &mut Cuda, shape: Shape) -> Result<(f64, Vec<Timing>), Error> {
     let (Shape { rows, repeats, delta, .. }, hidden, random) = (shape, shape.hidden(), &mut Random::new(0));
     let bandwidth = gpu.copy_bandwidth(shape.copy_bytes, repeats)?;
-    // A cuBLASLt that is missing or doesn't suit the driver only costs the comparison.
-    let theirs =
-        shape.matrices().map(|(_, inputs, outputs)| gpu.cublas_seconds([rows, inputs, outputs], 5 * repeats).ok());
+    // A missing cuBLASLt only costs the comparison. One that fails may have left the card unfit to be timed.
+    let mut theirs = [None; 4];
+    for (theirs, (_, inputs, outputs)) in theirs.iter_mut().zip(shape.matrices()).filter(|_| cuda::cublas().is_ok()) {
+        *theirs = Some(gpu.cublas_seconds([rows, inputs, outputs], 5 * repeats)?);
+    }
 
     let layers = (gpu.free_bytes()? as usize / 10 * 7 / shape.layer_bytes()).clamp(1, shape.layers);
     let model = &mut Model::load(gpu, Shape { layers, ..shape }, random)?;
@@ -272,13 +274,22 @@ pub fn timings(gpu: &mut Cuda, shape: Shape) -> Result<(f64, Vec<Timing>), Error
         let bound = if count == 1 { Bound::Bytes(end * shape.token_bytes()) } else { Bound::Latency };
         clock.time(format!("attention, {count} rows over {end} tokens"), layers, bound, |gpu| model.attentions(gpu))?;
 
-        let state = Some(StateLayout { slot: 0, folded: 8, settled: 8 + count, restore: None, save: None });
         clock.gpu.upload(&random.values(count * delta.inputs(), 1.0), &mut entering);
-        clock.gpu.arrange(&[SpanLayout { positions: 8..8 + count, pages: Vec::new(), state }], &mut model.batch);
+        let span = |start: usize| {
+            let state = StateLayout { slot: 0, folded: start, settled: start + count, restore: None, save: None };
+            [SpanLayout { positions: start..start + count, pages: Vec::new(), state: Some(state) }]
+        };
+        // The first span sets the state and the log, which the timed one reads.
+        clock.gpu.arrange(&span(0), &mut model.batch);
+        clock.gpu.recur(&entering, &mut recurrence, &model.batch, &mut leaving);
+        clock.gpu.arrange(&span(count), &mut model.batch);
         let work = |gpu: &mut Cuda| {
             (0..layers).for_each(|_| gpu.recur(&entering, &mut recurrence, &model.batch, &mut leaving))
         };
         clock.time(format!("recurrence, {count} rows"), layers, Bound::Latency, work)?;
+        if !clock.gpu.download(&leaving)?.iter().all(|value| value.is_finite()) {
+            return Err(Error::Failed("the timed recurrence gave values that are not finite".into()));
+        }
     }
     Ok((bandwidth, clock.timings))
 }

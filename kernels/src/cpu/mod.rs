@@ -242,7 +242,7 @@ impl Backend for Cpu {
         });
     }
 
-    fn samples(&mut self) -> Result<Vec<Option<Sample>>, Error> {
+    fn finish_samples(&mut self) -> Result<Vec<Option<Sample>>, Error> {
         self.submit()?;
         Ok(std::mem::take(&mut self.samples))
     }

@@ -1,19 +1,26 @@
 //! The paged F16 cache, and how a batch's attention is shared out among blocks.
 
 use super::arguments::{
-    ATTEND_THREADS, Attend, Operand, Ptr, RowPlace, SEGMENT_KEYS, Task, Vector, WIDEST_QUERY_IN_REGISTERS, int,
+    ATTEND_THREADS, Attend, HOPPER_SHARED_BYTES, HOPPER_THREADS, NARROW_SEGMENT_KEYS, Operand, Ptr, RowPlace, Task,
+    Vector, WIDE_SEGMENT_KEYS, int,
 };
 use super::compile::Unit;
 use super::driver::{Kernel, Memory};
+use super::libraries::Card;
+use super::modules::Modules;
+use super::queue::Emitter;
 use super::{Batch, Cuda, Rows};
 use crate::{Attention, Error, Heads, PAGE_TOKENS};
 
 const WARPS: usize = ATTEND_THREADS / 32;
+const WGMMA_QUERIES: usize = 128;
 
 /// Spans of up to the first size share out their segments. So do those up to the second, if they would leave the card idle.
 const SPLIT_ROWS: [usize; 2] = [32, 128];
 /// The same for every card, since the shards of a stage must all launch alike.
 const BUSY_BLOCKS: usize = 256;
+/// Beyond about so many blocks, each takes several segments, and fetches one while it works on another.
+const SPLIT_BLOCKS: usize = 512;
 const MOST_SPLITS: usize = 64;
 /// Spans are split while their partial results fit: those of this many rows over a full cache, within these bytes.
 const ROWS_OVER_CACHE: usize = 16;
@@ -24,8 +31,48 @@ pub struct KvCache {
     vectors: Memory<Vector>,
     pages: usize,
     heads: Heads,
-    /// `enter`, `attend` and `merge`.
-    kernels: [Kernel; 3],
+}
+
+#[derive(Clone, Copy)]
+pub struct Kernels {
+    enter: Kernel,
+    attend: Kernel,
+    /// For spans that are not split, if the card has it for these heads.
+    attend_wgmma: Option<Kernel>,
+    merge: Kernel,
+}
+
+impl Kernels {
+    pub(super) fn load(card: &Card, modules: &mut Modules, heads: Heads) -> Result<Self, Error> {
+        let module = modules.get(unit(heads))?;
+        let (name, shared) = if unit(heads).has_wide_heads() {
+            // Buffers of chunks, and then the queries.
+            let pages = if heads.latent == 0 { 4 } else { 3 };
+            ("attend_wide", pages * page_bytes(heads) + task_queries(heads) * padded(heads) * 2)
+        } else {
+            ("attend", NARROW_SEGMENT_KEYS / PAGE_TOKENS * page_bytes(heads))
+        };
+        let attend_wgmma = || module.kernel("attend_wgmma", HOPPER_THREADS, HOPPER_SHARED_BYTES);
+        Ok(Self {
+            enter: module.kernel("enter", ATTEND_THREADS, 0)?,
+            attend: module.kernel(name, ATTEND_THREADS, shared)?,
+            attend_wgmma: unit(heads).attends_with_wgmma(card.capability).then(attend_wgmma).transpose()?,
+            merge: module.kernel("merge", ATTEND_THREADS, 0)?,
+        })
+    }
+}
+
+fn unit(heads: Heads) -> Unit {
+    if heads.latent == 0 { Unit::Attention(padded(heads)) } else { Unit::Latent(padded(heads)) }
+}
+
+fn segment_keys(heads: Heads) -> usize {
+    if unit(heads).has_wide_heads() { WIDE_SEGMENT_KEYS } else { NARROW_SEGMENT_KEYS }
+}
+
+/// Of one head's F16 keys and values.
+fn page_bytes(heads: Heads) -> usize {
+    PAGE_TOKENS * padded(heads) * if heads.latent == 0 { 4 } else { 2 }
 }
 
 fn padded(heads: Heads) -> usize {
@@ -43,7 +90,7 @@ fn slot_length(heads: Heads) -> usize {
 
 /// Beyond the one that every row has.
 fn split_slots(heads: Heads, pages: usize) -> usize {
-    let wanted = ROWS_OVER_CACHE * pages * PAGE_TOKENS / SEGMENT_KEYS;
+    let wanted = ROWS_OVER_CACHE * pages * PAGE_TOKENS / segment_keys(heads);
     wanted.max(LEAST_SPLIT_SLOTS).min(MOST_SPLIT_BYTES / 4 / slot_length(heads))
 }
 
@@ -53,7 +100,7 @@ pub fn scratch_length(heads: Heads, pages: usize, rows: usize) -> usize {
 
 pub fn table_bytes(heads: Heads, rows: usize, pages: usize) -> usize {
     let tasks = (rows * (heads.query / heads.kv).div_ceil(task_queries(heads))).next_power_of_two();
-    rows * size_of::<RowPlace>() + tasks * size_of::<Task>() + 4 * page_room(pages)
+    rows * size_of::<RowPlace>() + 2 * tasks * size_of::<Task>() + 4 * page_room(pages)
 }
 
 /// The list of pages grows in rare leaps, so that the tables after it seldom move and a graph lasts.
@@ -64,19 +111,11 @@ fn page_room(pages: usize) -> usize {
 impl KvCache {
     pub(super) fn new(gpu: &mut Cuda, pages: usize, heads: Heads) -> Result<Self, Error> {
         heads.check();
-        let (dim, latent) = (padded(heads), heads.latent > 0);
-        // Buffers of F16 keys and values, and for wide heads the queries too.
-        let page_bytes = PAGE_TOKENS * dim * if latent { 2 } else { 4 };
-        let queries = if dim <= WIDEST_QUERY_IN_REGISTERS { 0 } else { task_queries(heads) * dim * 2 };
-        let shared = queries + page_bytes * if latent { 3 } else { 2 * (2 + usize::from(queries == 0)) };
-        let module = gpu.module(if latent { Unit::Latent(dim) } else { Unit::Attention(dim) })?;
-        let kernel = |name, shared| module.kernel(name, ATTEND_THREADS, shared);
-        let kernels = [kernel("enter", 0)?, kernel("attend", shared)?, kernel("merge", 0)?];
+        gpu.modules.request(unit(heads));
         gpu.needs.heads.insert(heads, pages);
         // Zeroed, since values are multiplied even where their weight is zero.
-        let vectors =
-            Memory::new(&gpu.queue.stream, pages.saturating_mul(heads.kv * page_bytes / size_of::<Vector>()))?;
-        Ok(Self { vectors, pages, heads, kernels })
+        let length = pages.saturating_mul(heads.kv * page_bytes(heads) / size_of::<Vector>());
+        Ok(Self { vectors: Memory::new(&gpu.queue.stream, length)?, pages, heads })
     }
 }
 
@@ -86,10 +125,11 @@ pub struct Plan {
     /// The arrangement, the submission and the heads that it is for.
     key: (u64, u64, Heads),
     rows: Ptr<RowPlace>,
-    tasks: Ptr<Task>,
+    /// Each with its length: for `attend`, and for `attend_wgmma`.
+    tasks: [(Ptr<Task>, usize); 2],
     pages: Ptr<u32>,
-    task_count: usize,
     splits: usize,
+    merges: bool,
 }
 
 fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
@@ -102,19 +142,26 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
         scratch_length(heads, cache.pages, batch.rows()) <= gpu.scratch.length,
         "a batch exceeds the reserved limits"
     );
-    let (mut rows, mut tasks, mut pages) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut next_slot, mut spare_slots, mut splits) = (0, split_slots(heads, cache.pages), 1);
+    let has_wgmma = gpu.attentions[&heads].attend_wgmma.is_some();
+    let (mut rows, mut tasks, mut pages) = (Vec::new(), [Vec::new(), Vec::new()], Vec::new());
+    let (mut next_slot, mut spare_slots) = (0, split_slots(heads, cache.pages));
+    let (mut most_segments, mut split_blocks) = (1, 0);
     for span in batch.spans.iter().filter(|span| !span.positions.is_empty()) {
-        let (count, segments) = (span.positions.len(), span.positions.end.div_ceil(SEGMENT_KEYS));
+        let (count, segments) = (span.positions.len(), span.positions.end.div_ceil(segment_keys(heads)));
         let is_sparse = count * heads.query / task_queries(heads) < BUSY_BLOCKS;
         let split = count <= SPLIT_ROWS[usize::from(is_sparse)] && count * (segments - 1) <= spare_slots;
-        let slots = if split { segments } else { 1 };
-        (spare_slots, splits) = (spare_slots - count * (slots - 1), splits.max(slots));
+        let (slots, queries) = (if split { segments } else { 1 }, count * heads.query / heads.kv);
+        spare_slots -= count * (slots - 1);
+        if split {
+            most_segments = most_segments.max(segments);
+            split_blocks += segments * heads.kv * queries.div_ceil(task_queries(heads));
+        }
 
         let [first_row, start, first_page] = [rows.len(), span.positions.start, pages.len()].map(int);
-        let (queries, split) = (count * heads.query / heads.kv, split.into());
-        tasks.extend((0..queries).step_by(task_queries(heads)).map(|first| {
-            let [first_query, end_query] = [first, queries.min(first + task_queries(heads))].map(int);
+        let (list, size) = if has_wgmma && !split { (1, WGMMA_QUERIES) } else { (0, task_queries(heads)) };
+        let split = split.into();
+        tasks[list].extend((0..queries).step_by(size).map(|first| {
+            let [first_query, end_query] = [first, queries.min(first + size)].map(int);
             Task { first_row, start, first_page, first_query, end_query, split }
         }));
         for position in span.positions.clone() {
@@ -125,25 +172,29 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
         pages.extend(&span.pages[..span.positions.end.div_ceil(PAGE_TOKENS)]);
     }
     assert!(pages.iter().all(|&page| (page as usize) < cache.pages));
-    // The last tasks of a prompt see the most keys, so they start first.
-    tasks.reverse();
-    tasks.resize(tasks.len().next_power_of_two(), Task::default());
+    for tasks in tasks.iter_mut().filter(|tasks| !tasks.is_empty()) {
+        // The last tasks of a prompt see the most keys, so they start first.
+        tasks.reverse();
+        tasks.resize(tasks.len().next_power_of_two(), Task::default());
+    }
     pages.resize(page_room(pages.len()), 0);
 
     let queue = &mut gpu.queue;
-    queue.make_room(size_of_val(&rows[..]) + size_of_val(&tasks[..]) + size_of_val(&pages[..]));
+    let task_bytes: usize = tasks.iter().map(|tasks| size_of_val(&tasks[..])).sum();
+    queue.make_room(size_of_val(&rows[..]) + task_bytes + size_of_val(&pages[..]));
+    let block_segments = (split_blocks / SPLIT_BLOCKS).max(1);
     *gpu.attention_plan.insert(Plan {
         key: (batch.arrangement, queue.submissions, heads),
         rows: queue.table(&rows),
-        tasks: queue.table(&tasks),
+        tasks: tasks.map(|tasks| (queue.table(&tasks), tasks.len())),
         pages: queue.table(&pages),
-        task_count: tasks.len(),
-        splits: splits.next_power_of_two().min(MOST_SPLITS),
+        splits: most_segments.div_ceil(block_segments).next_power_of_two().min(MOST_SPLITS),
+        merges: split_blocks > 0 || unit(heads).has_wide_heads(),
     })
 }
 
 pub fn attend(gpu: &mut Cuda, qkv: &Rows, layer: &Attention<Cuda>, batch: &Batch, out: &mut Rows) {
-    let (heads, rows, [enter, attend, merge]) = (layer.cache.heads, qkv.length, layer.cache.kernels);
+    let (heads, rows, kernels) = (layer.cache.heads, qkv.length, gpu.attentions[&layer.cache.heads]);
     assert!(qkv.width == heads.inputs(layer.gated) && out.width == heads.outputs());
     assert!(rows == batch.rows() && 2 * batch.frequencies.length <= heads.dim);
     let out = out.resize(rows);
@@ -158,7 +209,7 @@ pub fn attend(gpu: &mut Cuda, qkv: &Rows, layer: &Attention<Cuda>, batch: &Batch
         qkv: qkv.ptr(),
         cache: layer.cache.vectors.ptr(),
         rows: plan.rows,
-        tasks: plan.tasks,
+        tasks: Ptr::default(),
         pages: plan.pages,
         frequencies: batch.frequencies.ptr(),
         query_norm,
@@ -180,7 +231,20 @@ pub fn attend(gpu: &mut Cuda, qkv: &Rows, layer: &Attention<Cuda>, batch: &Batch
         value_dim: int(heads.value_dim()),
         spare: 0,
     };
-    gpu.queue.launch(enter, [rows, (heads.query + heads.kv).div_ceil(WARPS), 1], arguments);
-    gpu.queue.launch(attend, [plan.task_count, heads.kv, plan.splits], arguments);
-    gpu.queue.launch_emitter(merge, [rows, heads.query.div_ceil(WARPS), 1], arguments, out);
+    // With rows enough to fill the card, a warp works out its rotations once for several heads.
+    let head_blocks = (heads.query + heads.kv).div_ceil(WARPS).min((8 * BUSY_BLOCKS).div_ceil(rows));
+    gpu.queue.launch(kernels.enter, [rows, head_blocks, 1], arguments);
+    let mut launches = 0;
+    let attends = [(Some(kernels.attend), plan.splits), (kernels.attend_wgmma, 1)];
+    for ((kernel, splits), (tasks, count)) in attends.into_iter().zip(plan.tasks) {
+        if let Some(kernel) = kernel.filter(|_| count > 0) {
+            gpu.queue.launch(kernel, [count * heads.kv, splits, 1], Attend { tasks, ..arguments });
+            launches += 1;
+        }
+    }
+    if plan.merges {
+        gpu.queue.launch(kernels.merge, [rows, heads.outputs().div_ceil(ATTEND_THREADS), 1], arguments);
+        launches += 1;
+    }
+    gpu.queue.note_emitter(Emitter { rows: out, launches, may_skip_rows: true });
 }

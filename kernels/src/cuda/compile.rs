@@ -9,7 +9,8 @@ use cudarc::nvrtc::sys;
 use data_encoding::HEXLOWER;
 use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
 
-use super::{arguments, libraries};
+use super::arguments;
+use super::libraries::{self, is_hopper};
 use crate::codes::Scheme;
 use crate::{Code, Error};
 
@@ -21,13 +22,22 @@ pub enum Format {
     Coded(Code),
 }
 
+/// What the kernels that multiply are specialised for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Weights {
+    pub format: Format,
+    pub is_bank: bool,
+}
+
 /// A source file and what it is specialised for, which together make one module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unit {
     Rows,
     Sample,
     Experts,
-    Matrix(Format),
+    Pack(Format),
+    FewRows(Weights),
+    ManyRows(Weights),
     /// For heads of this width, a multiple of 16.
     Attention(usize),
     /// The same for latent heads, and a multiple of 32.
@@ -45,7 +55,19 @@ macro_rules! file {
 /// The number is the version of the files' format: a SHA-256, then the cubin that it is of.
 const CACHE_FOLDER: &str = "kernels-1";
 
-const HEADERS: [(&str, &str); 4] = [file!("ptx.cuh"), file!("common.cuh"), file!("formats.cuh"), file!("coded.cuh")];
+const HEADERS: [(&str, &str); 11] = [
+    file!("ptx.cuh"),
+    file!("common.cuh"),
+    file!("formats.cuh"),
+    file!("coded.cuh"),
+    file!("matrix.cuh"),
+    file!("attention.cuh"),
+    file!("narrow_attention.cuh"),
+    file!("wide_attention.cuh"),
+    file!("hopper_ptx.cuh"),
+    file!("hopper.cuh"),
+    file!("hopper_attention.cuh"),
+];
 
 pub struct Compiled {
     pub cubin: Vec<u8>,
@@ -54,12 +76,41 @@ pub struct Compiled {
     pub log: String,
 }
 
+impl Format {
+    fn defines(self) -> String {
+        match self {
+            Self::Coded(Code::Q8_0) => "FORMAT=Q8".into(),
+            Self::Coded(Code::Fp8) => "FORMAT=Fp8".into(),
+            Self::Coded(code) => {
+                let Scheme { bits, offset, groups, has_least, has_levels } = code.scheme();
+                format!(
+                    "FORMAT=Coded BITS={bits} OFFSET={offset} STEP_GROUPS={groups} HAS_LEAST={has_least} HAS_LEVELS={has_levels}"
+                )
+            }
+            format => format!("FORMAT={format:?}"),
+        }
+    }
+}
+
 impl Unit {
-    fn source(self) -> (&'static str, &'static str) {
+    /// Whether it attends with wide_attention.cuh.
+    pub(super) fn has_wide_heads(self) -> bool {
+        matches!(self, Self::Attention(129..) | Self::Latent(_))
+    }
+
+    /// Whether it also has hopper_attention.cuh.
+    pub(super) fn attends_with_wgmma(self, capability: u32) -> bool {
+        is_hopper(capability) && matches!(self, Self::Attention(64 | 128))
+    }
+
+    fn source(self, capability: u32) -> (&'static str, &'static str) {
         match self {
             Self::Rows => file!("rows.cu"),
             Self::Sample => file!("sample.cu"),
-            Self::Matrix(_) => file!("matrix.cu"),
+            Self::Pack(_) => file!("pack.cu"),
+            Self::FewRows(_) => file!("few_rows.cu"),
+            Self::ManyRows(_) if is_hopper(capability) => file!("hopper_many_rows.cu"),
+            Self::ManyRows(_) => file!("many_rows.cu"),
             Self::Experts => file!("experts.cu"),
             Self::Attention(_) | Self::Latent(_) => file!("attention.cu"),
             Self::Delta(_) => file!("delta.cu"),
@@ -67,24 +118,26 @@ impl Unit {
     }
 
     fn options(self, capability: u32) -> Vec<String> {
-        let defines = match self {
-            Self::Rows | Self::Sample | Self::Experts => String::new(),
-            Self::Matrix(Format::Coded(Code::Q8_0)) => "FORMAT=Q8".into(),
-            Self::Matrix(Format::Coded(Code::Fp8)) => "FORMAT=Fp8".into(),
-            Self::Matrix(Format::Coded(code)) => {
-                let Scheme { bits, offset, groups, has_least, has_levels } = code.scheme();
-                format!(
-                    "FORMAT=Coded BITS={bits} OFFSET={offset} STEP_GROUPS={groups} HAS_LEAST={has_least} HAS_LEVELS={has_levels}"
-                )
+        let define = |name: &str, value: bool| format!("{name}={}", u8::from(value));
+        let mut defines = match self {
+            Self::Rows | Self::Sample | Self::Experts => Vec::new(),
+            Self::Pack(format) => vec![format.defines()],
+            Self::FewRows(weights) | Self::ManyRows(weights) => {
+                vec![weights.format.defines(), define("BANK", weights.is_bank)]
             }
-            Self::Matrix(format) => format!("FORMAT={format:?}"),
-            Self::Attention(dim) => format!("DIM={dim} LATENT=0"),
-            Self::Latent(dim) => format!("DIM={dim} LATENT=1"),
-            Self::Delta(dim) => format!("KEY_DIM={dim}"),
+            Self::Attention(dim) | Self::Latent(dim) => vec![
+                format!("DIM={dim}"),
+                define("LATENT", matches!(self, Self::Latent(_))),
+                define("WIDE", self.has_wide_heads()),
+                define("WGMMA_ATTENTION", self.attends_with_wgmma(capability)),
+            ],
+            Self::Delta(dim) => vec![format!("KEY_DIM={dim}")],
         };
-        let defines = defines.split_whitespace().map(|define| format!("-D{define}"));
+        defines.push(define("HOPPER", is_hopper(capability)));
+        let defines = defines.iter().flat_map(|text| text.split_whitespace()).map(|define| format!("-D{define}"));
         let fixed = ["--std=c++17", "--fmad=false", "--ptxas-options=-v"].map(String::from);
-        fixed.into_iter().chain([format!("--gpu-architecture=sm_{capability}")]).chain(defines).collect()
+        let target = format!("--gpu-architecture=sm_{capability}{}", if is_hopper(capability) { "a" } else { "" });
+        fixed.into_iter().chain([target]).chain(defines).collect()
     }
 
     /// For a card of compute capability such as 90. It needs NVRTC, but no driver.
@@ -92,7 +145,7 @@ impl Unit {
         let version = libraries::nvrtc()?;
         let text = |text: &str| CString::new(text).expect("source text has no NUL");
         let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<_>>();
-        let (generated, (name, source)) = (arguments::header(), self.source());
+        let (generated, (name, source)) = (arguments::header(), self.source(capability));
         let headers = HEADERS.into_iter().chain([("arguments.cuh", &generated[..])]);
         let (names, headers): (Vec<_>, Vec<_>) = headers.map(|(name, header)| (text(name), text(header))).unzip();
         let options: Vec<_> = self.options(capability).iter().map(|option| text(option)).collect();
@@ -142,7 +195,8 @@ impl Unit {
 
     /// From the cache if it is there and whole. Without a cache that can be written, it only takes longer.
     pub(super) fn cubin(self, capability: u32, cache: &Path) -> Result<Vec<u8>, Error> {
-        let inputs = (libraries::nvrtc()?, self.options(capability), self.source(), HEADERS, arguments::header());
+        let inputs =
+            (libraries::nvrtc()?, self.options(capability), self.source(capability), HEADERS, arguments::header());
         let key = digest(&SHA256, format!("{inputs:?}").as_bytes());
         let path = cache.join(CACHE_FOLDER).join(HEXLOWER.encode(&key.as_ref()[..16]));
         if let Some(cubin) = read_cached(&path) {

@@ -34,7 +34,7 @@ impl States {
         if shape.key_dim > MAX_HEAD_DIM {
             return Err(Error::Unavailable(format!("GPUs take a linear_key_head_dim of at most {MAX_HEAD_DIM}")));
         }
-        let module = gpu.module(Unit::Delta(shape.key_dim))?;
+        let module = gpu.modules.get(Unit::Delta(shape.key_dim))?;
         let kernel = |name| module.kernel(name, DELTA_THREADS, 0);
         let kernels = [kernel("prepare")?, kernel("advance")?, kernel("write_log")?, kernel("gate")?];
         gpu.needs.shapes.insert(shape);

@@ -1,14 +1,12 @@
 //! Routing and banks of matrices. The host never learns which experts were chosen, so one graph serves every choice.
 
-use super::arguments::{Group, MAX_EXPERTS, Mix, Project, Ptr, ROW_THREADS, Route, Share, int};
+use super::arguments::{GROUP_THREADS, Group, MAX_EXPERTS, Mix, Project, Ptr, ROUTE_THREADS, Route, Share, int};
 use super::compile::Unit;
 use super::driver::{Kernel, Memory};
-use super::matrix::{Section, operand_for};
+use super::matrix::{Section, operand_for, round};
+use super::tilings::{SHARE_ROWS, Tiling};
 use super::{Cuda, Rows};
 use crate::{Error, MatrixSpec, Router, Write};
-
-/// The rows that a block of each `project_each` kernel takes.
-pub const SHARE_ROWS: [usize; 2] = [8, 32];
 
 pub struct Bank {
     members: usize,
@@ -27,7 +25,7 @@ impl Bank {
         assert!(self.loaded < self.members && spec.bias.is_none() && spec.sections().len() == 1);
         let section = match &mut self.section {
             Some(section) => section,
-            empty => empty.insert(Section::new(gpu, &spec, self.members, self.slots)?),
+            empty => empty.insert(Section::new(gpu, &spec, Some([self.members, self.slots]))?),
         };
         section.pack(gpu, &spec, self.loaded)?;
         self.loaded += 1;
@@ -44,39 +42,49 @@ pub struct Routes {
     order: Memory<i32>,
     weights: Memory<f32>,
     shares: Memory<Share>,
-    /// Of the last routing: its rows, its index in [`SHARE_ROWS`], and the most shares that it can have made.
+    /// Of the last routing: its rows, the most rows of a share, and the most shares that it can have made.
     rows: usize,
-    size: usize,
+    share_rows: usize,
     share_count: usize,
 }
 
 impl Routes {
     pub(super) fn new(gpu: &mut Cuda, capacity: usize, slots: usize) -> Result<Self, Error> {
-        let module = gpu.module(Unit::Experts)?;
+        let module = gpu.modules.get(Unit::Experts)?;
         let kernels = [
-            module.kernel("route", 32, 3 * 4 * MAX_EXPERTS)?,
-            module.kernel("group", ROW_THREADS, 4 * (MAX_EXPERTS + 2))?,
-            module.kernel("mix", ROW_THREADS, 0)?,
+            module.kernel("route", ROUTE_THREADS, 3 * 4 * MAX_EXPERTS)?,
+            module.kernel("group", GROUP_THREADS, 4 * (MAX_EXPERTS + 2))?,
+            module.kernel("mix", ROUTE_THREADS, 0)?,
         ];
         let (stream, places) = (&gpu.queue.stream, capacity * slots);
         let (choices, order, shares) =
             (Memory::new(stream, places)?, Memory::new(stream, places)?, Memory::new(stream, places)?);
         let weights = Memory::new(stream, places + capacity)?;
-        Ok(Self { kernels, slots, choices, order, weights, shares, rows: 0, size: 0, share_count: 0 })
+        Ok(Self { kernels, slots, choices, order, weights, shares, rows: 0, share_rows: SHARE_ROWS[0], share_count: 0 })
     }
+}
+
+/// The smallest size of share that holds so many rows, or else the largest.
+fn share_rows(rows: usize) -> usize {
+    SHARE_ROWS.into_iter().find(|&size| rows <= size).unwrap_or(SHARE_ROWS[SHARE_ROWS.len() - 1])
 }
 
 pub fn route(gpu: &mut Cuda, logits: &Rows, router: &Router<Cuda>, routes: &mut Routes) {
     let (rows, places, held) = (logits.length, logits.length * routes.slots, router.held.len());
     assert!(router.chosen == routes.slots && places <= routes.choices.length);
     assert!(router.experts <= MAX_EXPERTS.min(logits.width) && router.held.end <= router.experts);
-    let size = usize::from(rows > SHARE_ROWS[0] && 2 * places > SHARE_ROWS[0] * router.experts);
-    (routes.rows, routes.size, routes.share_count) = (rows, size, places.min(held + places / SHARE_ROWS[size]));
+    // Most experts get less than twice the mean.
+    let share_rows = share_rows(rows.min((2 * places).div_ceil(router.experts)));
+    let share_count = if rows == 1 { places } else { places.min(held + places / share_rows) };
+    (routes.rows, routes.share_rows, routes.share_count) = (rows, share_rows, share_count);
+    let (order, shares) = (routes.order.ptr(), routes.shares.ptr());
     let route = Route {
         logits: logits.ptr(),
         bias: router.bias.as_ref().map(Memory::ptr).unwrap_or_default(),
         choices: routes.choices.ptr(),
         weights: routes.weights.ptr(),
+        order,
+        shares: if rows == 1 { shares } else { Ptr::default() },
         width: int(logits.width),
         experts: int(router.experts),
         slots: int(routes.slots),
@@ -89,10 +97,9 @@ pub fn route(gpu: &mut Cuda, logits: &Rows, router: &Router<Cuda>, routes: &mut 
         held: int(held),
     };
     gpu.queue.launch(routes.kernels[0], [rows, 1, 1], route);
-    let [places, share_rows, share_count] = [places, SHARE_ROWS[size], routes.share_count].map(int);
-    let (choices, order, shares) = (route.choices, routes.order.ptr(), routes.shares.ptr());
-    let group = Group { choices, order, shares, places, held: route.held, share_rows, share_count };
-    gpu.queue.launch(routes.kernels[1], [rows.min(1), 1, 1], group);
+    let [places, share_rows, share_count] = [places, share_rows, share_count].map(int);
+    let group = Group { choices: route.choices, order, shares, places, held: route.held, share_rows, share_count };
+    gpu.queue.launch(routes.kernels[1], [usize::from(rows > 1), 1, 1], group);
 }
 
 pub fn project_each(gpu: &mut Cuda, input: &Rows, bank: &Bank, routes: Option<&Routes>, out: &mut Rows) {
@@ -100,9 +107,10 @@ pub fn project_each(gpu: &mut Cuda, input: &Rows, bank: &Bank, routes: Option<&R
     let (rows, slots, inputs) = (input.length, bank.slots, section.inputs);
     assert!([inputs, slots * inputs].contains(&input.width) && out.width == slots * section.outputs);
     assert!(routes.map_or(slots == bank.members, |routes| (routes.rows, routes.slots) == (rows, slots)));
-    let operand = operand_for(gpu, input, section);
-    let size = routes.map_or(usize::from(rows > SHARE_ROWS[0]), |routes| routes.size);
-    let shares = routes.map_or(slots * rows.div_ceil(SHARE_ROWS[size]), |routes| routes.share_count);
+    let tiling = Tiling::for_bank(gpu.card(), routes.map_or(share_rows(rows), |routes| routes.share_rows));
+    let operand = operand_for(gpu, input, section, tiling);
+    round(gpu, input, inputs, operand, true);
+    let shares = routes.map_or(slots * rows.div_ceil(tiling.rows), |routes| routes.share_count);
     let arguments = Project {
         order: routes.map(|routes| routes.order.ptr()).unwrap_or_default(),
         shares: routes.map(|routes| routes.shares.ptr()).unwrap_or_default(),
@@ -110,12 +118,7 @@ pub fn project_each(gpu: &mut Cuda, input: &Rows, bank: &Bank, routes: Option<&R
         sharing: int(if input.width == inputs { slots } else { 1 }),
         ..section.arguments(operand, rows, out.resize(rows), section.outputs)
     };
-    let (kernel, grid) = section.each(size, shares);
-    if inputs == section.outputs {
-        gpu.queue.launch(kernel, grid, arguments);
-    } else {
-        gpu.queue.launch_emitter(kernel, grid, arguments, emitted(out, section.outputs));
-    }
+    section.launch(gpu, tiling, shares, arguments, Some(emitted(out, section.outputs)));
 }
 
 /// What stands for `rows` in the queue, as an operand of this width. Cut into slots, they make another one than whole.
@@ -140,5 +143,5 @@ pub fn mix(gpu: &mut Cuda, parts: &Rows, routes: &Routes, shared: Option<&Rows>,
         add: (write == Write::Add).into(),
         spare: 0,
     };
-    gpu.queue.launch(routes.kernels[2], [rows, width.div_ceil(ROW_THREADS), 1], arguments);
+    gpu.queue.launch(routes.kernels[2], [rows, width.div_ceil(4 * ROUTE_THREADS), 1], arguments);
 }

@@ -1,55 +1,25 @@
-//! Loading a matrix through a small pinned buffer, and choosing the kernel that multiplies by it.
+//! Loading a matrix through a small pinned buffer, and multiplying by it.
 
 use super::arguments::{
-    DTYPE_F16, DTYPE_F32, DTYPE_RUNS, Embed, Operand, PACK_THREADS, Pack, Packed, Project, Ptr, ROW_THREADS, SLICES,
-    Vector, int,
+    DTYPE_F16, DTYPE_F32, DTYPE_RUNS, Embed, Operand, PACK_THREADS, Pack, Packed, Project, Ptr, ROW_THREADS, Vector,
+    int,
 };
-use super::compile::{Format, Unit};
+use super::compile::{Format, Unit, Weights};
 use super::driver::{Kernel, Memory};
-use super::experts::{SHARE_ROWS, emitted};
+use super::experts::emitted;
+use super::queue::Emitter;
+use super::tilings::{self, Extent, Tiling};
 use super::{Cuda, Rows, rows};
 use crate::{Code, Dtype, Error, MatrixSpec, RUN, Write};
 
 /// Outputs of a tile, inputs of a step, and rows of a group, as formats.cuh has them.
 const TILE: usize = 16;
-const STEP: usize = 64;
-const GROUP: usize = 8;
+pub const STEP: usize = 64;
+pub const GROUP: usize = 8;
+/// The rows of a swizzled operand's tile.
+const SWIZZLED_ROWS: usize = 64;
 
-/// What one block of a `project` kernel takes.
-struct Tiling {
-    rows: usize,
-    tiles: usize,
-    threads: usize,
-    /// Buffers of shared memory. Without any, the weights stream straight into registers.
-    stages: usize,
-}
-
-const TILINGS: [Tiling; 5] = [
-    Tiling { rows: 8, tiles: 1, threads: 32 * SLICES, stages: 0 },
-    Tiling { rows: 16, tiles: 2, threads: 32 * SLICES, stages: 0 },
-    Tiling { rows: 32, tiles: 2, threads: 32 * SLICES, stages: 0 },
-    Tiling { rows: 64, tiles: 4, threads: 128, stages: 4 },
-    Tiling { rows: 128, tiles: 8, threads: 256, stages: 3 },
-];
-
-impl Tiling {
-    fn shared_bytes(&self, format: Format) -> usize {
-        let vectors = match self.stages {
-            0 => self.tiles * self.rows / GROUP * SLICES * 32,
-            stages => stages * (self.tiles * step_vectors(format) + self.rows * STEP / 8),
-        };
-        vectors * size_of::<Vector>()
-    }
-
-    fn grid(&self, rows: usize, tiles: usize) -> [usize; 3] {
-        [rows.div_ceil(self.rows), tiles.div_ceil(self.tiles), 1]
-    }
-}
-
-/// The tilings of the `project_each` kernels.
-const EACH_TILINGS: [usize; SHARE_ROWS.len()] = [0, 2];
-
-fn step_vectors(format: Format) -> usize {
+pub fn step_vectors(format: Format) -> usize {
     let run_bytes = match format {
         Format::Bf16 | Format::F16 => 2 * RUN,
         Format::Coded(Code::Q8_0) => RUN + 2,
@@ -67,9 +37,14 @@ fn shared_words(format: Format) -> usize {
     }
 }
 
+/// The layouts of an operand have their padding in different places. It must stay zero, so with any they lie apart.
+fn layouts(width: usize) -> usize {
+    if width.is_multiple_of(STEP) { 1 } else { 2 }
+}
+
 /// The 16-bit values that an operand of `rows` rows takes.
 pub fn operand_length(rows: usize, width: usize) -> usize {
-    rows.next_multiple_of(GROUP) * width.next_multiple_of(STEP)
+    layouts(width) * rows.next_multiple_of(SWIZZLED_ROWS) * width.next_multiple_of(STEP)
 }
 
 pub struct Matrix {
@@ -84,15 +59,14 @@ pub struct Section {
     vectors: Memory<Vector>,
     scales: Memory<u32>,
     form: (Format, u32),
-    tiles: usize,
+    is_bank: bool,
+    extent: Extent,
     pub inputs: usize,
     pub outputs: usize,
     gated: bool,
     bias: Option<Memory<f32>>,
     pack: Kernel,
     embed: Kernel,
-    /// One for each of [`TILINGS`], and then of [`EACH_TILINGS`].
-    project: Vec<Kernel>,
 }
 
 /// How its weights will be held, and the shift that says how many blocks share their scales.
@@ -119,7 +93,7 @@ fn place(gated: bool, offset: usize, row: usize) -> usize {
 impl Matrix {
     pub(super) fn load(gpu: &mut Cuda, spec: MatrixSpec<'_>) -> Result<Self, Error> {
         let load = |(first, spec): (usize, MatrixSpec<'_>)| {
-            let section = Section::new(gpu, &spec, 1, 1)?;
+            let section = Section::new(gpu, &spec, None)?;
             section.pack(gpu, &spec, 0).map(|()| (first, section))
         };
         Ok(Self { sections: spec.sections().into_iter().map(load).collect::<Result<_, _>>()?, outputs: spec.outputs() })
@@ -127,8 +101,9 @@ impl Matrix {
 }
 
 impl Section {
-    /// With room for `members` like `spec`, and for inputs that are cut into `slots`.
-    pub(super) fn new(gpu: &mut Cuda, spec: &MatrixSpec<'_>, members: usize, slots: usize) -> Result<Self, Error> {
+    /// Like `spec`. A `bank` has room for so many members, and for inputs that are cut into so many slots.
+    pub(super) fn new(gpu: &mut Cuda, spec: &MatrixSpec<'_>, bank: Option<[usize; 2]>) -> Result<Self, Error> {
+        let ([members, slots], is_bank) = (bank.unwrap_or([1, 1]), bank.is_some());
         let (inputs, outputs, gated, form @ (format, shift)) = (spec.inputs(), spec.outputs(), spec.gated, form(spec));
         let (tiles, steps) = (outputs.div_ceil(if gated { TILE / 2 } else { TILE }), inputs.div_ceil(STEP));
         if tiles > usize::from(u16::MAX) {
@@ -146,21 +121,27 @@ impl Section {
         let most_slots = gpu.needs.operands.entry(inputs).or_default();
         *most_slots = slots.max(*most_slots);
 
-        let module = gpu.module(Unit::Matrix(format))?;
-        let project = |(name, tiling): (&str, &Tiling)| {
-            module.kernel(&format!("{name}_{}", tiling.rows), tiling.threads, tiling.shared_bytes(format))
-        };
-        let each = EACH_TILINGS.map(|index| ("project_each", &TILINGS[index]));
-        let project =
-            TILINGS.iter().map(|tiling| ("project", tiling)).chain(each).map(project).collect::<Result<_, _>>()?;
+        let weights = Weights { format, is_bank };
+        gpu.needs.weights.insert(weights);
+        [Unit::FewRows(weights), Unit::ManyRows(weights)].into_iter().for_each(|unit| gpu.modules.request(unit));
+        let module = gpu.modules.get(Unit::Pack(format))?;
         let (embed, pack) = (module.kernel("embed", ROW_THREADS, 0)?, module.kernel("pack", PACK_THREADS, 0)?);
-        Ok(Self { vectors, scales, form, tiles, inputs, outputs, gated, bias: bias.transpose()?, pack, embed, project })
+        let (extent, bias) = (Extent { tiles, slices: tilings::slices(tiles * slots, steps) }, bias.transpose()?);
+        Ok(Self { vectors, scales, form, is_bank, extent, inputs, outputs, gated, bias, pack, embed })
     }
 
     fn packed(&self) -> Packed {
         let (steps, shift) = (self.inputs.div_ceil(STEP), self.form.1);
-        let [tiles, steps, spans, shift] = [self.tiles, steps, spans(steps, shift), shift as usize].map(int);
-        Packed { vectors: self.vectors.ptr(), scales: self.scales.ptr(), tiles, steps, spans, shift }
+        Packed {
+            vectors: self.vectors.ptr(),
+            scales: self.scales.ptr(),
+            tiles: int(self.extent.tiles),
+            steps: int(steps),
+            spans: int(spans(steps, shift)),
+            shift: shift as i32,
+            slice_bits: self.extent.slices.ilog2() as i32,
+            spare: 0,
+        }
     }
 
     pub(super) fn pack(&self, gpu: &mut Cuda, spec: &MatrixSpec<'_>, member: usize) -> Result<(), Error> {
@@ -175,7 +156,7 @@ impl Section {
                 _ => (Dtype::F32, DTYPE_F32),
             };
             let (height, row_bytes, offset) =
-                (part.shape().0, read_as.row_bytes(self.inputs), offset + member * self.tiles * TILE);
+                (part.shape().0, read_as.row_bytes(self.inputs), offset + member * self.extent.tiles * TILE);
             let at_once = (super::LOAD_BYTES / row_bytes).max(1);
             for first in (0..height).step_by(at_once) {
                 let rows = at_once.min(height - first);
@@ -188,7 +169,7 @@ impl Section {
                 let arguments =
                     Pack { matrix: self.packed(), source, dtype, inputs, rows: int(rows), first_row, offset, gated };
                 let blocks = (rows * self.inputs.div_ceil(RUN)).div_ceil(PACK_THREADS);
-                gpu.queue.stream.launch(self.pack, [blocks as u32, 1, 1], bytemuck::cast_slice(&[arguments]))?;
+                gpu.queue.stream.launch(self.pack, [blocks as u32, 1, 1], bytemuck::cast_slice(&[arguments]), false)?;
             }
         }
         Ok(())
@@ -209,9 +190,16 @@ impl Section {
         }
     }
 
-    /// The kernel and grid for so many shares of `SHARE_ROWS[size]` rows.
-    pub(super) fn each(&self, size: usize, shares: usize) -> (Kernel, [usize; 3]) {
-        (self.project[TILINGS.len() + size], [shares, self.tiles.div_ceil(TILINGS[EACH_TILINGS[size]].tiles), 1])
+    /// Multiplies so many runs of rows, or shares. The next product may take what it `emits` as its operand.
+    pub(super) fn launch(&self, gpu: &mut Cuda, tiling: Tiling, runs: usize, values: Project, emits: Option<Ptr<f32>>) {
+        let (format, grid) = (self.form.0, tiling.grid(gpu.card(), runs, self.extent));
+        let kernel = gpu.products[&(Weights { format, is_bank: self.is_bank }, tiling)];
+        let values = Project { runs: int(runs), prefetch_blocks: int(Tiling::prefetch_blocks(format)), ..values };
+        gpu.queue.launch(kernel, grid, values);
+        // There is one operand for each width, and a kernel can't fill the one that it reads.
+        if let Some(rows) = emits.filter(|_| self.inputs != self.outputs && !grid.contains(&0)) {
+            gpu.queue.note_emitter(Emitter { rows, launches: 1, may_skip_rows: true });
+        }
     }
 }
 
@@ -227,49 +215,45 @@ pub fn embed(gpu: &mut Cuda, table: &Matrix, indices: &[u32], samples: Option<Pt
     gpu.queue.make_room(size_of_val(indices));
     let (count, width, samples) = (indices.len(), int(out.width), samples.unwrap_or_default());
     let (matrix, indices, out) = (table.packed(), gpu.queue.table(indices), out.resize(count));
-    gpu.queue.launch(table.embed, [count, 1, 1], Embed { matrix, indices, samples, out, width, spare: 0 });
+    let grid = [count, table.inputs.div_ceil(ROW_THREADS), 1];
+    gpu.queue.launch(table.embed, grid, Embed { matrix, indices, samples, out, width, spare: 0 });
 }
 
-/// Has `input` rounded for a product by `section`.
-pub fn operand_for(gpu: &mut Cuda, input: &Rows, section: &Section) -> Operand {
+/// Where a product by `section` finds `input`, once that has been rounded.
+pub fn operand_for(gpu: &Cuda, input: &Rows, section: &Section, tiling: Tiling) -> Operand {
     let (width, buffer) = (section.inputs, &gpu.operands[&section.inputs]);
     assert!(operand_length(input.values() / width, width) <= buffer.length, "a product exceeds the reserved limits");
-    let operand = Operand {
-        values: buffer.ptr(),
+    let is_apart = tiling.is_swizzled() && layouts(width) == 2;
+    Operand {
+        values: buffer.ptr().skip(if is_apart { buffer.length / 2 } else { 0 }),
         steps: section.packed().steps,
         is_f16: (section.form.0 != Format::Bf16).into(),
-    };
-    if !gpu.queue.fuse(emitted(input, width), operand) {
+        is_swizzled: tiling.is_swizzled().into(),
+    }
+}
+
+/// Fills `operand` from `input`, `width` values to a row. `is_last` says that the product needs it in no other form.
+pub fn round(gpu: &mut Cuda, input: &Rows, width: usize, operand: Operand, is_last: bool) {
+    if !gpu.queue.fuse(emitted(input, width), operand, !(input.is_transient && is_last)) {
         rows::narrow(gpu, input, width, operand);
     }
-    operand
 }
 
 pub fn project(gpu: &mut Cuda, input: &Rows, matrix: &Matrix, write: Write, out: &mut Rows) {
     assert!(out.width == matrix.outputs && (write == Write::Replace || out.length == input.length));
-    let (rows, start, mut rounded) = (input.length, out.resize(input.length), None);
+    let (rows, start, is_whole) = (input.length, out.resize(input.length), matrix.sections.len() == 1);
+    let mut rounded = None;
     for (first, section) in &matrix.sections {
         assert!(input.width == section.inputs);
-        let is_bf16 = section.form.0 == Format::Bf16;
-        let same = rounded.filter(|(was_bf16, _)| *was_bf16 == is_bf16);
-        let (_, operand) = *rounded.insert(same.unwrap_or_else(|| (is_bf16, operand_for(gpu, input, section))));
-
-        // Larger blocks are more efficient, once there are enough of them to occupy the card.
-        let fills_card = |tiling: &Tiling| {
-            4 * tiling.grid(rows, section.tiles).iter().product::<usize>() >= 3 * gpu.card().processors
-        };
-        let largest = TILINGS.iter().rposition(|tiling| tiling.stages == 0 || fills_card(tiling)).unwrap_or(0);
-        let choice = TILINGS.iter().position(|tiling| rows <= tiling.rows).unwrap_or(largest).min(largest);
-        let arguments = Project {
-            add: (write == Write::Add).into(),
-            ..section.arguments(operand, rows, start.skip(*first), out.width)
-        };
-        let (kernel, grid) = (section.project[choice], TILINGS[choice].grid(rows, section.tiles));
-        // There is one operand for each width, and a kernel can't fill the one that it reads.
-        if section.inputs == matrix.outputs || matrix.sections.len() > 1 {
-            gpu.queue.launch(kernel, grid, arguments);
-        } else {
-            gpu.queue.launch_emitter(kernel, grid, arguments, start);
+        let tiling = Tiling::for_matrix(gpu.card(), rows, section.extent);
+        let operand = operand_for(gpu, input, section, tiling);
+        let form = Some((operand.is_f16, operand.is_swizzled));
+        if std::mem::replace(&mut rounded, form) != form {
+            round(gpu, input, section.inputs, operand, is_whole);
         }
+        let add = (write == Write::Add).into();
+        let arguments = Project { add, ..section.arguments(operand, rows, start.skip(*first), out.width) };
+        let emits = (is_whole && write == Write::Replace).then_some(start);
+        section.launch(gpu, tiling, rows.div_ceil(tiling.rows), arguments, emits);
     }
 }

@@ -13,27 +13,31 @@ mod graphs;
 mod group;
 mod libraries;
 mod matrix;
+mod modules;
 mod nccl;
 mod queue;
 mod rows;
 mod sample;
+mod tilings;
 mod transfer;
 mod yardstick;
 
-use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use arguments::Ptr;
-pub use compile::{Compiled, Format, Unit};
-use driver::{Context, Memory, Module};
+pub use compile::{Compiled, Format, Unit, Weights};
+use driver::{Context, Kernel, Memory};
 pub use libraries::{Card, Version, card, cards, check_compiler, driver, has_driver, nvrtc};
+use modules::Modules;
 use nccl::Collective;
 pub use nccl::nccl;
 use queue::{Lane, Op, Queue};
 use rows::{RowKernels, Rows};
+use rustc_hash::FxHashMap;
 use sample::Sampler;
+use tilings::Tiling;
 use transfer::Transfers;
 pub use yardstick::cublas;
 
@@ -66,6 +70,7 @@ impl Default for Options {
 struct Needs {
     /// By width, how many rows of an operand one row of a step may make.
     operands: BTreeMap<usize, usize>,
+    weights: HashSet<Weights>,
     /// Each with the pages of its newest cache.
     heads: HashMap<Heads, usize>,
     shapes: HashSet<DeltaShape>,
@@ -75,9 +80,11 @@ struct Needs {
 pub struct Cuda {
     /// First, so that it drops first.
     queue: Queue,
-    cache: PathBuf,
-    modules: HashMap<Unit, Module>,
+    modules: Modules,
     row_kernels: RowKernels,
+    /// These two are filled once all the tensors are known.
+    products: FxHashMap<(Weights, Tiling), Kernel>,
+    attentions: FxHashMap<Heads, attention::Kernels>,
     needs: Needs,
     /// While loading.
     inlet: Option<([Lane; 2], Memory<u8>)>,
@@ -119,12 +126,14 @@ impl Cuda {
     }
 
     fn new(queue: Queue, cache: &Path) -> Result<Self, Error> {
-        let (rows, sample) = (load(&queue, Unit::Rows, cache)?, load(&queue, Unit::Sample, cache)?);
+        let mut modules = Modules::new(&queue.stream.context, cache);
+        modules.request(Unit::Sample);
         Ok(Self {
-            row_kernels: RowKernels::new(&rows)?,
-            sampler: Sampler::new(&queue, &sample, 0)?,
-            modules: HashMap::from([(Unit::Rows, rows), (Unit::Sample, sample)]),
-            cache: cache.into(),
+            row_kernels: RowKernels::new(modules.get(Unit::Rows)?)?,
+            sampler: Sampler::new(&queue, modules.get(Unit::Sample)?, 0)?,
+            modules,
+            products: FxHashMap::default(),
+            attentions: FxHashMap::default(),
             needs: Needs::default(),
             inlet: None,
             operands: HashMap::new(),
@@ -160,13 +169,6 @@ impl Cuda {
         self
     }
 
-    fn module(&mut self, unit: Unit) -> Result<&Module, Error> {
-        Ok(match self.modules.entry(unit) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(load(&self.queue, unit, &self.cache)?),
-        })
-    }
-
     /// Puts the bytes that `read` gives where the stream's next work finds them. The next read overlaps their copy.
     fn send(&mut self, bytes: usize, read: impl FnOnce(&mut [u8]) -> std::io::Result<()>) -> Result<Ptr<u8>, Error> {
         let (stream, size) = (&self.queue.stream, bytes.max(LOAD_BYTES));
@@ -194,10 +196,6 @@ impl Cuda {
         }
         Ok(memory)
     }
-}
-
-fn load(queue: &Queue, unit: Unit, cache: &Path) -> Result<Module, Error> {
-    Module::load(&queue.stream.context, &unit.cubin(queue.stream.context.card.capability, cache)?)
 }
 
 impl Backend for Cuda {
@@ -235,7 +233,12 @@ impl Backend for Cuda {
 
     fn rows(&mut self, capacity: usize, width: usize) -> Result<Rows, Error> {
         self.needs.widest_rows = self.needs.widest_rows.max(width);
-        Ok(Rows { memory: Memory::new(&self.allocating().queue.stream, capacity * width)?, width, length: capacity })
+        let memory = Memory::new(&self.allocating().queue.stream, capacity * width)?;
+        Ok(Rows { memory, width, length: capacity, is_transient: false })
+    }
+
+    fn transient_rows(&mut self, capacity: usize, width: usize) -> Result<Rows, Error> {
+        Ok(Rows { is_transient: true, ..self.rows(capacity, width)? })
     }
 
     fn kv_cache(&mut self, pages: usize, heads: Heads) -> Result<Self::KvCache, Error> {
@@ -254,7 +257,15 @@ impl Backend for Cuda {
         // What is queued still uses the memory that is about to be replaced.
         self.queue.submit();
         (self.inlet, self.scratch) = (None, Memory::unset(&self.queue.stream.context, 0)?);
-        let Needs { operands, heads, shapes, widest_rows } = self.needs.clone();
+        let Needs { operands, weights, heads, shapes, widest_rows } = self.needs.clone();
+        let card = &self.queue.stream.context.card;
+        for weights in weights {
+            let kernels = Tiling::load_all(card, &mut self.modules, weights)?;
+            self.products.extend(kernels.into_iter().map(|(tiling, kernel)| ((weights, tiling), kernel)));
+        }
+        for &heads in heads.keys() {
+            self.attentions.insert(heads, attention::Kernels::load(card, &mut self.modules, heads)?);
+        }
         let attention_tables = heads.keys().map(|&heads| attention::table_bytes(heads, rows, pages)).max();
         // With room for a few rounds of drafts, each of which lists its tokens again, or for a change to every logit.
         let others = delta::table_bytes(rows) + 256 * rows + 25 * widest_rows + (1 << 20);
@@ -268,7 +279,7 @@ impl Backend for Cuda {
         let for_parts = if self.shards() > 1 { self.shards() * part } else { 0 };
         self.scratch = Memory::unset(&stream.context, for_attention.chain(for_states).fold(for_parts, usize::max))?;
         self.transfers = Transfers::new(&self.queue, transfer)?;
-        self.sampler = Sampler::new(&self.queue, &self.modules[&Unit::Sample], picks)?;
+        self.sampler = Sampler::new(&self.queue, self.modules.get(Unit::Sample)?, picks)?;
         stream.context.synchronize()
     }
 
@@ -358,9 +369,18 @@ impl Backend for Cuda {
         self.sampler.sample(&mut self.queue, logits, tokens, picks);
     }
 
-    fn samples(&mut self) -> Result<Vec<Option<Sample>>, Error> {
+    fn start_samples(&mut self) {
         self.queue.submit();
+        let outcome = self.queue.check().and_then(|()| self.sampler.start_collecting(&self.queue));
+        self.queue.note(outcome);
+    }
+
+    fn finish_samples(&mut self) -> Result<Vec<Option<Sample>>, Error> {
         self.sampler.collect(&self.queue)
+    }
+
+    fn samples_are_done(&self) -> bool {
+        self.queue.check().is_err() || self.sampler.is_done()
     }
 
     fn broadcast(&mut self, rows: &mut Rows, length: usize) {

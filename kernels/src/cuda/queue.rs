@@ -23,6 +23,14 @@ pub enum Op {
     Collective(Collective),
 }
 
+/// The last so many `launches` write all of some `rows` between them, and can also leave them as an operand.
+pub struct Emitter {
+    pub rows: Ptr<f32>,
+    pub launches: usize,
+    /// Whether they can write the operand alone.
+    pub may_skip_rows: bool,
+}
+
 /// Pinned memory, and the event that follows the last copy to or from it.
 pub struct Lane {
     pub host: Pinned,
@@ -45,8 +53,7 @@ pub struct Queue {
     /// Captures here, while the same work runs on `stream`.
     recorder: Stream,
     ops: Vec<Op>,
-    /// The rows that the last operation writes, if it can also leave them as an operand.
-    emitter: Option<u64>,
+    emitter: Option<Emitter>,
     tables: Vec<u8>,
     device_tables: Memory<u8>,
     /// They take turns, so that one is filled while the other is copied.
@@ -124,7 +131,11 @@ impl Queue {
     /// For a kernel that writes all of `out`, and whose arguments begin with an [`Operand`].
     pub fn launch_emitter<A: Pod>(&mut self, kernel: Kernel, grid: [usize; 3], values: A, out: Ptr<f32>) {
         self.launch(kernel, grid, values);
-        self.emitter = (!grid.contains(&0)).then_some(out.0);
+        self.note_emitter(Emitter { rows: out, launches: usize::from(!grid.contains(&0)), may_skip_rows: false });
+    }
+
+    pub fn note_emitter(&mut self, emitter: Emitter) {
+        self.emitter = Some(emitter);
     }
 
     /// The arguments of the last operation, if it launches `kernel`, so that more work can be fused into it.
@@ -142,13 +153,17 @@ impl Queue {
         self.emitter = None;
     }
 
-    /// Has the last operation leave `rows` in `operand` too, if it wrote them and can.
-    pub fn fuse(&mut self, rows: Ptr<f32>, operand: Operand) -> bool {
-        let (Some(Op::Launch { arguments, .. }), true) = (self.ops.last_mut(), self.emitter.take() == Some(rows.0))
-        else {
-            return false;
-        };
-        arguments[..2].copy_from_slice(&bytemuck::cast::<_, [u64; 2]>(operand));
+    /// Has the last operations leave `rows` in `operand`, if they wrote them and can. Unless the rows themselves are
+    /// `still_needed`, they may then go unwritten.
+    pub fn fuse(&mut self, rows: Ptr<f32>, operand: Operand, still_needed: bool) -> bool {
+        let Some(emitter) = self.emitter.take().filter(|emitter| emitter.rows.0 == rows.0) else { return false };
+        for op in self.ops.iter_mut().rev().take(emitter.launches) {
+            let Op::Launch { arguments, .. } = op else { unreachable!("only kernels emit") };
+            arguments[..2].copy_from_slice(&bytemuck::cast::<_, [u64; 2]>(operand));
+            if emitter.may_skip_rows && !still_needed {
+                arguments[2] = 0;
+            }
+        }
         true
     }
 
@@ -184,8 +199,12 @@ impl Queue {
             return stream.replay(graph);
         }
         let issue = |stream: &Stream| {
-            ops.iter().try_for_each(|op| match (op, &member) {
-                (Op::Launch { kernel, grid, arguments }, _) => stream.launch(*kernel, *grid, arguments),
+            // Kernels read weights and tables early, so the first waits in full for the copies that brought them.
+            let follows_kernel = |index: usize| matches!(ops[..index].last(), Some(Op::Launch { .. }));
+            ops.iter().enumerate().try_for_each(|(index, op)| match (op, &member) {
+                (Op::Launch { kernel, grid, arguments }, _) => {
+                    stream.launch(*kernel, *grid, arguments, follows_kernel(index))
+                }
                 (Op::Collective(collective), Some(member)) => member.run(stream, *collective),
                 (_, None) => unreachable!("this back end has no group"),
             })

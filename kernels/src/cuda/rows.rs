@@ -11,6 +11,8 @@ pub struct Rows {
     pub(super) memory: Memory<f32>,
     pub(super) width: usize,
     pub(super) length: usize,
+    /// As [`crate::Backend::transient_rows`] has it.
+    pub(super) is_transient: bool,
 }
 
 impl Rows {

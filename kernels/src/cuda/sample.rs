@@ -105,14 +105,23 @@ impl Sampler {
         (self.results.ptr(), samples.iter().map(|&index| self.pending[index].0 as u32).collect())
     }
 
-    pub fn collect(&mut self, queue: &Queue) -> Result<Vec<Option<Sample>>, Error> {
-        let (pending, words) = (std::mem::take(&mut self.pending), std::mem::take(&mut self.words));
-        queue.check()?;
-        if words > 0 {
-            queue.stream.to_host(self.results.ptr().0, &mut self.lane.host, 4 * words)?;
+    pub fn start_collecting(&mut self, queue: &Queue) -> Result<(), Error> {
+        if self.words > 0 {
+            queue.stream.to_host(self.results.ptr().0, &mut self.lane.host, 4 * self.words)?;
         }
         // Also with nothing to collect, or a step's time would be charged to the next.
-        queue.stream.record(&self.lane.copied)?;
+        queue.stream.record(&self.lane.copied)
+    }
+
+    /// Also if the copy has failed.
+    pub fn is_done(&self) -> bool {
+        self.lane.copied.has_passed().unwrap_or(true)
+    }
+
+    pub fn collect(&mut self, queue: &Queue) -> Result<Vec<Option<Sample>>, Error> {
+        let pending = std::mem::take(&mut self.pending);
+        self.words = 0;
+        queue.check()?;
         queue.wait(&self.lane.copied)?;
         let results = &*self.lane.host.values::<u32>();
         let read = |(start, top, has_entropy): (usize, Option<usize>, bool)| {

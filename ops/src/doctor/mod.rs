@@ -3,7 +3,7 @@
 mod links;
 
 use anyhow::{Result, ensure};
-use baton_kernels::check::{self, Shape};
+use baton_kernels::check::{self, Selection, Shape};
 use baton_kernels::cuda::{self, Card, Cuda};
 use baton_kernels::{Backend, Error, Limits};
 use baton_topology::cache_folder;
@@ -19,7 +19,13 @@ pub struct Args {
     /// Check the answers, and skip the timings, which need an idle card
     #[arg(long)]
     no_timings: bool,
-    /// Time a model too small to mean anything
+    /// Only the comparisons whose name contains this; repeat it for more
+    #[arg(long, value_name = "TEXT")]
+    only: Vec<String>,
+    /// Leave out the comparisons at real models' sizes, as under a sanitizer
+    #[arg(long)]
+    small: bool,
+    /// As --small, and time a model too small to mean anything
     #[arg(long, hide = true)]
     tiny: bool,
     #[command(flatten)]
@@ -58,8 +64,8 @@ pub fn main(args: Args) -> Result<()> {
 
     let mut failures = 0;
     for card in &cards {
-        let mut gpu = Cuda::open(std::slice::from_ref(card), &cache_folder())?.remove(0);
-        failures += compare(&mut gpu)?;
+        let mut gpu = Cuda::open_with(std::slice::from_ref(card), &cache_folder(), device::cuda_options()?)?.remove(0);
+        failures += compare(&mut gpu, Selection { small: args.small || args.tiny, names: args.only.clone() })?;
         if !args.no_timings {
             time(&mut gpu, if args.tiny { Shape::TINY } else { Shape::SEVEN_B })?;
         }
@@ -75,27 +81,28 @@ pub fn main(args: Args) -> Result<()> {
 }
 
 /// Returns the number of failures.
-fn compare(gpu: &mut Cuda) -> Result<usize> {
+fn compare(gpu: &mut Cuda, only: Selection) -> Result<usize> {
     println!(
-        "\n{:<48}{:>10}{:>10}  Bits in other batches",
+        "\n{:<60}{:>10}{:>10}  Bits in other batches",
         format!("cuda:{} against the CPU", gpu.card().index),
         "Error",
         "Allowed"
     );
-    let mut failures = 0;
-    for comparison in check::comparisons(gpu, 0) {
+    let (mut failures, mut comparisons) = (0, check::comparisons(gpu, 0, only).peekable());
+    ensure!(comparisons.peek().is_some(), "no comparison has such a name; run without --only to see them all");
+    for comparison in comparisons {
         let comparison = comparison?;
         let check::Comparison { name, error, tolerance, same_bits } = &comparison;
         let (bits, verdict) =
             (if *same_bits { "same" } else { "differ" }, if comparison.passed() { "ok" } else { "FAILED" });
-        println!("{name:<48}{error:>10.1e}{tolerance:>10.1e}  {bits:<8}{verdict}");
+        println!("{name:<60}{error:>10.1e}{tolerance:>10.1e}  {bits:<8}{verdict}");
         failures += usize::from(!comparison.passed());
     }
     Ok(failures)
 }
 
 fn time(gpu: &mut Cuda, shape: Shape) -> Result<()> {
-    println!("\n{:<48}{:>10}", format!("cuda:{} on a 7B model's shapes, BF16", gpu.card().index), "µs");
+    println!("\n{:<60}{:>10}", format!("cuda:{} on a 7B model's shapes, BF16", gpu.card().index), "µs");
     let (bandwidth, timings) = check::timings(gpu, shape)?;
     for check::Timing { name, seconds, share, target } in timings {
         let aim = |share: f64| {
@@ -105,7 +112,7 @@ fn time(gpu: &mut Cuda, shape: Shape) -> Result<()> {
         };
         let share =
             share.map(|(of, share)| format!("{:>5.0}% of {of}{}", 100.0 * share, aim(share).unwrap_or_default()));
-        println!("{name:<48}{:>10.1}{}", seconds * 1e6, share.unwrap_or_default());
+        println!("{name:<60}{:>10.1}{}", seconds * 1e6, share.unwrap_or_default());
     }
     println!("Copy bandwidth, read and written: {:.0} GB/s", bandwidth / 1e9);
     Ok(())
@@ -120,7 +127,10 @@ fn exchange(cards: &[Card]) -> Result<bool> {
         let rows = [gpu.rows(1, WIDTH)?, gpu.rows(1, WIDTH)?];
         gpu.reserve(Limits { rows: 1, pages: 0, transfer: WIDTH, part: WIDTH, picks: 0 }).map(|()| (gpu, rows))
     };
-    let gpus = Cuda::open(cards, &cache_folder())?.into_iter().map(prepare).collect::<Result<Vec<_>, _>>()?;
+    let gpus = Cuda::open_with(cards, &cache_folder(), device::cuda_options()?)?
+        .into_iter()
+        .map(prepare)
+        .collect::<Result<Vec<_>, _>>()?;
     let member = |rank: usize, (mut gpu, [mut sum, mut part]): (Cuda, [<Cuda as Backend>::Rows; 2])| {
         gpu.upload(&[rank as f32 + 1.0; WIDTH], &mut part);
         let mut round = |round: usize| {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use baton_kernels::cpu::{Cpu, Isa};
 use baton_topology::{Checkpoint, Drafting, ModelFiles, Need, Store};
-use baton_wire::{Command, Epoch, PageId, Position, Quantization, Sampling, SequenceId, StateUse, Token};
+use baton_wire::{Command, Epoch, Outcome, PageId, Position, Quantization, Sampling, SequenceId, StateUse, Token};
 
 use super::*;
 
@@ -66,7 +66,8 @@ fn draft(executor: &mut Executor<Cpu>, spans: &[Span]) -> (Option<Token>, Vec<To
     }
     let Some(Output::Verdict(mut verdict)) = last else { panic!("no verdict") };
     let Some(Outcome::Done { samples, drafts, .. }) = verdict.outcomes.pop() else { panic!("no outcome") };
-    let logits = executor.trunk.shard.backend.download(&executor.drafter.as_ref().unwrap().picker.logits).unwrap();
+    let drafter = executor.heads.as_ref().and_then(|heads| heads.drafter.as_ref()).unwrap();
+    let logits = executor.trunk.shard.backend.download(&drafter.picker.logits).unwrap();
     (samples.last().map(|sample| sample.token), drafts.iter().map(|draft| draft.token).collect(), logits)
 }
 

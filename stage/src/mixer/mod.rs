@@ -34,9 +34,10 @@ impl<B: Backend> MixerRows<B> {
         let latent = config.latent.map(|latent| LatentRows::new(backend, config, latent, capacity)).transpose()?;
         let heads = Heads::new(config.heads, config.kv_heads, if latent.is_some() { 0 } else { config.head_dim });
         let [inputs, outputs] = config.delta.map(shape).map_or([0, 0], |shape| [shape.inputs(), shape.outputs()]);
+        let attended = backend.transient_rows(capacity, heads.outputs())?;
         let mut rows = |width| backend.rows(capacity, width);
         Ok(Self {
-            attention: [rows(heads.inputs(config.attention_gate))?, rows(heads.outputs())?],
+            attention: [rows(heads.inputs(config.attention_gate))?, attended],
             recurrence: [rows(inputs)?, rows(outputs)?],
             latent,
         })

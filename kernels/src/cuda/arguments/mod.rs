@@ -91,22 +91,27 @@ pub fn header() -> String {
 }
 
 // A struct has no padding, so some end with a spare field. One with an `operand` has it first, where the queue sets it.
+// If its `out` may be null, that comes next.
 shared! {
     constants {
         PAGE_TOKENS = crate::PAGE_TOKENS,
         MAX_UNSETTLED_TOKENS = crate::MAX_UNSETTLED_TOKENS,
         ROW_THREADS = 256,
         PACK_THREADS = 128,
-        /// The runs that a matrix's inputs are cut into. Changing it changes every answer's bits.
-        SLICES = 8,
+        STREAM_THREADS = 256,
+        HOPPER_THREADS = 384,
+        /// All that a block can have there.
+        HOPPER_SHARED_BYTES = 227 << 10,
         DTYPE_F16 = 1,
         DTYPE_F32 = 2,
         DTYPE_RUNS = 3,
         MAX_EXPERTS = crate::MAX_EXPERTS,
+        ROUTE_THREADS = 128,
+        GROUP_THREADS = 512,
         /// Each warp takes 16 queries.
         ATTEND_THREADS = 128,
-        SEGMENT_KEYS = 256,
-        WIDEST_QUERY_IN_REGISTERS = 128,
+        NARROW_SEGMENT_KEYS = 128,
+        WIDE_SEGMENT_KEYS = 256,
         DELTA_THREADS = 128,
         /// The lanes that share one column of a recurrent state.
         COLUMN_LANES = 8,
@@ -117,7 +122,8 @@ shared! {
         values: Ptr<u16>,
         /// A row's length, in steps of 64.
         steps: i32,
-        is_f16: i32,
+        is_f16: u16,
+        is_swizzled: u16,
     }
 
     CopyRows {
@@ -171,6 +177,9 @@ shared! {
         steps: i32,
         spans: i32,
         shift: i32,
+        /// Its inputs are cut into `1 << slice_bits` slices.
+        slice_bits: i32,
+        spare: i32,
     }
 
     Pack {
@@ -205,12 +214,12 @@ shared! {
 
     Project {
         operand: Operand,
+        out: Ptr<f32>,
         matrix: Packed,
         /// The values of an earlier kernel's operand.
         input: Ptr<Vector>,
         /// In the order of the tiles' rows.
         bias: Ptr<f32>,
-        out: Ptr<f32>,
         rows: i32,
         outputs: i32,
         gated: i32,
@@ -222,6 +231,9 @@ shared! {
         sharing: i32,
         /// From one row of `out` to the next.
         stride: i32,
+        /// Of rows, or for a bank its shares.
+        runs: i32,
+        prefetch_blocks: i32,
         spare: i32,
     }
 
@@ -233,6 +245,9 @@ shared! {
         choices: Ptr<i32>,
         /// The same, and each row ends with the shared expert's.
         weights: Ptr<f32>,
+        /// For a lone row, which needs no sorting.
+        order: Ptr<i32>,
+        shares: Ptr<Share>,
         width: i32,
         experts: i32,
         slots: i32,
@@ -270,7 +285,7 @@ shared! {
     RowPlace {
         position: i32,
         page: u32,
-        /// Its slot for partial results; or if `split`, the first of a run with one for each segment.
+        /// For wide heads its slot for partial results; or if `split`, the first of a run with one for each segment.
         first_partial: i32,
         split: i32,
     }
@@ -290,6 +305,7 @@ shared! {
 
     Attend {
         operand: Operand,
+        out: Ptr<f32>,
         qkv: Ptr<f32>,
         cache: Ptr<Vector>,
         rows: Ptr<RowPlace>,
@@ -299,7 +315,6 @@ shared! {
         query_norm: Ptr<f32>,
         key_norm: Ptr<f32>,
         partials: Ptr<f32>,
-        out: Ptr<f32>,
         /// Of a row of `qkv`.
         width: i32,
         heads: i32,

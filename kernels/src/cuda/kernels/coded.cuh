@@ -49,28 +49,31 @@ template <int WIDTH> struct Field {
     return uint2{both, both >> 8 * WIDTH % 32};
   }
 
-  // Those of inputs 2j and 2j + 1, in the halves of a word.
+  // Those of its j-th two inputs, in the halves of a word.
   static INLINE unsigned pair(unsigned word, int j) {
     unsigned spread = WIDTH == 4 ? word : WIDTH == 2 ? __byte_perm(word, 0, 0x4140) : (word & 0xf) | (word & 0xf0) << 12;
     return spread >> j * WIDTH & MASK * 0x10001;
   }
 
   static INLINE int index(int row, int t) { return ((row % 8 * 4 + t) * 2 + row / 8) * WIDTH; }
-  static INLINE int place(int input) { return (input % 2 * 4 + input % 8 / 2) * WIDTH; }
+  static INLINE int place(int input) { return (input % 2 * 4 + input / 8) * WIDTH; }
 
   static INLINE void set(u8* block, int row, const CodedRun& run, int shift) {
 #pragma unroll
     for (int t = 0; t < 4; t++) {
       unsigned word = 0;
 #pragma unroll
-      for (int input = 0; input < 8; input++) word |= (run.codes[8 * t + input] >> shift & MASK) << place(input);
+      for (int i = 0; i < 8; i++) {
+        int input = i / 2 * 8 + 2 * t + i % 2;
+        word |= (run.codes[input] >> shift & MASK) << place(input);
+      }
 #pragma unroll
       for (int byte = 0; byte < WIDTH; byte++) block[index(row, t) + byte] = (u8)(word >> 8 * byte);
     }
   }
 
   static INLINE unsigned get(const u8* block, int row, int input) {
-    return block[index(row, input / 8) + place(input) / 8] >> place(input) % 8 & MASK;
+    return block[index(row, input % 8 / 2) + place(input) / 8] >> place(input) % 8 & MASK;
   }
 };
 
@@ -82,16 +85,21 @@ struct Coded {
   static constexpr bool F16_OPERAND = true, FROM_FLOATS = false;
   using High = Field<HIGH ? HIGH : 1>;
   uint2 low, high, scales;
-  unsigned steps;
+  // For each `mma`.
+  unsigned steps[2];
 
   static INLINE int step_index(int row, int input) { return (row % 8 * STEP_GROUPS + input * STEP_GROUPS / 32) * 2 + row / 8; }
 
   template <class Load> INLINE void load(const uint4* step, int block, const unsigned* shared, Load) {
     const u8* bytes = (const u8*)step + block * BLOCK_BYTES;
-    int g = lane_index() / 4, index = step_index(g, lane_index() % 4 * 8) / 2;
+    int g = lane_index() / 4;
     low = Field<LOW>::load(bytes);
     if (HIGH) high = High::load(bytes + HIGH_START);
-    if (STEP_GROUPS) steps = HAS_LEAST ? ((const unsigned*)(bytes + STEPS_START))[index] : ((const u16*)(bytes + STEPS_START))[index];
+#pragma unroll
+    for (int group = 0; group != STEP_GROUPS; group++) {
+      int index = step_index(g, 16 * group) / 2;
+      steps[1] = steps[group] = HAS_LEAST ? ((const unsigned*)(bytes + STEPS_START))[index] : ((const u16*)(bytes + STEPS_START))[index];
+    }
     scales = HAS_LEAST ? ((const uint2*)shared)[g] : uint2{shared[g], shared[g] >> 16};
   }
 
@@ -105,7 +113,7 @@ struct Coded {
     unsigned codes = Field<LOW>::pair(half ? low.y : low.x, j), factors = half ? scales.y : scales.x;
     if (HIGH) codes |= High::pair(half ? high.y : high.x, j) << LOW;
     if (HAS_LEVELS) codes = look_up(codes);
-    if (STEP_GROUPS) factors = multiply_f16(factors, subtract_f16(__byte_perm(steps >> 8 * KINDS * half, 0x64646464, 0x4140), 0x64806480));
+    if (STEP_GROUPS) factors = multiply_f16(factors, subtract_f16(__byte_perm(steps[j / 2] >> 8 * KINDS * half, 0x64646464, 0x4140), 0x64806480));
     unsigned scaled = multiply_f16(subtract_f16(codes | 0x64006400, (0x6400u + OFFSET) * 0x10001), __byte_perm(factors, 0, 0x1010));
     return HAS_LEAST ? subtract_f16(scaled, __byte_perm(factors, 0, 0x3232)) : scaled;
   }

@@ -6,6 +6,19 @@
 
 #include "arguments.cuh"
 
+// A kernel that may start while those before it still run. Until it calls `await_earlier_kernels`, which at least one
+// of its threads must, it writes nothing and reads only weights and tables.
+#define EARLY_KERNEL(name, Arguments, threads)                           \
+  INLINE void name##_body(const Arguments& a);                           \
+  ENTRY(name, Arguments, threads) { allow_next_kernel(), name##_body(a); } \
+  INLINE void name##_body(const Arguments& a)
+
+// One that has nothing to do until they have ended.
+#define KERNEL(name, Arguments, threads)                                                    \
+  INLINE void name##_later(const Arguments& a);                                             \
+  EARLY_KERNEL(name, Arguments, threads) { await_earlier_kernels(), name##_later(a); } \
+  INLINE void name##_later(const Arguments& a)
+
 constexpr unsigned ALL_LANES = 0xffffffff;
 
 // F16 operands are stored this many times smaller, which takes their range to a million.
@@ -15,7 +28,7 @@ INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int warp_index() { return threadIdx.x / 32; }
 INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
 INLINE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
-INLINE float silu(float x) { return x / (1.0f + expf(-x)); }
+INLINE float silu(float x) { return x * fast_inverse(1.0f + fast_exp2(x * -1.44269504f)); }
 
 struct Sum {
   template <class T> INLINE T operator()(T a, T b) const { return a + b; }
@@ -42,10 +55,39 @@ template <int THREADS, class T, class Fold> INLINE T block_reduce(T value, Fold 
   return warp_reduce<THREADS / 32>(value, fold);
 }
 
-// Writes a value where the next matrix kernel will read it, if there is one: in tiles of 8 rows by 32 columns.
+// An operand is in tiles of 8 rows by 32 columns, in which a lane's columns for two `mma`s lie side by side. Or it is
+// swizzled for `wgmma`: in tiles of 64 rows by 64 columns, where a row's 16-byte pieces change places by its number.
+INLINE u16* operand_at(const Operand& operand, unsigned row, unsigned column) {
+  if (HOPPER && operand.is_swizzled) return operand.values + (u64)(row / 64 * operand.steps + column / 64) * 4096 + (row % 64 * 64 + (column % 64 ^ row % 8 * 8));
+  return operand.values + (u64)(row / 8 * operand.steps * 2 + column / 32) * 256 + (row % 8 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2);
+}
+
+INLINE unsigned rounded(const Operand& operand, float low, float high) {
+  return operand.is_f16 ? pack_f16(low * (1.0f / F16_HEADROOM), high * (1.0f / F16_HEADROOM)) : pack_bf16(low, high);
+}
+
+// Writes a value where the next matrix kernel will read it, if there is one.
 INLINE void emit(const Operand& operand, int row, int column, float value) {
-  if (!operand.values) return;
-  u64 tile = (u64)(row / 8) * operand.steps * 2 + column / 32;
-  unsigned bits = operand.is_f16 ? pack_f16(value * (1.0f / F16_HEADROOM), 0.0f) : pack_bf16(value, 0.0f);
-  operand.values[tile * 256 + row % 8 * 32 + column % 32] = (u16)bits;
+  if (operand.values) *operand_at(operand, row, column) = (u16)rounded(operand, value, 0.0f);
+}
+
+// The same for an even column and the next.
+INLINE void emit(const Operand& operand, int row, int column, float first, float second) {
+  if (operand.values) *(unsigned*)operand_at(operand, row, column) = rounded(operand, first, second);
+}
+
+// Four columns from a multiple of four on, of a row that begins at a multiple of `width`. Those beyond it are zero.
+INLINE float4 load_four(const float* row, int column, int width) {
+  if (width % 4 == 0) return column < width ? *(const float4*)(row + column) : float4{0.0f, 0.0f, 0.0f, 0.0f};
+  auto at = [&](int i) { return column + i < width ? row[column + i] : 0.0f; };
+  return float4{at(0), at(1), at(2), at(3)};
+}
+
+// The same the other way, where the first is within the row.
+INLINE void store_four(float* row, int column, int width, float4 values) {
+  if (width % 4 == 0) return void(*(float4*)(row + column) = values);
+  row[column] = values.x;
+  if (column + 1 < width) row[column + 1] = values.y;
+  if (column + 2 < width) row[column + 2] = values.z;
+  if (column + 3 < width) row[column + 3] = values.w;
 }

@@ -3,84 +3,116 @@
 
 constexpr float LARGEST = 3.4028234e38f;
 
-// A warp takes a row. A key that is out of the running is minus infinity.
-KERNEL(route, Route, 32) {
-  int lane = lane_index(), size = a.experts / a.groups;
+// How many of the keys come before this one: those that are higher, or equal with a lower index.
+INLINE int rank_of(const float* keys, int count, int index) {
+  int rank = 0;
+#pragma unroll 16
+  for (int other = 0; other < count; other++) rank += keys[other] > keys[index] || (keys[other] == keys[index] && other < index);
+  return rank;
+}
+
+// A block takes a row. A key that is out of the running is minus infinity.
+EARLY_KERNEL(route, Route, ROUTE_THREADS) {
+  if (a.bias && blockIdx.x == 0 && threadIdx.x == 0 && a.experts >= 4) prefetch(a.bias, a.experts / 4 * 16);
+  await_earlier_kernels();
+  int own = threadIdx.x, size = a.experts / a.groups;
   const float* logits = a.logits + (u64)blockIdx.x * a.width;
-  float *scores = shared<float>(), *keys = scores + MAX_EXPERTS, *ranks = keys + MAX_EXPERTS;
+  float *scores = shared<float>(), *keys = scores + MAX_EXPERTS, *room = keys + MAX_EXPERTS;
   float peak = minus_infinity(), total = 0.0f;
-  for (int i = lane; i < a.experts; i += 32) peak = fmaxf(peak, logits[i]);
-  peak = warp_reduce(peak, Max());
-  for (int i = lane; i < a.experts; i += 32) total += scores[i] = a.sigmoid ? sigmoid(logits[i]) : expf(logits[i] - peak);
-  total = a.sigmoid ? 1.0f : warp_reduce(total, Sum());
+  for (int i = own; i < a.experts; i += ROUTE_THREADS) peak = fmaxf(peak, scores[i] = logits[i]);
+  if (!a.sigmoid) peak = block_reduce<ROUTE_THREADS>(peak, Max(), room);
+  for (int i = own; i < a.experts; i += ROUTE_THREADS) total += scores[i] = a.sigmoid ? sigmoid(scores[i]) : expf(scores[i] - peak);
+  total = a.sigmoid ? 1.0f : block_reduce<ROUTE_THREADS>(total, Sum(), room);
   // A score that is NaN is chosen first, so that it shows.
-  for (int i = lane; i < a.experts; i += 32) keys[i] = fmaxf(fminf((scores[i] /= total) + (a.bias ? a.bias[i] : 0.0f), LARGEST), -LARGEST);
-  __syncwarp();
+  for (int i = own; i < a.experts; i += ROUTE_THREADS) keys[i] = fmaxf(fminf((scores[i] /= total) + (a.bias ? a.bias[i] : 0.0f), LARGEST), -LARGEST);
+  __syncthreads();
 
   if (a.chosen_groups < a.groups) {
-    for (int group = lane; group < a.groups; group += 32) {
+    for (int group = own; group < a.groups; group += ROUTE_THREADS) {
       float first = minus_infinity(), second = first;
       for (int i = group * size; i < (group + 1) * size; i++) second = fmaxf(second, fminf(first, keys[i])), first = fmaxf(first, keys[i]);
-      ranks[group] = first + second;
+      room[group] = first + second;
     }
-    __syncwarp();
-    for (int i = lane; i < a.experts; i += 32) {
-      int mine = i / size, better = 0;
-      for (int group = 0; group < a.groups; group++) better += ranks[group] > ranks[mine] || (ranks[group] == ranks[mine] && group < mine);
-      if (better >= a.chosen_groups) keys[i] = minus_infinity();
-    }
+    __syncthreads();
+    for (int i = own; i < a.experts; i += ROUTE_THREADS)
+      if (rank_of(room, a.groups, i / size) >= a.chosen_groups) keys[i] = minus_infinity();
+    __syncthreads();
   }
 
-  float* weights = a.weights + (u64)blockIdx.x * (a.slots + 1);
-  total = 0.0f;
-  for (int slot = 0; slot < a.slots; slot++) {
-    // Ordered as the keys are, and then by the lower index.
-    u64 best = 0;
-    for (int i = lane; i < a.experts; i += 32) {
-      unsigned bits = __float_as_uint(keys[i]);
-      best = Max()(best, (u64)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | (unsigned)~i);
-    }
-    int expert = ~(int)warp_reduce(best, Max());
-    total += scores[expert];
-    if (expert % 32 == lane) keys[expert] = minus_infinity();
-    if (slot % 32 != lane) continue;
-    weights[slot] = scores[expert];
-    a.choices[(u64)blockIdx.x * a.slots + slot] = expert >= a.first_held && expert < a.first_held + a.held ? expert - a.first_held : -1;
+  int* chosen = (int*)room;
+  for (int i = own; i < a.experts; i += ROUTE_THREADS) {
+    int rank = rank_of(keys, a.experts, i);
+    if (rank < a.slots) chosen[rank] = i;
   }
-  for (int slot = lane; slot < a.slots; slot += 32) weights[slot] = weights[slot] / (a.normalize ? total + 1e-20f : 1.0f) * a.scale;
-  if (lane == 0) weights[a.slots] = a.width > a.experts ? sigmoid(logits[a.experts]) : 1.0f;
+  __syncthreads();
+  float* weights = a.weights + (u64)blockIdx.x * (a.slots + 1);
+  if (own == 0) weights[a.slots] = a.width > a.experts ? sigmoid(logits[a.experts]) : 1.0f;
+  for (int slot = own; slot < a.slots; slot += ROUTE_THREADS) {
+    total = 0.0f;
+    for (int other = 0; other < a.slots; other++) total += scores[chosen[other]];
+    weights[slot] = scores[chosen[slot]] / (a.normalize ? total + 1e-20f : 1.0f) * a.scale;
+    int member = chosen[slot] - a.first_held;
+    bool is_held = member >= 0 && member < a.held;
+    a.choices[(u64)blockIdx.x * a.slots + slot] = is_held ? member : -1;
+    if (a.shares) a.shares[slot] = Share{member, slot, is_held}, a.order[slot] = slot;
+  }
+}
+
+// Loads come in batches, so that they wait together.
+template <class Take> INLINE void each_choice(const Group& a, Take take) {
+  constexpr int BATCH = 8;
+  for (int first = threadIdx.x; first < a.places; first += BATCH * GROUP_THREADS) {
+    int experts[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) experts[i] = first + i * GROUP_THREADS < a.places ? a.choices[first + i * GROUP_THREADS] : -1;
+#pragma unroll
+    for (int i = 0; i < BATCH; i++)
+      if (experts[i] >= 0) take(first + i * GROUP_THREADS, experts[i]);
+  }
 }
 
 // One block sorts the places by expert and cuts them into shares. Their order is left to chance, and changes no bit.
-KERNEL(group, Group, ROW_THREADS) {
+KERNEL(group, Group, GROUP_THREADS) {
   // Each expert's count, and later its next place. Then the places and the shares that have been handed out.
   int *counts = shared<int>(), *taken = counts + a.held;
-  for (int i = threadIdx.x; i < a.held + 2; i += ROW_THREADS) counts[i] = 0;
+  for (int i = threadIdx.x; i < a.held + 2; i += GROUP_THREADS) counts[i] = 0;
   __syncthreads();
-  for (int place = threadIdx.x; place < a.places; place += ROW_THREADS)
-    if (a.choices[place] >= 0) atomicAdd(counts + a.choices[place], 1);
+  each_choice(a, [&](int, int expert) { atomicAdd(counts + expert, 1); });
   __syncthreads();
-  for (int expert = threadIdx.x; expert < a.held; expert += ROW_THREADS) {
+  for (int expert = threadIdx.x; expert < a.held; expert += GROUP_THREADS) {
     int count = counts[expert];
     if (count == 0) continue;
     int first = counts[expert] = atomicAdd(taken, count), share = atomicAdd(taken + 1, (count + a.share_rows - 1) / a.share_rows);
     for (int done = 0; done < count; done += a.share_rows) a.shares[share++] = Share{expert, first + done, min(a.share_rows, count - done)};
   }
   __syncthreads();
-  for (int share = taken[1] + threadIdx.x; share < a.share_count; share += ROW_THREADS) a.shares[share].count = 0;
-  for (int place = threadIdx.x; place < a.places; place += ROW_THREADS)
-    if (a.choices[place] >= 0) a.order[atomicAdd(counts + a.choices[place], 1)] = place;
+  for (int share = taken[1] + threadIdx.x; share < a.share_count; share += GROUP_THREADS) a.shares[share].count = 0;
+  each_choice(a, [&](int place, int expert) { a.order[atomicAdd(counts + expert, 1)] = place; });
 }
 
-KERNEL(mix, Mix, ROW_THREADS) {
+// A thread takes four columns.
+KERNEL(mix, Mix, ROUTE_THREADS) {
   u64 row = blockIdx.x;
-  int column = blockIdx.y * ROW_THREADS + threadIdx.x;
+  int column = 4 * (blockIdx.y * ROUTE_THREADS + threadIdx.x);
   if (column >= a.width) return;
   const float* weights = a.weights + row * (a.slots + 1);
-  float sum = 0.0f;
-  for (int slot = 0; slot < a.slots; slot++)
-    if (a.choices[row * a.slots + slot] >= 0) sum = fmaf(a.parts[(row * a.slots + slot) * a.width + column], weights[slot], sum);
-  if (a.shared) sum = fmaf(a.shared[row * a.width + column], weights[a.slots], sum);
-  float& out = a.out[row * a.width + column];
-  out = a.add ? out + sum : sum;
+  float4 sum{}, before = a.add ? load_four(a.out + row * a.width, column, a.width) : sum;
+  auto add = [&](float4 part, float weight) { sum = {fmaf(part.x, weight, sum.x), fmaf(part.y, weight, sum.y), fmaf(part.z, weight, sum.z), fmaf(part.w, weight, sum.w)}; };
+  constexpr int BATCH = 8;
+  for (int first = 0; first < a.slots; first += BATCH) {
+    float4 parts[BATCH];
+    float factors[BATCH];
+    int choices[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      int slot = min(first + i, a.slots - 1);
+      choices[i] = a.choices[row * a.slots + slot], factors[i] = weights[slot];
+      parts[i] = load_four(a.parts + (row * a.slots + slot) * a.width, column, a.width);
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; i++)
+      if (first + i < a.slots && choices[i] >= 0) add(parts[i], factors[i]);
+  }
+  if (a.shared) add(load_four(a.shared + row * a.width, column, a.width), weights[a.slots]);
+  store_four(a.out + row * a.width, column, a.width, float4{before.x + sum.x, before.y + sum.y, before.z + sum.z, before.w + sum.w});
 }

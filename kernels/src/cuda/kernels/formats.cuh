@@ -1,7 +1,6 @@
 // How weights are stored: in tiles of 16 outputs, each a run of steps of 64 inputs, in the order of `mma`'s registers.
 //
-// A step is two blocks of 32 inputs. A lane takes inputs 8t to 8t + 7 of a block, four for each of two `mma`s, so that
-// it finds the activations that go with them in 16 consecutive bytes.
+// A step is two blocks of 32 inputs, and a block is two `mma`s. A lane takes inputs 8j + 2t and 8j + 2t + 1 of a block.
 #pragma once
 #include "common.cuh"
 
@@ -10,7 +9,7 @@
 struct Place {
   int lane, mma, value;
   INLINE Place(int row, int input)
-      : lane(row % 8 * 4 + input / 8), mma(input % 8 / 4), value(input % 4 / 2 * 4 + row / 8 * 2 + input % 2) {}
+      : lane(row % 8 * 4 + input % 8 / 2), mma(input / 16), value(input % 16 / 8 * 4 + row / 8 * 2 + input % 2) {}
 };
 
 // A `Run` of codes.rs.

@@ -6,12 +6,27 @@
 
 // A kernel takes one struct, `a`, and is launched with exactly `threads` threads in a block.
 // Asking for only one resident block keeps the assembler from spilling registers to fit in another.
-#define KERNEL(name, Arguments, threads) \
+#define ENTRY(name, Arguments, threads) \
   extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments a)
+
+// Programmatic dependent launch: on Hopper, the next kernel may start once every block of this one has allowed it.
+INLINE void allow_next_kernel() {
+  if (HOPPER) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// Waits until the kernels before this one have ended, and what they wrote can be read.
+INLINE void await_earlier_kernels() {
+  if (HOPPER) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// Asks Hopper to bring a multiple of 16 bytes into its L2 cache. It is safe while another kernel writes them.
+INLINE void prefetch(const void* from, unsigned bytes) {
+  if (HOPPER) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)), "r"(bytes));
+}
 
 // The block's shared memory, whose size the launch gives.
 template <class T> INLINE T* shared() {
-  extern __shared__ uint4 shared_vectors[];
+  extern __shared__ __align__(1024) uint4 shared_vectors[];
   return (T*)shared_vectors;
 }
 
@@ -66,6 +81,24 @@ INLINE unsigned multiply_f16(unsigned a, unsigned b) {
 INLINE unsigned transpose(unsigned pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
+}
+
+// Four such matrices from shared memory, as they are or transposed. Lane 8i + r gives the address of row r of the i-th.
+template <bool TRANSPOSED> INLINE uint4 load_matrices(const uint4* row) {
+  uint4 v;
+  unsigned address = __cvta_generic_to_shared(row);
+  if (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(address) : "memory");
+  return v;
+}
+
+// Within one unit in the last place, and 0 for infinity.
+INLINE float fast_inverse(float x) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+  return inverse;
 }
 
 // Exactly 1 at 0, and 0 far below it.

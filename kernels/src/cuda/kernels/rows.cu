@@ -4,7 +4,7 @@
 KERNEL(copy_rows, CopyRows, ROW_THREADS) {
   const float* from = a.from + (u64)a.pairs[2 * blockIdx.x] * a.width;
   float* to = a.to + (u64)a.pairs[2 * blockIdx.x + 1] * a.width;
-  for (int column = threadIdx.x; column < a.width; column += ROW_THREADS) to[column] = from[column];
+  for (int column = 4 * threadIdx.x; column < a.width; column += 4 * ROW_THREADS) store_four(to, column, a.width, load_four(from, column, a.width));
 }
 
 KERNEL(scatter, Scatter, ROW_THREADS) {
@@ -27,7 +27,9 @@ KERNEL(concat, Concat, ROW_THREADS) {
 }
 
 // Adds the shards' parts to the residual stream in rank order, and norms it. Either half may be left out.
-KERNEL(add_norm, AddNorm, ROW_THREADS) {
+EARLY_KERNEL(add_norm, AddNorm, ROW_THREADS) {
+  if (a.weight && blockIdx.x == 0 && threadIdx.x == 0 && a.width >= 4) prefetch(a.weight, a.width / 4 * 16);
+  await_earlier_kernels();
   u64 row = blockIdx.x;
   float* values = a.residual + row * a.width;
   if (a.parts) {
@@ -36,27 +38,35 @@ KERNEL(add_norm, AddNorm, ROW_THREADS) {
       for (u64 rank = 0; rank < (u64)a.shards; rank++) value += a.parts[(rank * a.rows + row) * a.width + column];
       values[column] = value;
     }
+    __syncthreads();
   }
   if (!a.weight) return;
+  // Loads come in batches, so that they wait together. The first batch, which is all of most rows, stays in registers.
+  constexpr int BATCH = 4, STRIDE = 4 * ROW_THREADS;
+  float4 held[BATCH], weights[BATCH];
+  auto load = [&](float4(&to)[BATCH], const float* from, int first) {
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) to[i] = load_four(from, first + i * STRIDE, a.width);
+  };
+  int own = 4 * threadIdx.x;
   float squares = 0.0f;
-#pragma unroll 8
-  for (int column = threadIdx.x; column < a.width; column += ROW_THREADS) squares = fmaf(values[column], values[column], squares);
+  load(weights, a.weight, own);
+  for (int first = (a.width - 1) / (BATCH * STRIDE) * (BATCH * STRIDE) + own; first >= 0; first -= BATCH * STRIDE) {
+    load(held, values, first);
+#pragma unroll
+    for (float4 v : held) squares = fmaf(v.x, v.x, fmaf(v.y, v.y, fmaf(v.z, v.z, fmaf(v.w, v.w, squares))));
+  }
   float scale = 1.0f / sqrtf(block_reduce<ROW_THREADS>(squares, Sum(), shared<float>()) / a.width + a.epsilon);
-  // Loads come in batches, since the compiler won't move one past a store.
-  constexpr int BATCH = 8;
-  for (int first = threadIdx.x; first < a.width; first += BATCH * ROW_THREADS) {
-    float normed[BATCH];
+  for (int first = own; first < a.width; first += BATCH * STRIDE) {
+    if (first > own) load(held, values, first), load(weights, a.weight, first);
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
-      int column = first + i * ROW_THREADS;
-      normed[i] = column < a.width ? values[column] * scale * a.weight[column] : 0.0f;
-    }
-#pragma unroll
-    for (int i = 0; i < BATCH; i++) {
-      int column = first + i * ROW_THREADS;
+      int column = first + i * STRIDE;
       if (column >= a.width) break;
-      a.out[row * a.width + column] = normed[i];
-      emit(a.operand, row, column, normed[i]);
+      float4 v = held[i], w = weights[i], normed{v.x * scale * w.x, v.y * scale * w.y, v.z * scale * w.z, v.w * scale * w.w};
+      store_four(a.out + row * a.width, column, a.width, normed);
+      emit(a.operand, row, column, normed.x, column + 1 < a.width ? normed.y : 0.0f);
+      if (column + 2 < a.width) emit(a.operand, row, column + 2, normed.z, column + 3 < a.width ? normed.w : 0.0f);
     }
   }
 }

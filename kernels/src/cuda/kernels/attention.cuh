@@ -1,0 +1,180 @@
+// What the kernels of paged causal attention share, for heads whose width rounds up to DIM, a multiple of 16.
+//
+// Keys are taken in segments that are fixed by absolute position. A segment gives a query a partial result, and those
+// are folded in order: by the kernel that makes them, or by `merge` when blocks shared them out. Keys that a query
+// can't see leave its bits as they are, so decoding and prefill agree.
+//
+// WIDE heads have a kernel of their own. With LATENT, a key is its own value and is held once.
+#pragma once
+#include "common.cuh"
+
+constexpr int TILES = DIM / 16;
+constexpr int SEGMENT_KEYS = WIDE ? WIDE_SEGMENT_KEYS : NARROW_SEGMENT_KEYS, SEGMENT_PAGES = SEGMENT_KEYS / PAGE_TOKENS;
+// One head of one page is its keys, then its values. Both are in pieces of 8 tokens by 8 columns, which is what
+// `ldmatrix` and `wgmma` read: by half of the page, then by column.
+constexpr int KEY_VECTORS = TILES * 32, PAGE_VECTORS = (2 - LATENT) * KEY_VECTORS;
+// A partial result is DIM weighted sums, then their peak score and total weight.
+constexpr int PARTIAL = DIM + 2;
+// Lower than any score, yet finite, so that differences of peaks are never NaN.
+constexpr float NO_PEAK = -1e30f;
+
+INLINE uint4* page_of(const Attend& a, unsigned page, int head) { return a.cache + ((u64)page * a.kv_heads + head) * PAGE_VECTORS; }
+INLINE int first_key_of(const Attend& a, int position) { return max(a.first_key, position + 1 - a.window); }
+INLINE float* head_of(const Attend& a, int row, int head) { return a.qkv + (u64)row * a.width + head * a.dim; }
+INLINE float* partial_of(const Attend& a, int slot, int head) { return a.partials + ((u64)slot * a.heads + head) * PARTIAL; }
+INLINE float gate_of(const Attend& a, int row, int head, int column) { return a.gated ? sigmoid(head_of(a, row, a.heads + 2 * a.kv_heads + head)[column]) : 1.0f; }
+
+// 16 columns of a page in shared memory, as the second operands of two `mma`s: for each half of the keys, or of the columns.
+INLINE uint4 load_keys(const uint4* page, int tile) { return load_matrices<false>(page + lane_index() / 16 * DIM + tile * 16 + lane_index() % 16); }
+INLINE uint4 load_values(const uint4* page, int tile) {
+  return load_matrices<true>(page + lane_index() / 8 % 2 * DIM + tile * 16 + lane_index() / 16 * 8 + lane_index() % 8);
+}
+
+// What a block does: one task's queries of one KV head, over the keys that any of them sees.
+struct Job {
+  Task task;
+  int kv_head, group, first_key, end_key;
+
+  INLINE explicit Job(const Attend& a) : task(a.tasks[blockIdx.x / a.kv_heads]), kv_head(blockIdx.x % a.kv_heads), group(a.heads / a.kv_heads) {
+    first_key = first_key_of(a, task.start + task.first_query / group), end_key = task.start + (task.end_query - 1) / group + 1;
+  }
+
+  INLINE int first_segment() const { return first_key / SEGMENT_KEYS + blockIdx.y; }
+  INLINE bool has(int segment) const { return segment * SEGMENT_KEYS < end_key; }
+  INLINE bool is_empty() const { return task.end_query == 0 || (!task.split && blockIdx.y > 0) || !has(first_segment()); }
+  // Beyond the last page, that one stands in, and is masked.
+  INLINE unsigned page_id(const Attend& a, int index) const { return a.pages[task.first_page + min(index, (end_key - 1) / PAGE_TOKENS)]; }
+  INLINE const uint4* page(const Attend& a, int index) const { return page_of(a, page_id(a, index), kv_head); }
+};
+
+// A lane has a share of queries g and g + 8 of its warp's 16. Beyond the task's last, that one stands in.
+struct Query {
+  int row, head, low, high;
+  bool exists;
+
+  INLINE Query(const Attend& a, const Job& job, int number) : exists(number < job.task.end_query) {
+    number = min(number, job.task.end_query - 1);
+    row = job.task.first_row + number / job.group, head = job.kv_head * job.group + number % job.group;
+    high = job.task.start + number / job.group, low = first_key_of(a, high);
+  }
+};
+
+// 16 columns of them as the first operand of an `mma`, from the F16s that `enter` left.
+INLINE uint4 load_queries(const Attend& a, const Query (&queries)[2], int tile) {
+  auto pair = [&](int q, int half) {
+    int index = tile * 8 + half * 4 + lane_index() % 4;
+    return 2 * index < a.dim ? ((const unsigned*)head_of(a, queries[q].row, queries[q].head))[index] : 0;
+  };
+  return uint4{pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
+}
+
+// Turns query q's products with GROUPS groups of 8 keys into weights. It raises `peak` to the highest score, which the
+// weights are relative to, and returns the sum of this lane's. Without MASKED, the query must see every key.
+template <bool MASKED, int GROUPS> INLINE float weigh(float (&scores)[GROUPS][4], int q, const Query& query, int first_key, float scale, float& peak) {
+  int own_first = first_key + lane_index() % 4 * 2;
+  float highest[2] = {minus_infinity(), minus_infinity()}, totals[2] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * GROUPS; i++) {
+    float& score = scores[i / 2][2 * q + i % 2];
+    if (MASKED && (i / 2 * 8 + i % 2 < query.low - own_first || i / 2 * 8 + i % 2 > query.high - own_first)) score = minus_infinity();
+    highest[i % 2] = fmaxf(highest[i % 2], score);
+  }
+  peak = fmaxf(peak, warp_reduce<4>(fmaxf(highest[0], highest[1]), Max()) * scale);
+#pragma unroll
+  for (int i = 0; i < 2 * GROUPS; i++) {
+    float& score = scores[i / 2][2 * q + i % 2];
+    totals[i % 2] += score = fast_exp2(fmaf(score, scale, -peak));
+  }
+  return totals[0] + totals[1];
+}
+
+// One page's weights as the first operand of an `mma`.
+template <int GROUPS> INLINE uint4 weights_of(const float (&scores)[GROUPS][4], int page) {
+  const float(&early)[4] = scores[2 * page], (&late)[4] = scores[2 * page + 1];
+  return uint4{pack_f16(early[0], early[1]), pack_f16(early[2], early[3]), pack_f16(late[0], late[1]), pack_f16(late[2], late[3])};
+}
+
+// The peak and total weight of the segments folded so far, and the factors that brought the last one in.
+struct Fold {
+  float peak = NO_PEAK, total = 0.0f, kept = 0.0f, taken = 0.0f;
+
+  INLINE void add(float its_peak, float its_total) {
+    float highest = fmaxf(peak, its_peak);
+    kept = fast_exp2(peak - highest), taken = fast_exp2(its_peak - highest);
+    peak = highest, total = blend(total, its_total);
+  }
+
+  INLINE float blend(float so_far, float its) const { return fmaf(its, taken, so_far * kept); }
+};
+
+// A warp's results for narrow heads, in registers. A segment's scores are all known before its first value is weighed,
+// so its sums are made and folded a few columns at a time.
+struct Results {
+  Query queries[2];
+  Fold folds[2];
+  float sums[2 * TILES][4];
+
+  INLINE Results(const Attend& a, const Job& job, int first_query)
+      : queries{Query(a, job, first_query + lane_index() / 4), Query(a, job, first_query + 8 + lane_index() / 4)}, sums{} {}
+
+  // Takes in a segment's products of queries and keys, and gives its weights.
+  INLINE void begin(float (&scores)[2 * SEGMENT_PAGES][4], int segment, float scale, uint4 (&weights)[SEGMENT_PAGES]) {
+    int first_key = segment * SEGMENT_KEYS;
+    float peaks[2] = {NO_PEAK, NO_PEAK}, totals[2];
+    if (__any_sync(ALL_LANES, first_key < queries[1].low || first_key + SEGMENT_KEYS - 1 > queries[0].high)) {
+#pragma unroll
+      for (int q = 0; q < 2; q++) totals[q] = weigh<true>(scores, q, queries[q], first_key, scale, peaks[q]);
+    } else {
+#pragma unroll
+      for (int q = 0; q < 2; q++) totals[q] = weigh<false>(scores, q, queries[q], first_key, scale, peaks[q]);
+    }
+#pragma unroll
+    for (int page = 0; page < SEGMENT_PAGES; page++) weights[page] = weights_of(scores, page);
+#pragma unroll
+    for (int q = 0; q < 2; q++) folds[q].add(peaks[q], warp_reduce<4>(totals[q], Sum()));
+  }
+
+  // Takes in its weighted values, for GROUPS groups of 8 columns.
+  template <int GROUPS> INLINE void fold(int first_group, const float (&its)[GROUPS][4]) {
+#pragma unroll
+    for (int i = 0; i < GROUPS * 4; i++)
+      if (first_group + i / 4 < 2 * TILES) sums[first_group + i / 4][i % 4] = folds[i % 4 / 2].blend(sums[first_group + i / 4][i % 4], its[i / 4][i % 4]);
+  }
+
+  // Leaves one segment's results for `merge`, and starts afresh.
+  INLINE void hand_over(const Attend& a, int segment) {
+#pragma unroll
+    for (int q = 0; q < 2; q++) {
+      float2* partial = (float2*)partial_of(a, a.rows[queries[q].row].first_partial + segment, queries[q].head);
+      if (queries[q].exists && lane_index() % 4 == 0) partial[DIM / 2] = float2{folds[q].peak, folds[q].total};
+#pragma unroll
+      for (int i = 0; i < 2 * TILES; i++) {
+        if (queries[q].exists) partial[i * 4 + lane_index() % 4] = float2{sums[i][2 * q], sums[i][2 * q + 1]};
+        sums[i][2 * q] = sums[i][2 * q + 1] = 0.0f;
+      }
+      folds[q] = Fold();
+    }
+  }
+
+  template <class Take> INLINE void each_pair(const Attend& a, int q, Take take) {
+#pragma unroll
+    for (int i = 0; i < 2 * TILES; i++) {
+      int column = i * 8 + lane_index() % 4 * 2;
+      if (i < 2 * TILES - 2 || column < a.dim) take(column, sums[i][2 * q], sums[i][2 * q + 1]);
+    }
+  }
+
+  // Writes the output as `merge` would.
+  INLINE void finish(const Attend& a) {
+#pragma unroll
+    for (int q = 0; q < 2; q++) {
+      if (!queries[q].exists) continue;
+      int row = queries[q].row, head = queries[q].head;
+      float inverse = 1.0f / folds[q].total;
+      each_pair(a, q, [&](int, float& first, float& second) { first *= inverse, second *= inverse; });
+      if (a.gated) each_pair(a, q, [&](int column, float& first, float& second) { first *= gate_of(a, row, head, column), second *= gate_of(a, row, head, column + 1); });
+      if (a.out) each_pair(a, q, [&](int column, float first, float second) { *(float2*)(a.out + ((u64)row * a.heads + head) * a.dim + column) = float2{first, second}; });
+      if (a.operand.values) each_pair(a, q, [&](int column, float first, float second) { emit(a.operand, row, head * a.dim + column, first, second); });
+    }
+  }
+};

@@ -1,0 +1,93 @@
+// Products of a few rows, where only bandwidth counts. Each warp streams one slice of TILES tiles from memory straight
+// into registers, AHEAD blocks at a time.
+#include "matrix.cuh"
+
+constexpr int WARPS = STREAM_THREADS / 32;
+
+// The first weights are on their way before the kernel that writes the input has ended.
+template <int TILES, int GROUPS, int AHEAD> INLINE void stream(const Project& a, const Work& work) {
+  static_assert(AHEAD % 2 == 0, "it takes whole steps");
+  int lane = lane_index(), warp = warp_index(), slices = 1 << a.matrix.slice_bits, slice = warp & (slices - 1);
+  int first_tile = ((blockIdx.y * WARPS + warp) >> a.matrix.slice_bits) * TILES, blocks = 2 * a.matrix.steps;
+  int begin = slice * 2 * slice_steps(a.matrix), end = first_tile < a.matrix.tiles ? min(begin + 2 * slice_steps(a.matrix), blocks) : 0;
+
+  Weights weights[AHEAD][TILES];
+  auto load_weights = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < AHEAD * TILES; i++) {
+      int block = min(first + i / TILES, end - 1), tile = tile_of(a, work, first_tile + i % TILES);
+      weights[i / TILES][i % TILES].load(step_of(a.matrix, tile, block / 2), i / TILES % 2, shared_of(a.matrix, tile, block), [](const uint4* from) { return load_once(from); });
+    }
+  };
+  auto prefetch_weights = [&](int first, int count) {
+    count = min(count, end - first);
+    if (lane < TILES && count > 0) prefetch(step_of(a.matrix, tile_of(a, work, first_tile + lane), first / 2), count * STEP_VECTORS * 8);
+  };
+  if (begin < end) load_weights(begin);
+  prefetch_weights(begin + AHEAD, a.prefetch_blocks);
+  Finish finishes[2] = {Finish(a, first_tile), Finish(a, first_tile + TILES - 1)};
+  await_earlier_kernels();
+
+  int sources[GROUPS];
+#pragma unroll
+  for (int group = 0; group < GROUPS; group++) {
+    int place = work.places[group * 8 + lane / 4], row = place / work.sharing;
+    sources[group] = place < 0 ? -1 : row / 8 * blocks * 32 + row % 8 * 4 + lane % 4;
+  }
+  float sums[TILES][GROUPS][4] = {};
+  for (int first = begin; first < end; first += AHEAD) {
+    uint4 inputs[AHEAD][GROUPS];
+#pragma unroll
+    for (int i = 0; i < AHEAD * GROUPS; i++) {
+      inputs[i / GROUPS][i % GROUPS] = uint4{0, 0, 0, 0};
+      if (sources[i % GROUPS] >= 0) inputs[i / GROUPS][i % GROUPS] = a.input[sources[i % GROUPS] + min(first + i / GROUPS, end - 1) * 32];
+    }
+    prefetch_weights(first + AHEAD + a.prefetch_blocks, AHEAD);
+#pragma unroll
+    for (int i = 0; i < AHEAD; i++)
+      if (first + i < end) accumulate(sums, weights[i], inputs[i]);
+    if (first + AHEAD < end) load_weights(first + AHEAD);
+  }
+
+  float4* parts = shared<float4>() + (warp - slice) * 32 + lane;
+#pragma unroll
+  for (int i = 0; i < TILES * GROUPS; i++) {
+    const float(&mine)[4] = sums[i / GROUPS][i % GROUPS];
+    parts[(i * WARPS + slice) * 32] = float4{mine[0], mine[1], mine[2], mine[3]};
+  }
+  __syncthreads();
+  // The warps that shared some tiles take turns to finish them.
+#pragma unroll
+  for (int tile = 0; tile < TILES; tile++) {
+    for (int group = (slice - tile * GROUPS) & (slices - 1); group < GROUPS; group += slices) {
+      float totals[1][4] = {}, (&total)[4] = totals[0];
+#pragma unroll
+      for (int i = 0; i < WARPS; i++) {
+        if (i == slices) break;
+        float4 part = parts[((tile * GROUPS + group) * WARPS + i) * 32];
+        total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+      }
+      finishes[tile].write(totals, [&](int row) { return work.places[group * 8 + row]; });
+    }
+  }
+}
+
+template <int TILES, int GROUPS, int AHEAD> INLINE void whole(const Project& a) { stream<TILES, GROUPS, AHEAD>(a, rows_at<GROUPS * 8>(a, blockIdx.x)); }
+
+template <int TILES, int GROUPS, int AHEAD> INLINE void each(const Project& a) {
+  Work work = share_at<GROUPS * 8>(a, blockIdx.x);
+  if (work.places.count > 0) stream<TILES, GROUPS, AHEAD>(a, work);
+}
+
+// Named for the rows that a block takes. tilings.rs has the launch that goes with each.
+#if BANK
+KERNEL(stream_each_8, Project, STREAM_THREADS) { each<1, 1, 8>(a); }
+KERNEL(stream_each_32, Project, STREAM_THREADS) { each<2, 4, 2>(a); }
+#else
+EARLY_KERNEL(stream_8, Project, STREAM_THREADS) { whole<1, 1, 8>(a); }
+EARLY_KERNEL(stream_16, Project, STREAM_THREADS) { whole<1, 2, 4>(a); }
+EARLY_KERNEL(stream_32, Project, STREAM_THREADS) { whole<2, 4, 2>(a); }
+#if !HOPPER
+EARLY_KERNEL(stream_64, Project, STREAM_THREADS) { whole<2, 8, 2>(a); }
+#endif
+#endif
