@@ -231,5 +231,5 @@ fn kernels_are_cached_and_a_damaged_cache_is_made_again() {
     let first = files();
     std::fs::File::options().write(true).open(&first[0].0).unwrap().set_len(100).unwrap();
     let second = files();
-    assert!(first.len() == 4 && second[0].1 == first[0].1 && second[1..] == first[1..], "{first:?} {second:?}");
+    assert!(first.len() == 6 && second[0].1 == first[0].1 && second[1..] == first[1..], "{first:?} {second:?}");
 }
