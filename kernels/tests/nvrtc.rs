@@ -26,7 +26,6 @@ fn every_kernel_compiles_without_spills_and_the_products_use_tensor_cores() {
         for (turn, capability) in CAPABILITIES.into_iter().enumerate() {
             let is_due = move |&(index, _): &(usize, Unit)| is_thorough || index % CAPABILITIES.len() == turn;
             let due = units.clone().enumerate().filter(is_due);
-            let due = due.chain((capability == 90).then_some((0, Unit::Attention(128))));
             scope.spawn(move || due.for_each(|(_, unit)| check(unit, capability)));
         }
     });
@@ -40,18 +39,14 @@ fn check(unit: Unit, capability: u32) {
     println!("{context}");
     assert!(compiled.cubin.starts_with(b"\x7fELF") && !compiled.log.contains("warning"), "{context}");
 
-    // The assembler says this when it makes each `wgmma` wait for the last.
-    assert!(!compiled.log.contains("Performance Loss"), "{context}");
-
     let kernels: Vec<_> = compiled.ptx.split(".entry ").skip(1).collect();
     let accounts: Vec<_> = compiled.log.lines().filter(|line| line.contains("spill")).collect();
     assert!(!kernels.is_empty() && accounts.len() >= kernels.len(), "{context}");
     assert!(accounts.iter().all(|line| line.ends_with(" 0 bytes spill stores, 0 bytes spill loads")), "{context}");
     for kernel in kernels {
         let name = kernel.split('(').next().unwrap();
-        let multiplies = ["stream", "tiled", "wgmma", "attend"].iter().any(|start| name.starts_with(start));
-        let instruction = if name.contains("wgmma") { "wgmma.mma_async" } else { "mma.sync.aligned.m16n8k16" };
-        assert_eq!(kernel.contains(instruction), multiplies, "{name} in {context}");
+        let multiplies = ["stream", "tiled", "attend"].iter().any(|start| name.starts_with(start));
+        assert_eq!(kernel.contains("mma.sync.aligned.m16n8k16"), multiplies, "{name} in {context}");
         // An array that isn't in registers costs as much as a spill. Only a huge angle's sine may have one.
         assert!(!kernel.contains("__local_depot") || kernel.starts_with("enter"), "{context}");
     }

@@ -66,25 +66,17 @@ fn the_stand_in_finds_the_faults_that_it_is_for() {
 
 #[test]
 fn every_kernel_agrees_with_the_cpu_and_has_one_set_of_bits() {
-    // Hopper has kernels of its own, and the stand-in's first two cards are one of each kind.
-    let mut kinds = cards();
-    kinds.truncate(2);
-    kinds.dedup_by_key(|card| card.is_hopper());
-    for card in kinds {
-        let gpu = &mut Cuda::open(&[card], standin::folder()).unwrap().remove(0);
-        let selection = Selection { small: !standin::is_real(), ..Selection::default() };
-        for comparison in check::comparisons(gpu, 1, selection).map(Result::unwrap) {
-            println!("{comparison:?}");
-            assert!(comparison.passed(), "{comparison:?}");
-        }
+    let gpu = &mut Cuda::open(&cards()[..1], standin::folder()).unwrap().remove(0);
+    let selection = Selection { small: !standin::is_real(), ..Selection::default() };
+    for comparison in check::comparisons(gpu, 1, selection).map(Result::unwrap) {
+        println!("{comparison:?}");
+        assert!(comparison.passed(), "{comparison:?}");
     }
     let sources = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/src/cuda/kernels")).unwrap();
     let sources: String = sources.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect();
-    let name_in =
-        |line| ["KERNEL(", "EARLY_KERNEL(", "ENTRY("].into_iter().find_map(|start| str::strip_prefix(line, start));
-    let names: Vec<_> = sources.lines().filter_map(|line| name_in(line)?.split(',').next()).collect();
+    let names: Vec<_> = sources.lines().filter_map(|line| line.strip_prefix("KERNEL(")?.split(',').next()).collect();
     let unused: Vec<_> = names.iter().filter(|name| count("standin_launches", name) == Some(0)).collect();
-    assert!(names.len() > 30 && unused.is_empty(), "{unused:?} of {names:?}");
+    assert!(names.len() > 20 && unused.is_empty(), "{unused:?} of {names:?}");
 }
 
 /// BF16 operands leave more error than the F16 ones of Q8_0.
@@ -184,7 +176,7 @@ fn a_step_allocates_nothing_and_decoding_replays_graphs() {
     let (mut seen, mut watched) = (Seen::default(), Vec::new());
     let job = Job { max_tokens: 60, ..jobs().remove(1) };
     run_with_drafts(&setup, &[job], &[], 0, &mut seen, |_, _, _| {
-        watched.push((forbidden.map(|name| count("standin_calls", name)), count("standin_calls", "cuLaunchKernelEx")));
+        watched.push((forbidden.map(|name| count("standin_calls", name)), count("standin_calls", "cuLaunchKernel")));
     });
     assert!(watched.iter().all(|(counts, _)| *counts == watched[0].0 && !counts.contains(&Some(0))), "{watched:?}");
     // By then every shape has its graph, but for the few that a later position brings.

@@ -266,25 +266,19 @@ Status cuModuleGetFunction(Function** function, Module* module, const char* name
   return *function = &module->functions.emplace_back(Function{module->card, name, info}), SUCCESS;
 }
 
-// Only the most dynamic shared memory, of which Hopper gives a block 227 KiB, and the smallest cards 99.
+// Only the most dynamic shared memory, of which the smallest cards give a block 99 KiB.
 Status cuFuncSetAttribute(Function* function, int attribute, int value) {
   HEALTHY
-  if (attribute != 8 || value > (current->capability == 90 ? 227 : 99) << 10) return refuse(INVALID_VALUE, "more shared memory than every such card has");
+  if (attribute != 8 || value > 99 << 10) return refuse(INVALID_VALUE, "more shared memory than every card has");
   return function->most_shared = value, SUCCESS;
 }
 
-Status cuLaunchKernelEx(const Launch* launch, Function* function, void** parameters, void** extra) {
+Status cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y, unsigned threads_z,
+                      unsigned shared_bytes, Stream* stream, void** parameters, void** extra) {
   HEALTHY
-  Index grid = launch->grid;
-  auto [x, y, z] = grid;
-  unsigned threads = launch->block.x, shared_bytes = launch->shared_bytes;
-  Stream* stream = launch->stream;
-  bool starts_early = launch->attribute_count > 0;
-  if (starts_early && (launch->attribute_count > 1 || launch->attributes->id != 6 || launch->attributes->value != 1 || current->capability < 90))
-    return refuse(INVALID_VALUE, "an attribute other than Hopper's early start");
   if (function->card != current) return refuse(INVALID_HANDLE, "a kernel of another context");
   if (!x || !y || !z || x > INT32_MAX || y > 65535 || z > 65535) return refuse(INVALID_VALUE, "a grid beyond the limits");
-  if (threads != function->info->threads || threads > 1024 || launch->block.y * launch->block.z != 1) return refuse(INVALID_VALUE, "a block unlike the kernel's");
+  if (threads != function->info->threads || threads > 1024 || threads_y * threads_z != 1) return refuse(INVALID_VALUE, "a block unlike the kernel's");
   if (shared_bytes > function->most_shared || extra) return refuse(INVALID_VALUE, "more shared memory than was asked for");
   std::vector<uint64_t> arguments((function->info->argument_bytes + 7) / 8);
   memcpy(arguments.data(), parameters[0], function->info->argument_bytes);
@@ -297,7 +291,7 @@ Status cuLaunchKernelEx(const Launch* launch, Function* function, void** paramet
     if (trouble == "hang") return false;
     launches[function.name]++;
     if (!trouble.empty()) card.fault = LAUNCH_FAILED;
-    else card.fault = run_grid(card, function.name, *function.info, grid, shared_bytes, arguments.data(), starts_early);
+    else card.fault = run_grid(card, function.name, *function.info, {x, y, z}, shared_bytes, arguments.data());
     return true;
   });
 }

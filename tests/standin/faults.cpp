@@ -18,7 +18,7 @@ int nvrtcCreateProgram(void**, const char*, const char*, int, const char* const*
 int nvrtcCompileProgram(void*, int, const char* const*), nvrtcGetCUBINSize(void*, size_t*), nvrtcGetCUBIN(void*, char*);
 int cuDevicePrimaryCtxRetain(Card**, int), cuCtxSetCurrent(Card*), cuCtxSynchronize(), cuStreamCreate(void**, unsigned);
 int cuModuleLoadData(void**, const char*), cuModuleGetFunction(void**, void*, const char*), cuMemAlloc_v2(float**, size_t);
-int cuLaunchKernelEx(const Launch*, void*, void**, void**);
+int cuLaunchKernel(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
 int cuStreamBeginCapture_v2(void*, int), cuStreamEndCapture(void*, void**), cuMemcpyHtoDAsync_v2(float*, void*, size_t, void*);
 int cuMemFree_v2(float*), cuGraphInstantiateWithFlags(void**, void*, unsigned long long), cuGraphLaunch(void*, void*);
 int cuGraphDestroy(void*), cuGraphExecDestroy(void*), cuMemsetD8Async(float*, unsigned char, size_t, void*);
@@ -27,39 +27,25 @@ int ncclCommGetAsyncError(void*, int*), ncclCommAbort(void*), ncclAllGather(floa
 }
 
 const char* const KERNELS = R"(
-#include "hopper_ptx.cuh"
+#include "ptx.cuh"
 struct Out { float* values; };
 #define SWAP(between) shared<float>()[threadIdx.x] = 1; between; a.values[threadIdx.x] = shared<float>()[63 - threadIdx.x];
 #define FETCH(between) copy_async(shared<uint4>(), (uint4*)a.values); commit_copies(); between; a.values[5] = *shared<float>();
-ENTRY(sound, Out, 64) { SWAP(__syncthreads()) }
-ENTRY(races, Out, 64) { SWAP() }
-ENTRY(waits, Out, 32) { if (threadIdx.x == 0) { FETCH(await_copies<0>()) } }
-ENTRY(hurries, Out, 32) { if (threadIdx.x == 0) { FETCH(await_copies<1>()) } }
-ENTRY(overruns, Out, 64) { a.values[threadIdx.x + 1] = 0; }
-ENTRY(underruns, Out, 64) { a.values[0] = a.values[(int)threadIdx.x - 1]; }
-ENTRY(misaligns, Out, 64) { *(uint4*)(a.values + 1) = uint4{}; }
-ENTRY(diverges, Out, 64) { if (threadIdx.x < 40) __syncthreads(); }
-ENTRY(shuffles_alone, Out, 64) { if (threadIdx.x % 2) __shfl_xor_sync(~0u, 1, 1); }
-ENTRY(multiplies, Out, 32) {
+KERNEL(sound, Out, 64) { SWAP(__syncthreads()) }
+KERNEL(races, Out, 64) { SWAP() }
+KERNEL(waits, Out, 32) { if (threadIdx.x == 0) { FETCH(await_copies<0>()) } }
+KERNEL(hurries, Out, 32) { if (threadIdx.x == 0) { FETCH(await_copies<1>()) } }
+KERNEL(overruns, Out, 64) { a.values[threadIdx.x + 1] = 0; }
+KERNEL(underruns, Out, 64) { a.values[0] = a.values[(int)threadIdx.x - 1]; }
+KERNEL(misaligns, Out, 64) { *(uint4*)(a.values + 1) = uint4{}; }
+KERNEL(diverges, Out, 64) { if (threadIdx.x < 40) __syncthreads(); }
+KERNEL(shuffles_alone, Out, 64) { if (threadIdx.x % 2) __shfl_xor_sync(~0u, 1, 1); }
+KERNEL(multiplies, Out, 32) {
   float sums[4] = {1, 1, 1, 1};
   unsigned pair = pack_bf16(0x1p-24f, 0), ones = pack_bf16(threadIdx.x % 4 < 3, 0);
   mma_bf16(sums, uint4{pair, pair, 0, 0}, ones, 0);
   a.values[threadIdx.x] = sums[0];
 }
-ENTRY(reads_late, Out, 64) { await_earlier_kernels(), a.values[threadIdx.x] += 1; }
-ENTRY(reads_early, Out, 64) { float value = a.values[0]; await_earlier_kernels(), a.values[1] = value; }
-ENTRY(writes_early, Out, 64) { a.values[0] = 0, await_earlier_kernels(); }
-ENTRY(never_waits, Out, 64) {}
-#define BULK(bytes, between) if (threadIdx.x == 0) { \
-  Barrier& full = shared<Barrier>()[2]; full.start(1), full.arrive_expecting(bytes), copy_bulk(shared<uint4>(), a.values, 16, full); \
-  between; a.values[6] = *shared<float>(); }
-ENTRY(bulk_waits, Out, 32) { BULK(16, full.wait(0)) }
-ENTRY(bulk_hurries, Out, 32) { BULK(16, full.wait(1)) }
-ENTRY(bulk_miscounts, Out, 32) { BULK(32, full.wait(0)) }
-#define MULTIPLY(pending) float sums[1][4] = {}; shared<unsigned>()[threadIdx.x] = pack_bf16(1, 1); \
-  wgmma<false, false>(sums, uint4{pack_bf16(0.25f, 0)}, 0, false), commit_wgmma(), await_wgmma<pending>(); a.values[7] = sums[0][0];
-ENTRY(wgmma_waits, Out, 32) { MULTIPLY(0) }
-ENTRY(wgmma_hurries, Out, 32) { MULTIPLY(1) }
 )";
 
 int missed;
@@ -145,13 +131,11 @@ int main() {
   EXPECT(cuModuleLoadData(&module, cubin.data()) == NO_BINARY_FOR_GPU);
   cuDevicePrimaryCtxRetain(&card, 0), cuCtxSetCurrent(card), cuStreamCreate(&stream, 0), cuMemAlloc_v2(&values, 256);
   if (cuModuleLoadData(&module, cubin.data())) return 100;
-  LaunchAttribute early_start{6, 0, 1};
-  auto run = [&](const char* name, unsigned threads = 64, unsigned shared_bytes = 256, unsigned height = 1, bool starts_early = false) {
+  auto run = [&](const char* name, unsigned threads = 64, unsigned shared_bytes = 256, unsigned height = 1) {
     void *function, *arguments = &values;
     card->fault = SUCCESS;
     cuModuleGetFunction(&function, module, name);
-    Launch launch{{1, height, 1}, {threads, 1, 1}, shared_bytes, (Stream*)stream, &early_start, starts_early};
-    int status = cuLaunchKernelEx(&launch, function, &arguments, nullptr);
+    int status = cuLaunchKernel(function, 1, height, 1, threads, 1, 1, shared_bytes, stream, &arguments, nullptr);
     return status ? status : cuCtxSynchronize();
   };
   auto ones = [&] {
@@ -167,14 +151,6 @@ int main() {
   EXPECT(run("hurries", 32) == SUCCESS && ones() == 63);
   // Three half-ulps: FMAs would lose each one, and rounding to nearest would give two ulps.
   EXPECT(run("multiplies", 32) == SUCCESS && values[0] == 1 + 0x1p-23f);
-  EXPECT(run("sound") == SUCCESS && run("bulk_waits", 32) == SUCCESS && run("wgmma_waits", 32) == SUCCESS && ones() == 64);
-  EXPECT(run("bulk_hurries", 32) == SUCCESS && run("wgmma_hurries", 32) == SUCCESS && ones() == 62);
-  EXPECT(run("bulk_miscounts", 32) == LAUNCH_FAILED);
-  EXPECT(run("reads_late", 64, 256, 1, true) == INVALID_VALUE);
-  card->capability = 90;
-  EXPECT(run("sound") == SUCCESS && run("reads_late", 64, 256, 1, true) == SUCCESS);
-  for (const char* name : {"reads_early", "writes_early", "never_waits"}) EXPECT(run("sound") == SUCCESS && run(name, 64, 256, 1, true) == LAUNCH_FAILED);
-  card->capability = 80;
   EXPECT(run("overruns") == ILLEGAL_ADDRESS);
   EXPECT(run("underruns") == ILLEGAL_ADDRESS);
   EXPECT(run("sound", 64, 252) == ILLEGAL_ADDRESS);
@@ -193,8 +169,7 @@ int main() {
   float* old = values;
   void* arguments = &values;
   cuModuleGetFunction(&function, module, "sound"), cuStreamBeginCapture_v2(stream, 1);
-  Launch launch{{1, 1, 1}, {64, 1, 1}, 256, (Stream*)stream};
-  cuLaunchKernelEx(&launch, function, &arguments, nullptr);
+  cuLaunchKernel(function, 1, 1, 1, 64, 1, 1, 256, stream, &arguments, nullptr);
   cuStreamEndCapture(stream, &graph), cuGraphInstantiateWithFlags(&made, graph, 0);
   EXPECT(cuGraphLaunch(made, stream) == SUCCESS && cuCtxSynchronize() == SUCCESS);
   cuMemFree_v2(values), cuMemAlloc_v2(&values, 256);

@@ -36,7 +36,7 @@ pub fn folder() -> &'static Path {
         let lock = std::fs::File::create(folder.join("lock")).unwrap();
         lock.lock().unwrap();
         if !folder.join("built").exists() {
-            let parts = ["arithmetic", "cublas", "driver", "hopper", "nccl", "nvrtc", "threads"]
+            let parts = ["arithmetic", "cublas", "driver", "nccl", "nvrtc", "threads"]
                 .map(|part| format!("{SOURCES}/{part}.cpp"));
             let flags =
                 ["-shared", "-fPIC", "-Wl,-Bsymbolic-functions,-soname,libstandin.so", "-o", "libstandin.so", "-ldl"];

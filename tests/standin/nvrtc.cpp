@@ -1,4 +1,4 @@
-// NVRTC's API over the host's C++ compiler. It swaps the files of inline PTX for their twins, and has every access checked.
+// NVRTC's API over the host's C++ compiler. It swaps ptx.cuh for its twin, and has every access checked.
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -30,7 +30,7 @@ int nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 999, 0; 
 int nvrtcCreateProgram(Program** program, const char* source, const char*, int count, const char* const* headers, const char* const* names) {
   *program = new Program{{{"kernels.cpp", source}}};
   for (int i = 0; i < count; i++)
-    if (!strstr(names[i], "ptx.cuh")) (*program)->files[names[i]] = headers[i];
+    if (strcmp(names[i], "ptx.cuh")) (*program)->files[names[i]] = headers[i];
   return 0;
 }
 

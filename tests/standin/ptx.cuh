@@ -3,11 +3,11 @@
 #include "runtime.h"
 
 #define INLINE inline __attribute__((always_inline))
-#define ENTRY(name, Arguments, threads)                                                     \
-  static void name##_entry(const Arguments a);                                               \
+#define KERNEL(name, Arguments, threads)                                                    \
+  static void name##_body(const Arguments a);                                               \
   extern "C" const standin::KernelInfo kernel_##name = {                                    \
-      [](const void* a) { name##_entry(*(const Arguments*)a); }, sizeof(Arguments), threads}; \
-  static void name##_entry(const Arguments a)
+      [](const void* a) { name##_body(*(const Arguments*)a); }, sizeof(Arguments), threads}; \
+  static void name##_body(const Arguments a)
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
@@ -65,10 +65,6 @@ template <class T> INLINE T __shfl_up_sync(unsigned, T value, unsigned distance)
 }
 
 template <class T> INLINE T* shared() { return (T*)standin::shared_memory; }
-
-INLINE void allow_next_kernel() {}
-INLINE void await_earlier_kernels() { standin::await_earlier_kernels(); }
-INLINE void prefetch(const void* from, unsigned bytes) { standin::prefetch(from, bytes); }
 
 INLINE void mma_bf16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
   standin::Mma mine{sums, {a.x, a.y, a.z, a.w}, {b0, b1}};

@@ -20,20 +20,6 @@ void copy_async(void* to, const void* from);
 void commit_copies();
 void await_copies(int pending);
 
-void await_earlier_kernels();
-void prefetch(const void* from, unsigned bytes);
-
-void start_barrier(void* barrier, int arrivals);
-void arrive(void* barrier, unsigned expected_bytes);
-void arrive_after_copies(void* barrier);
-void await_phase(void* barrier, unsigned parity);
-void copy_bulk(void* to, const void* from, unsigned bytes, void* barrier);
-
-struct Wgmma { float* sums; unsigned a[4]; unsigned long long b; int groups; bool is_f16, transposed, adds; };
-void start_wgmma(void* const* lanes);
-void commit_wgmma(void* const* lanes);
-void await_wgmma(void* const* lanes);
-
 // `movmatrix`, on a word from each lane; and `ldmatrix`, plain or transposed, on the 16 bytes that each lane points to.
 void transpose(void* const* lanes);
 void deal_rows(void* const* lanes);

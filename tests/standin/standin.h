@@ -51,8 +51,6 @@ struct Card {
   int index, capability, references = 0;
   size_t used = 0;
   Ranges memory;
-  // Within each block of it, what the kernels that may still be running have written.
-  Ranges written;
   // By its start, a number that no other block has had, though one may have had its address.
   std::map<uintptr_t, uint64_t> serials;
   // Once set, every call fails until the process ends.
@@ -88,10 +86,6 @@ struct Stream {
   bool advance(uint64_t goal);
 };
 
-// The driver's CUlaunchAttribute and CUlaunchConfig.
-struct LaunchAttribute { int id, padding, value; };
-struct Launch { Index grid, block; unsigned shared_bytes; Stream* stream; const LaunchAttribute* attributes; unsigned attribute_count; };
-
 extern std::mutex lock;
 extern thread_local Card* current;
 extern thread_local std::map<std::string, uint64_t> calls;
@@ -103,7 +97,7 @@ std::shared_ptr<Stream> find_stream(Stream* handle);
 // Queues or captures work, if the stream is the current context's.
 Status put(Stream* stream, Work work);
 
-Status run_grid(Card& card, const std::string& name, const KernelInfo& kernel, Index grid, unsigned shared_bytes, const void* arguments, bool starts_early);
+Status run_grid(Card& card, const std::string& name, const KernelInfo& kernel, Index grid, unsigned shared_bytes, const void* arguments);
 
 // What the compiler puts before a shared library to make a "cubin".
 struct Image {

@@ -9,9 +9,8 @@
 #include <cstring>
 #include <numeric>
 #include <random>
-#include <utility>
 
-#include "threads.h"
+#include "standin.h"
 
 extern "C" void switch_stacks(void** save, void* resume);
 asm(".pushsection .text\n"
@@ -33,14 +32,12 @@ namespace {
 // The odd part spreads the stacks' tops over the cache.
 constexpr size_t STACK_BYTES = (64 << 10) + 320, MOST_THREADS = 1024;
 
-struct GroupedCopy : Copy { int group; };
+struct Copy { void* to; const void* from; int group; };
 
 struct Thread {
   void* stack;
   int groups;
-  std::vector<GroupedCopy> copies;
-  // Whether kernels before this one may still be running, for all that it knows.
-  bool is_early;
+  std::vector<Copy> copies;
 };
 
 struct Warp {
@@ -55,7 +52,7 @@ struct Span {
 };
 
 char* const stacks = (char*)mmap(nullptr, STACK_BYTES * MOST_THREADS, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-alignas(1024) char shared_bytes[228 << 10];
+alignas(16) char shared_bytes[228 << 10];
 std::vector<Thread> threads(MOST_THREADS);
 Warp warps[MOST_THREADS / 32];
 std::vector<unsigned> ready;
@@ -69,11 +66,7 @@ const KernelInfo* kernel;
 const char* kernel_name;
 const void* arguments;
 Status status;
-Span shared_span;
-// Blocks of memory that were lately loaded from, and the card's record of those lately stored to.
-Span recent[4];
-std::pair<Span, Ranges::iterator> recent_stores[2];
-bool overlaps, has_awaited;
+Span shared_span, recent[4];
 
 // Lanes come off the stack of ready threads from a random one on, upwards or downwards.
 void wake(unsigned warp) {
@@ -106,47 +99,36 @@ void report(Status fault, const char* why) {
   status = fault;
 }
 
+// Never returns to the kernel.
+void fail(Status fault, const char* why) {
+  report(fault, why);
+  yield();
+}
+
 void thread_main() {
   kernel->run(arguments);
   finished++;
   yield();
 }
 
-// Widens the bytes of a block that count as written.
-inline void note_store(Ranges::iterator& written, uintptr_t address, size_t bytes) {
-  if (address >= written->first) return void(written->second = std::max(written->second, address + bytes - written->first));
-  auto range = card->written.extract(written);
-  range.mapped() += range.key() - address, range.key() = address;
-  written = card->written.insert(std::move(range)).position;
-}
-
-void check_global(uintptr_t address, size_t bytes, bool is_store) {
+void check_slowly(uintptr_t address, size_t bytes, bool is_store) {
   Span found;
   Dl_info image, own;
-  if (!(found.end = card->memory.end_of(address, bytes, &found.start))) {
-    if (!is_store && dladdr((void*)address, &image) && dladdr(kernel, &own) && image.dli_fbase == own.dli_fbase) return;
+  if ((found.end = card->memory.end_of(address, bytes, &found.start))) {
+    recent[order() >> 8 & 3] = found;
+  } else if (is_store || !dladdr((void*)address, &image) || !dladdr(kernel, &own) || image.dli_fbase != own.dli_fbase) {
     fail(ILLEGAL_ADDRESS, is_store ? "a store out of bounds" : "a load out of bounds");
   }
-  if (threads[thread_index.x].is_early && (is_store || card->written.end_of(address, 1))) fail(LAUNCH_FAILED, "an access that races with an earlier kernel");
-  if (!is_store) return void(recent[order() >> 8 & 3] = found);
-  auto written = card->written.lower_bound(found.start);
-  if (written == card->written.end() || written->first >= found.end) written = card->written.emplace(address, bytes).first;
-  note_store(written, address, bytes);
-  recent_stores[1] = std::exchange(recent_stores[0], {found, written});
 }
 
 inline void check(uintptr_t address, size_t bytes, bool is_store) {
   if (address - (uintptr_t)stacks < STACK_BYTES * MOST_THREADS || shared_span.holds(address, bytes)) return;
-  if (!threads[thread_index.x].is_early) {
-    for (const Span& span : recent)
-      if (!is_store && span.holds(address, bytes)) return;
-    for (auto& [span, written] : recent_stores)
-      if (is_store && span.holds(address, bytes)) return note_store(written, address, bytes);
-  }
+  for (const Span& span : recent)
+    if (span.holds(address, bytes)) return;
   for (const Index* index : {&thread_index, &block_index, &grid_size})
     if (address - (uintptr_t)index < sizeof(Index)) return;
   if (address == (uintptr_t)&shared_memory || (!is_store && address - (uintptr_t)arguments < kernel->argument_bytes)) return;
-  check_global(address, bytes, is_store);
+  check_slowly(address, bytes, is_store);
 }
 
 void run_block() {
@@ -156,10 +138,9 @@ void run_block() {
     // As if thread_main had been called, under the six registers that a switch restores.
     void** top = (void**)(stacks + (i + 1) * STACK_BYTES) - 2;
     *top = (void*)thread_main;
-    threads[i].stack = top - 6, threads[i].groups = 0, threads[i].is_early = overlaps;
+    threads[i].stack = top - 6, threads[i].groups = 0;
     threads[i].copies.clear();
   }
-  forget_hopper_state();
   at_barrier = finished = 0;
   ready.clear();
   wake_block();
@@ -168,15 +149,6 @@ void run_block() {
 }
 
 }
-
-void fail(Status fault, const char* why) {
-  report(fault, why);
-  yield();
-}
-
-void suspend() { yield(); }
-void resume(unsigned thread) { ready.insert(shuffles && order() & 256 ? ready.begin() : ready.end(), thread); }
-void await_earlier_kernels() { threads[thread_index.x].is_early = false, has_awaited = true; }
 
 void block_barrier() {
   if (++at_barrier == kernel->threads) at_barrier = 0, wake_block();
@@ -191,31 +163,13 @@ void warp_meet(void (*combine)(void* const*), void* data) {
   yield();
 }
 
-void check_shared(const void* address, size_t bytes) {
-  if (!shared_span.holds((uintptr_t)address, bytes)) fail(ILLEGAL_ADDRESS, "shared memory out of bounds");
-}
-
-void prefetch(const void* from, unsigned bytes) {
-  if (((uintptr_t)from | bytes) % 16) fail(MISALIGNED_ADDRESS, "a misaligned prefetch");
-  if (bytes == 0 || !card->memory.end_of((uintptr_t)from, bytes)) fail(ILLEGAL_ADDRESS, "a prefetch out of bounds");
-}
-
 // The target holds poison from now until the copy is waited for.
-Copy start_copy(void* to, const void* from, unsigned bytes) {
-  if (((uintptr_t)to | (uintptr_t)from | bytes) % 16) fail(MISALIGNED_ADDRESS, "a misaligned copy");
-  check_shared(to, bytes), check_global((uintptr_t)from, bytes, false);
-  memset(to, 0xff, bytes);
-  return {to, from, bytes};
-}
-
 void copy_async(void* to, const void* from) {
+  if (((uintptr_t)to | (uintptr_t)from) % 16) fail(MISALIGNED_ADDRESS, "a misaligned cp.async");
+  if (!shared_span.holds((uintptr_t)to, 16) || !card->memory.end_of((uintptr_t)from, 16)) fail(ILLEGAL_ADDRESS, "a cp.async out of bounds");
   Thread& thread = threads[thread_index.x];
-  thread.copies.push_back({start_copy(to, from, 16), thread.groups});
-}
-
-std::vector<Copy> take_copies() {
-  auto copies = std::exchange(threads[thread_index.x].copies, {});
-  return {copies.begin(), copies.end()};
+  thread.copies.push_back({to, from, thread.groups});
+  memset(to, 0xff, 16);
 }
 
 void commit_copies() { threads[thread_index.x].groups++; }
@@ -227,15 +181,12 @@ void await_copies(int pending) {
   thread.copies.erase(thread.copies.begin(), copy);
 }
 
-Status run_grid(Card& on, const std::string& name, const KernelInfo& info, Index grid, unsigned bytes, const void* values, bool starts_early) {
+Status run_grid(Card& on, const std::string& name, const KernelInfo& info, Index grid, unsigned bytes, const void* values) {
   static const bool seeded = (order.seed(setting("STANDIN_ORDER", 1)), setting("STANDIN_ORDER", 1) != 0);
   card = &on, kernel = &info, kernel_name = name.c_str(), arguments = values, grid_size = grid, status = SUCCESS;
   shuffles = seeded, shared_memory = shared_bytes;
   shared_span = {(uintptr_t)shared_bytes, (uintptr_t)shared_bytes + bytes};
   std::fill(std::begin(recent), std::end(recent), Span());
-  for (auto& [span, written] : recent_stores) span = Span();
-  overlaps = starts_early, has_awaited = false;
-  if (!overlaps) card->written.clear();
   std::vector<unsigned> blocks((size_t)grid.x * grid.y * grid.z);
   std::iota(blocks.begin(), blocks.end(), 0);
   if (shuffles) std::shuffle(blocks.begin(), blocks.end(), order);
@@ -243,7 +194,6 @@ Status run_grid(Card& on, const std::string& name, const KernelInfo& info, Index
     block_index = {blocks[i] % grid.x, blocks[i] / grid.x % grid.y, blocks[i] / grid.x / grid.y};
     run_block();
   }
-  if (status == SUCCESS && overlaps && !has_awaited) report(LAUNCH_FAILED, "an end that may come before an earlier kernel's");
   return status;
 }
 

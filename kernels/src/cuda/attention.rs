@@ -1,19 +1,16 @@
 //! The paged F16 cache, and how a batch's attention is shared out among blocks.
 
 use super::arguments::{
-    ATTEND_THREADS, Attend, HOPPER_SHARED_BYTES, HOPPER_THREADS, NARROW_SEGMENT_KEYS, Operand, Ptr, RowPlace, Task,
-    Vector, WIDE_SEGMENT_KEYS, int,
+    ATTEND_THREADS, Attend, NARROW_SEGMENT_KEYS, Operand, Ptr, RowPlace, Task, Vector, WIDE_SEGMENT_KEYS, int,
 };
 use super::compile::Unit;
 use super::driver::{Kernel, Memory};
-use super::libraries::Card;
 use super::modules::Modules;
 use super::queue::Emitter;
 use super::{Batch, Cuda, Rows};
 use crate::{Attention, Error, Heads, PAGE_TOKENS};
 
 const WARPS: usize = ATTEND_THREADS / 32;
-const WGMMA_QUERIES: usize = 128;
 
 /// Spans of up to the first size share out their segments. So do those up to the second, if they would leave the card idle.
 const SPLIT_ROWS: [usize; 2] = [32, 128];
@@ -37,13 +34,11 @@ pub struct KvCache {
 pub struct Kernels {
     enter: Kernel,
     attend: Kernel,
-    /// For spans that are not split, if the card has it for these heads.
-    attend_wgmma: Option<Kernel>,
     merge: Kernel,
 }
 
 impl Kernels {
-    pub(super) fn load(card: &Card, modules: &mut Modules, heads: Heads) -> Result<Self, Error> {
+    pub(super) fn load(modules: &mut Modules, heads: Heads) -> Result<Self, Error> {
         let module = modules.get(unit(heads))?;
         let (name, shared) = if unit(heads).has_wide_heads() {
             // Buffers of chunks, and then the queries.
@@ -52,11 +47,9 @@ impl Kernels {
         } else {
             ("attend", NARROW_SEGMENT_KEYS / PAGE_TOKENS * page_bytes(heads))
         };
-        let attend_wgmma = || module.kernel("attend_wgmma", HOPPER_THREADS, HOPPER_SHARED_BYTES);
         Ok(Self {
             enter: module.kernel("enter", ATTEND_THREADS, 0)?,
             attend: module.kernel(name, ATTEND_THREADS, shared)?,
-            attend_wgmma: unit(heads).attends_with_wgmma(card.capability).then(attend_wgmma).transpose()?,
             merge: module.kernel("merge", ATTEND_THREADS, 0)?,
         })
     }
@@ -100,7 +93,7 @@ pub fn scratch_length(heads: Heads, pages: usize, rows: usize) -> usize {
 
 pub fn table_bytes(heads: Heads, rows: usize, pages: usize) -> usize {
     let tasks = (rows * (heads.query / heads.kv).div_ceil(task_queries(heads))).next_power_of_two();
-    rows * size_of::<RowPlace>() + 2 * tasks * size_of::<Task>() + 4 * page_room(pages)
+    rows * size_of::<RowPlace>() + tasks * size_of::<Task>() + 4 * page_room(pages)
 }
 
 /// The list of pages grows in rare leaps, so that the tables after it seldom move and a graph lasts.
@@ -125,8 +118,8 @@ pub struct Plan {
     /// The arrangement, the submission and the heads that it is for.
     key: (u64, u64, Heads),
     rows: Ptr<RowPlace>,
-    /// Each with its length: for `attend`, and for `attend_wgmma`.
-    tasks: [(Ptr<Task>, usize); 2],
+    tasks: Ptr<Task>,
+    task_count: usize,
     pages: Ptr<u32>,
     splits: usize,
     merges: bool,
@@ -142,8 +135,7 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
         scratch_length(heads, cache.pages, batch.rows()) <= gpu.scratch.length,
         "a batch exceeds the reserved limits"
     );
-    let has_wgmma = gpu.attentions[&heads].attend_wgmma.is_some();
-    let (mut rows, mut tasks, mut pages) = (Vec::new(), [Vec::new(), Vec::new()], Vec::new());
+    let (mut rows, mut tasks, mut pages) = (Vec::new(), Vec::new(), Vec::new());
     let (mut next_slot, mut spare_slots) = (0, split_slots(heads, cache.pages));
     let (mut most_segments, mut split_blocks) = (1, 0);
     for span in batch.spans.iter().filter(|span| !span.positions.is_empty()) {
@@ -158,9 +150,8 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
         }
 
         let [first_row, start, first_page] = [rows.len(), span.positions.start, pages.len()].map(int);
-        let (list, size) = if has_wgmma && !split { (1, WGMMA_QUERIES) } else { (0, task_queries(heads)) };
-        let split = split.into();
-        tasks[list].extend((0..queries).step_by(size).map(|first| {
+        let (size, split) = (task_queries(heads), split.into());
+        tasks.extend((0..queries).step_by(size).map(|first| {
             let [first_query, end_query] = [first, queries.min(first + size)].map(int);
             Task { first_row, start, first_page, first_query, end_query, split }
         }));
@@ -172,21 +163,19 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
         pages.extend(&span.pages[..span.positions.end.div_ceil(PAGE_TOKENS)]);
     }
     assert!(pages.iter().all(|&page| (page as usize) < cache.pages));
-    for tasks in tasks.iter_mut().filter(|tasks| !tasks.is_empty()) {
-        // The last tasks of a prompt see the most keys, so they start first.
-        tasks.reverse();
-        tasks.resize(tasks.len().next_power_of_two(), Task::default());
-    }
+    // The last tasks of a prompt see the most keys, so they start first.
+    tasks.reverse();
+    tasks.resize(tasks.len().next_power_of_two(), Task::default());
     pages.resize(page_room(pages.len()), 0);
 
     let queue = &mut gpu.queue;
-    let task_bytes: usize = tasks.iter().map(|tasks| size_of_val(&tasks[..])).sum();
-    queue.make_room(size_of_val(&rows[..]) + task_bytes + size_of_val(&pages[..]));
+    queue.make_room(size_of_val(&rows[..]) + size_of_val(&tasks[..]) + size_of_val(&pages[..]));
     let block_segments = (split_blocks / SPLIT_BLOCKS).max(1);
     *gpu.attention_plan.insert(Plan {
         key: (batch.arrangement, queue.submissions, heads),
         rows: queue.table(&rows),
-        tasks: tasks.map(|tasks| (queue.table(&tasks), tasks.len())),
+        tasks: queue.table(&tasks),
+        task_count: tasks.len(),
         pages: queue.table(&pages),
         splits: most_segments.div_ceil(block_segments).next_power_of_two().min(MOST_SPLITS),
         merges: split_blocks > 0 || unit(heads).has_wide_heads(),
@@ -209,7 +198,7 @@ pub fn attend(gpu: &mut Cuda, qkv: &Rows, layer: &Attention<Cuda>, batch: &Batch
         qkv: qkv.ptr(),
         cache: layer.cache.vectors.ptr(),
         rows: plan.rows,
-        tasks: Ptr::default(),
+        tasks: plan.tasks,
         pages: plan.pages,
         frequencies: batch.frequencies.ptr(),
         query_norm,
@@ -234,17 +223,9 @@ pub fn attend(gpu: &mut Cuda, qkv: &Rows, layer: &Attention<Cuda>, batch: &Batch
     // With rows enough to fill the card, a warp works out its rotations once for several heads.
     let head_blocks = (heads.query + heads.kv).div_ceil(WARPS).min((8 * BUSY_BLOCKS).div_ceil(rows));
     gpu.queue.launch(kernels.enter, [rows, head_blocks, 1], arguments);
-    let mut launches = 0;
-    let attends = [(Some(kernels.attend), plan.splits), (kernels.attend_wgmma, 1)];
-    for ((kernel, splits), (tasks, count)) in attends.into_iter().zip(plan.tasks) {
-        if let Some(kernel) = kernel.filter(|_| count > 0) {
-            gpu.queue.launch(kernel, [count * heads.kv, splits, 1], Attend { tasks, ..arguments });
-            launches += 1;
-        }
-    }
+    gpu.queue.launch(kernels.attend, [plan.task_count * heads.kv, plan.splits, 1], arguments);
     if plan.merges {
         gpu.queue.launch(kernels.merge, [rows, heads.outputs().div_ceil(ATTEND_THREADS), 1], arguments);
-        launches += 1;
     }
-    gpu.queue.note_emitter(Emitter { rows: out, launches, may_skip_rows: true });
+    gpu.queue.note_emitter(Emitter { rows: out, launches: 1 + usize::from(plan.merges), may_skip_rows: true });
 }

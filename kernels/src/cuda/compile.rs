@@ -10,7 +10,7 @@ use data_encoding::HEXLOWER;
 use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
 
 use super::arguments;
-use super::libraries::{self, is_hopper};
+use super::libraries;
 use crate::codes::Scheme;
 use crate::{Code, Error};
 
@@ -55,7 +55,7 @@ macro_rules! file {
 /// The number is the version of the files' format: a SHA-256, then the cubin that it is of.
 const CACHE_FOLDER: &str = "kernels-1";
 
-const HEADERS: [(&str, &str); 11] = [
+const HEADERS: [(&str, &str); 8] = [
     file!("ptx.cuh"),
     file!("common.cuh"),
     file!("formats.cuh"),
@@ -64,9 +64,6 @@ const HEADERS: [(&str, &str); 11] = [
     file!("attention.cuh"),
     file!("narrow_attention.cuh"),
     file!("wide_attention.cuh"),
-    file!("hopper_ptx.cuh"),
-    file!("hopper.cuh"),
-    file!("hopper_attention.cuh"),
 ];
 
 pub struct Compiled {
@@ -98,18 +95,12 @@ impl Unit {
         matches!(self, Self::Attention(129..) | Self::Latent(_))
     }
 
-    /// Whether it also has hopper_attention.cuh.
-    pub(super) fn attends_with_wgmma(self, capability: u32) -> bool {
-        is_hopper(capability) && matches!(self, Self::Attention(64 | 128))
-    }
-
-    fn source(self, capability: u32) -> (&'static str, &'static str) {
+    fn source(self) -> (&'static str, &'static str) {
         match self {
             Self::Rows => file!("rows.cu"),
             Self::Sample => file!("sample.cu"),
             Self::Pack(_) => file!("pack.cu"),
             Self::FewRows(_) => file!("few_rows.cu"),
-            Self::ManyRows(_) if is_hopper(capability) => file!("hopper_many_rows.cu"),
             Self::ManyRows(_) => file!("many_rows.cu"),
             Self::Experts => file!("experts.cu"),
             Self::Attention(_) | Self::Latent(_) => file!("attention.cu"),
@@ -119,7 +110,7 @@ impl Unit {
 
     fn options(self, capability: u32) -> Vec<String> {
         let define = |name: &str, value: bool| format!("{name}={}", u8::from(value));
-        let mut defines = match self {
+        let defines = match self {
             Self::Rows | Self::Sample | Self::Experts => Vec::new(),
             Self::Pack(format) => vec![format.defines()],
             Self::FewRows(weights) | Self::ManyRows(weights) => {
@@ -129,14 +120,12 @@ impl Unit {
                 format!("DIM={dim}"),
                 define("LATENT", matches!(self, Self::Latent(_))),
                 define("WIDE", self.has_wide_heads()),
-                define("WGMMA_ATTENTION", self.attends_with_wgmma(capability)),
             ],
             Self::Delta(dim) => vec![format!("KEY_DIM={dim}")],
         };
-        defines.push(define("HOPPER", is_hopper(capability)));
         let defines = defines.iter().flat_map(|text| text.split_whitespace()).map(|define| format!("-D{define}"));
         let fixed = ["--std=c++17", "--fmad=false", "--ptxas-options=-v"].map(String::from);
-        let target = format!("--gpu-architecture=sm_{capability}{}", if is_hopper(capability) { "a" } else { "" });
+        let target = format!("--gpu-architecture=sm_{capability}");
         fixed.into_iter().chain([target]).chain(defines).collect()
     }
 
@@ -145,7 +134,7 @@ impl Unit {
         let version = libraries::nvrtc()?;
         let text = |text: &str| CString::new(text).expect("source text has no NUL");
         let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<_>>();
-        let (generated, (name, source)) = (arguments::header(), self.source(capability));
+        let (generated, (name, source)) = (arguments::header(), self.source());
         let headers = HEADERS.into_iter().chain([("arguments.cuh", &generated[..])]);
         let (names, headers): (Vec<_>, Vec<_>) = headers.map(|(name, header)| (text(name), text(header))).unzip();
         let options: Vec<_> = self.options(capability).iter().map(|option| text(option)).collect();
@@ -195,8 +184,7 @@ impl Unit {
 
     /// From the cache if it is there and whole. Without a cache that can be written, it only takes longer.
     pub(super) fn cubin(self, capability: u32, cache: &Path) -> Result<Vec<u8>, Error> {
-        let inputs =
-            (libraries::nvrtc()?, self.options(capability), self.source(capability), HEADERS, arguments::header());
+        let inputs = (libraries::nvrtc()?, self.options(capability), self.source(), HEADERS, arguments::header());
         let key = digest(&SHA256, format!("{inputs:?}").as_bytes());
         let path = cache.join(CACHE_FOLDER).join(HEXLOWER.encode(&key.as_ref()[..16]));
         if let Some(cubin) = read_cached(&path) {

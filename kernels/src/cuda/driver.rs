@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::arguments::Ptr;
-use super::libraries::{self, Card, Version};
+use super::libraries::Card;
 use crate::Error;
 
 pub fn check(status: CUresult, doing: &str) -> Result<(), Error> {
@@ -35,19 +35,16 @@ unsafe impl<T> Sync for Handle<T> {}
 
 pub struct Context {
     pub card: Card,
-    /// Whether it uses programmatic dependent launch, which graphs can hold from CUDA 12.3 on.
-    overlaps_kernels: bool,
     handle: Handle<sys::CUctx_st>,
 }
 
 impl Context {
     pub fn new(card: Card) -> Result<Arc<Self>, Error> {
-        let overlaps_kernels = card.is_hopper() && libraries::driver()? >= Version { major: 12, minor: 3 };
         let mut handle = null_mut();
         // SAFETY: a card comes from an initialised driver, and the pointer is to a local.
         let status = unsafe { sys::cuDevicePrimaryCtxRetain(&mut handle, card.handle) };
         check(status, &format!("opening cuda:{} (is it full, or kept for another process?)", card.index))?;
-        Ok(Arc::new(Self { card, overlaps_kernels, handle: Handle(handle) }))
+        Ok(Arc::new(Self { card, handle: Handle(handle) }))
     }
 
     pub fn enter(&self) -> Result<(), Error> {
@@ -212,29 +209,27 @@ impl Stream {
         call!(self.context, "ordering streams", cuStreamWaitEvent(self.handle.0, event.handle.0, 0))
     }
 
-    /// `arguments` begins with the struct that the kernel takes. If it `overlaps` the kernel before it, and the card
-    /// can, it starts early and waits for that one itself.
-    pub fn launch(&self, kernel: Kernel, [x, y, z]: [u32; 3], arguments: &[u64], overlaps: bool) -> Result<(), Error> {
+    /// `arguments` begins with the struct that the kernel takes.
+    pub fn launch(&self, kernel: Kernel, [x, y, z]: [u32; 3], arguments: &[u64]) -> Result<(), Error> {
         let Kernel { function, threads, shared_bytes } = kernel;
         let (function, mut list) = (function as sys::CUfunction, [arguments.as_ptr().cast_mut().cast::<c_void>()]);
-        let mut early_start = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: Default::default(),
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-        };
-        let launch = sys::CUlaunchConfig {
-            gridDimX: x,
-            gridDimY: y,
-            gridDimZ: z,
-            blockDimX: threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: shared_bytes,
-            hStream: self.handle.0,
-            attrs: &mut early_start,
-            numAttrs: (overlaps && self.context.overlaps_kernels).into(),
-        };
-        call!(self.context, "launching a kernel", cuLaunchKernelEx(&launch, function, list.as_mut_ptr(), null_mut()))
+        call!(
+            self.context,
+            "launching a kernel",
+            cuLaunchKernel(
+                function,
+                x,
+                y,
+                z,
+                threads,
+                1,
+                1,
+                shared_bytes,
+                self.handle.0,
+                list.as_mut_ptr(),
+                null_mut()
+            )
+        )
     }
 
     /// Records what `work` puts on this stream, without running it.

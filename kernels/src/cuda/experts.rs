@@ -107,8 +107,8 @@ pub fn project_each(gpu: &mut Cuda, input: &Rows, bank: &Bank, routes: Option<&R
     let (rows, slots, inputs) = (input.length, bank.slots, section.inputs);
     assert!([inputs, slots * inputs].contains(&input.width) && out.width == slots * section.outputs);
     assert!(routes.map_or(slots == bank.members, |routes| (routes.rows, routes.slots) == (rows, slots)));
-    let tiling = Tiling::for_bank(gpu.card(), routes.map_or(share_rows(rows), |routes| routes.share_rows));
-    let operand = operand_for(gpu, input, section, tiling);
+    let tiling = Tiling::for_bank(routes.map_or(share_rows(rows), |routes| routes.share_rows));
+    let operand = operand_for(gpu, input, section);
     round(gpu, input, inputs, operand, true);
     let shares = routes.map_or(slots * rows.div_ceil(tiling.rows), |routes| routes.share_count);
     let arguments = Project {

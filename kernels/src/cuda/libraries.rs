@@ -13,7 +13,7 @@ use crate::Error;
 const OLDEST_CAPABILITY: u32 = 80;
 const OLDEST_CUDA: u32 = 12;
 
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Version {
     pub major: u32,
     pub minor: u32,
@@ -36,16 +36,7 @@ pub struct Card {
     pub(super) handle: sys::CUdevice,
 }
 
-/// Only these cards get Hopper's own instructions, since later ones lack `wgmma`.
-pub(super) fn is_hopper(capability: u32) -> bool {
-    capability == 90
-}
-
 impl Card {
-    pub fn is_hopper(&self) -> bool {
-        is_hopper(self.capability)
-    }
-
     /// Whether the kernels can run on it, and if not, why.
     pub fn check(&self) -> Result<(), Error> {
         let Self { index, name, capability, .. } = self;

@@ -16,8 +16,6 @@ use crate::{Code, Dtype, Error, MatrixSpec, RUN, Write};
 const TILE: usize = 16;
 pub const STEP: usize = 64;
 pub const GROUP: usize = 8;
-/// The rows of a swizzled operand's tile.
-const SWIZZLED_ROWS: usize = 64;
 
 pub fn step_vectors(format: Format) -> usize {
     let run_bytes = match format {
@@ -37,14 +35,9 @@ fn shared_words(format: Format) -> usize {
     }
 }
 
-/// The layouts of an operand have their padding in different places. It must stay zero, so with any they lie apart.
-fn layouts(width: usize) -> usize {
-    if width.is_multiple_of(STEP) { 1 } else { 2 }
-}
-
 /// The 16-bit values that an operand of `rows` rows takes.
 pub fn operand_length(rows: usize, width: usize) -> usize {
-    layouts(width) * rows.next_multiple_of(SWIZZLED_ROWS) * width.next_multiple_of(STEP)
+    rows.next_multiple_of(GROUP) * width.next_multiple_of(STEP)
 }
 
 pub struct Matrix {
@@ -169,7 +162,7 @@ impl Section {
                 let arguments =
                     Pack { matrix: self.packed(), source, dtype, inputs, rows: int(rows), first_row, offset, gated };
                 let blocks = (rows * self.inputs.div_ceil(RUN)).div_ceil(PACK_THREADS);
-                gpu.queue.stream.launch(self.pack, [blocks as u32, 1, 1], bytemuck::cast_slice(&[arguments]), false)?;
+                gpu.queue.stream.launch(self.pack, [blocks as u32, 1, 1], bytemuck::cast_slice(&[arguments]))?;
             }
         }
         Ok(())
@@ -192,9 +185,8 @@ impl Section {
 
     /// Multiplies so many runs of rows, or shares. The next product may take what it `emits` as its operand.
     pub(super) fn launch(&self, gpu: &mut Cuda, tiling: Tiling, runs: usize, values: Project, emits: Option<Ptr<f32>>) {
-        let (format, grid) = (self.form.0, tiling.grid(gpu.card(), runs, self.extent));
+        let (format, grid) = (self.form.0, tiling.grid(runs, self.extent));
         let kernel = gpu.products[&(Weights { format, is_bank: self.is_bank }, tiling)];
-        let values = Project { runs: int(runs), prefetch_blocks: int(Tiling::prefetch_blocks(format)), ..values };
         gpu.queue.launch(kernel, grid, values);
         // There is one operand for each width, and a kernel can't fill the one that it reads.
         if let Some(rows) = emits.filter(|_| self.inputs != self.outputs && !grid.contains(&0)) {
@@ -220,16 +212,10 @@ pub fn embed(gpu: &mut Cuda, table: &Matrix, indices: &[u32], samples: Option<Pt
 }
 
 /// Where a product by `section` finds `input`, once that has been rounded.
-pub fn operand_for(gpu: &Cuda, input: &Rows, section: &Section, tiling: Tiling) -> Operand {
+pub fn operand_for(gpu: &Cuda, input: &Rows, section: &Section) -> Operand {
     let (width, buffer) = (section.inputs, &gpu.operands[&section.inputs]);
     assert!(operand_length(input.values() / width, width) <= buffer.length, "a product exceeds the reserved limits");
-    let is_apart = tiling.is_swizzled() && layouts(width) == 2;
-    Operand {
-        values: buffer.ptr().skip(if is_apart { buffer.length / 2 } else { 0 }),
-        steps: section.packed().steps,
-        is_f16: (section.form.0 != Format::Bf16).into(),
-        is_swizzled: tiling.is_swizzled().into(),
-    }
+    Operand { values: buffer.ptr(), steps: section.packed().steps, is_f16: (section.form.0 != Format::Bf16).into() }
 }
 
 /// Fills `operand` from `input`, `width` values to a row. `is_last` says that the product needs it in no other form.
@@ -246,8 +232,8 @@ pub fn project(gpu: &mut Cuda, input: &Rows, matrix: &Matrix, write: Write, out:
     for (first, section) in &matrix.sections {
         assert!(input.width == section.inputs);
         let tiling = Tiling::for_matrix(gpu.card(), rows, section.extent);
-        let operand = operand_for(gpu, input, section, tiling);
-        let form = Some((operand.is_f16, operand.is_swizzled));
+        let operand = operand_for(gpu, input, section);
+        let form = Some(operand.is_f16);
         if std::mem::replace(&mut rounded, form) != form {
             round(gpu, input, section.inputs, operand, is_whole);
         }

@@ -258,13 +258,12 @@ impl Backend for Cuda {
         self.queue.submit();
         (self.inlet, self.scratch) = (None, Memory::unset(&self.queue.stream.context, 0)?);
         let Needs { operands, weights, heads, shapes, widest_rows } = self.needs.clone();
-        let card = &self.queue.stream.context.card;
         for weights in weights {
-            let kernels = Tiling::load_all(card, &mut self.modules, weights)?;
+            let kernels = Tiling::load_all(&mut self.modules, weights)?;
             self.products.extend(kernels.into_iter().map(|(tiling, kernel)| ((weights, tiling), kernel)));
         }
         for &heads in heads.keys() {
-            self.attentions.insert(heads, attention::Kernels::load(card, &mut self.modules, heads)?);
+            self.attentions.insert(heads, attention::Kernels::load(&mut self.modules, heads)?);
         }
         let attention_tables = heads.keys().map(|&heads| attention::table_bytes(heads, rows, pages)).max();
         // With room for a few rounds of drafts, each of which lists its tokens again, or for a change to every logit.

@@ -199,12 +199,8 @@ impl Queue {
             return stream.replay(graph);
         }
         let issue = |stream: &Stream| {
-            // Kernels read weights and tables early, so the first waits in full for the copies that brought them.
-            let follows_kernel = |index: usize| matches!(ops[..index].last(), Some(Op::Launch { .. }));
-            ops.iter().enumerate().try_for_each(|(index, op)| match (op, &member) {
-                (Op::Launch { kernel, grid, arguments }, _) => {
-                    stream.launch(*kernel, *grid, arguments, follows_kernel(index))
-                }
+            ops.iter().try_for_each(|op| match (op, &member) {
+                (Op::Launch { kernel, grid, arguments }, _) => stream.launch(*kernel, *grid, arguments),
                 (Op::Collective(collective), Some(member)) => member.run(stream, *collective),
                 (_, None) => unreachable!("this back end has no group"),
             })

@@ -99,9 +99,6 @@ shared! {
         ROW_THREADS = 256,
         PACK_THREADS = 128,
         STREAM_THREADS = 256,
-        HOPPER_THREADS = 384,
-        /// All that a block can have there.
-        HOPPER_SHARED_BYTES = 227 << 10,
         DTYPE_F16 = 1,
         DTYPE_F32 = 2,
         DTYPE_RUNS = 3,
@@ -122,8 +119,7 @@ shared! {
         values: Ptr<u16>,
         /// A row's length, in steps of 64.
         steps: i32,
-        is_f16: u16,
-        is_swizzled: u16,
+        is_f16: i32,
     }
 
     CopyRows {
@@ -231,9 +227,6 @@ shared! {
         sharing: i32,
         /// From one row of `out` to the next.
         stride: i32,
-        /// Of rows, or for a bank its shares.
-        runs: i32,
-        prefetch_blocks: i32,
         spare: i32,
     }
 

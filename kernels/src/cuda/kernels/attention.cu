@@ -6,21 +6,17 @@
 #else
 #include "narrow_attention.cuh"
 #endif
-#if WGMMA_ATTENTION
-#include "hopper_attention.cuh"
-#endif
 
 // A lane takes pairs of columns, which it rounds to one word.
 constexpr int LANE_PAIRS = (DIM + 63) / 64;
 
 // Norms and rotates some of a row's heads with one warp. A query is written back in F16; a key goes to the cache with
 // its value.
-EARLY_KERNEL(enter, Attend, ATTEND_THREADS) {
+KERNEL(enter, Attend, ATTEND_THREADS) {
   constexpr int WARPS = ATTEND_THREADS / 32, COLUMNS = 2 * LANE_PAIRS;
   RowPlace row = a.rows[blockIdx.x];
   auto column_of = [](int i) { return i / 2 * 64 + 2 * lane_index() + i % 2; };
   auto partner_of = [&](int column) { return column < a.pairs ? column + a.pairs : column < 2 * a.pairs ? column - a.pairs : column; };
-  if (a.query_norm && blockIdx.x == 0 && threadIdx.x < 2 && a.dim >= 4) prefetch(threadIdx.x ? a.key_norm : a.query_norm, a.dim / 4 * 16);
   float sines[COLUMNS], cosines[COLUMNS];
 #pragma unroll
   for (int i = 0; i < COLUMNS; i++) {
@@ -28,7 +24,6 @@ EARLY_KERNEL(enter, Attend, ATTEND_THREADS) {
     sincosf(column < 2 * a.pairs ? row.position * a.frequencies[min(column, partner_of(column))] : 0.0f, sines + i, cosines + i);
     if (column < a.pairs) sines[i] = -sines[i];
   }
-  await_earlier_kernels();
 
   for (int head = blockIdx.y * WARPS + warp_index(); head < a.heads + a.kv_heads; head += gridDim.y * WARPS) {
     bool is_key = head >= a.heads;
@@ -71,11 +66,10 @@ EARLY_KERNEL(enter, Attend, ATTEND_THREADS) {
 }
 
 // Folds one query's partial results, a thread to each column, and applies its gate.
-EARLY_KERNEL(merge, Attend, ATTEND_THREADS) {
+KERNEL(merge, Attend, ATTEND_THREADS) {
   RowPlace row = a.rows[blockIdx.x];
   int index = blockIdx.y * ATTEND_THREADS + threadIdx.x, head = index / a.value_dim, column = index % a.value_dim;
   int first = row.split ? first_key_of(a, row.position) / SEGMENT_KEYS : 0, last = row.split ? row.position / SEGMENT_KEYS : 0;
-  await_earlier_kernels();
   if (head >= a.heads || !(row.split || WIDE)) return;
   // Loads come in batches, so that they wait together.
   constexpr int BATCH = 12;

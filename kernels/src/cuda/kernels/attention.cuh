@@ -11,7 +11,7 @@
 constexpr int TILES = DIM / 16;
 constexpr int SEGMENT_KEYS = WIDE ? WIDE_SEGMENT_KEYS : NARROW_SEGMENT_KEYS, SEGMENT_PAGES = SEGMENT_KEYS / PAGE_TOKENS;
 // One head of one page is its keys, then its values. Both are in pieces of 8 tokens by 8 columns, which is what
-// `ldmatrix` and `wgmma` read: by half of the page, then by column.
+// `ldmatrix` reads: by half of the page, then by column.
 constexpr int KEY_VECTORS = TILES * 32, PAGE_VECTORS = (2 - LATENT) * KEY_VECTORS;
 // A partial result is DIM weighted sums, then their peak score and total weight.
 constexpr int PARTIAL = DIM + 2;

@@ -6,19 +6,6 @@
 
 #include "arguments.cuh"
 
-// A kernel that may start while those before it still run. Until it calls `await_earlier_kernels`, which at least one
-// of its threads must, it writes nothing and reads only weights and tables.
-#define EARLY_KERNEL(name, Arguments, threads)                           \
-  INLINE void name##_body(const Arguments& a);                           \
-  ENTRY(name, Arguments, threads) { allow_next_kernel(), name##_body(a); } \
-  INLINE void name##_body(const Arguments& a)
-
-// One that has nothing to do until they have ended.
-#define KERNEL(name, Arguments, threads)                                                    \
-  INLINE void name##_later(const Arguments& a);                                             \
-  EARLY_KERNEL(name, Arguments, threads) { await_earlier_kernels(), name##_later(a); } \
-  INLINE void name##_later(const Arguments& a)
-
 constexpr unsigned ALL_LANES = 0xffffffff;
 
 // F16 operands are stored this many times smaller, which takes their range to a million.
@@ -55,10 +42,8 @@ template <int THREADS, class T, class Fold> INLINE T block_reduce(T value, Fold 
   return warp_reduce<THREADS / 32>(value, fold);
 }
 
-// An operand is in tiles of 8 rows by 32 columns, in which a lane's columns for two `mma`s lie side by side. Or it is
-// swizzled for `wgmma`: in tiles of 64 rows by 64 columns, where a row's 16-byte pieces change places by its number.
+// An operand is in tiles of 8 rows by 32 columns, in which a lane's columns for two `mma`s lie side by side.
 INLINE u16* operand_at(const Operand& operand, unsigned row, unsigned column) {
-  if (HOPPER && operand.is_swizzled) return operand.values + (u64)(row / 64 * operand.steps + column / 64) * 4096 + (row % 64 * 64 + (column % 64 ^ row % 8 * 8));
   return operand.values + (u64)(row / 8 * operand.steps * 2 + column / 32) * 256 + (row % 8 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2);
 }
 

@@ -12,9 +12,7 @@ INLINE int rank_of(const float* keys, int count, int index) {
 }
 
 // A block takes a row. A key that is out of the running is minus infinity.
-EARLY_KERNEL(route, Route, ROUTE_THREADS) {
-  if (a.bias && blockIdx.x == 0 && threadIdx.x == 0 && a.experts >= 4) prefetch(a.bias, a.experts / 4 * 16);
-  await_earlier_kernels();
+KERNEL(route, Route, ROUTE_THREADS) {
   int own = threadIdx.x, size = a.experts / a.groups;
   const float* logits = a.logits + (u64)blockIdx.x * a.width;
   float *scores = shared<float>(), *keys = scores + MAX_EXPERTS, *room = keys + MAX_EXPERTS;

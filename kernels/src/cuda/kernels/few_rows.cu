@@ -4,7 +4,6 @@
 
 constexpr int WARPS = STREAM_THREADS / 32;
 
-// The first weights are on their way before the kernel that writes the input has ended.
 template <int TILES, int GROUPS, int AHEAD> INLINE void stream(const Project& a, const Work& work) {
   static_assert(AHEAD % 2 == 0, "it takes whole steps");
   int lane = lane_index(), warp = warp_index(), slices = 1 << a.matrix.slice_bits, slice = warp & (slices - 1);
@@ -19,14 +18,8 @@ template <int TILES, int GROUPS, int AHEAD> INLINE void stream(const Project& a,
       weights[i / TILES][i % TILES].load(step_of(a.matrix, tile, block / 2), i / TILES % 2, shared_of(a.matrix, tile, block), [](const uint4* from) { return load_once(from); });
     }
   };
-  auto prefetch_weights = [&](int first, int count) {
-    count = min(count, end - first);
-    if (lane < TILES && count > 0) prefetch(step_of(a.matrix, tile_of(a, work, first_tile + lane), first / 2), count * STEP_VECTORS * 8);
-  };
   if (begin < end) load_weights(begin);
-  prefetch_weights(begin + AHEAD, a.prefetch_blocks);
   Finish finishes[2] = {Finish(a, first_tile), Finish(a, first_tile + TILES - 1)};
-  await_earlier_kernels();
 
   int sources[GROUPS];
 #pragma unroll
@@ -42,7 +35,6 @@ template <int TILES, int GROUPS, int AHEAD> INLINE void stream(const Project& a,
       inputs[i / GROUPS][i % GROUPS] = uint4{0, 0, 0, 0};
       if (sources[i % GROUPS] >= 0) inputs[i / GROUPS][i % GROUPS] = a.input[sources[i % GROUPS] + min(first + i / GROUPS, end - 1) * 32];
     }
-    prefetch_weights(first + AHEAD + a.prefetch_blocks, AHEAD);
 #pragma unroll
     for (int i = 0; i < AHEAD; i++)
       if (first + i < end) accumulate(sums, weights[i], inputs[i]);
@@ -84,10 +76,8 @@ template <int TILES, int GROUPS, int AHEAD> INLINE void each(const Project& a) {
 KERNEL(stream_each_8, Project, STREAM_THREADS) { each<1, 1, 8>(a); }
 KERNEL(stream_each_32, Project, STREAM_THREADS) { each<2, 4, 2>(a); }
 #else
-EARLY_KERNEL(stream_8, Project, STREAM_THREADS) { whole<1, 1, 8>(a); }
-EARLY_KERNEL(stream_16, Project, STREAM_THREADS) { whole<1, 2, 4>(a); }
-EARLY_KERNEL(stream_32, Project, STREAM_THREADS) { whole<2, 4, 2>(a); }
-#if !HOPPER
-EARLY_KERNEL(stream_64, Project, STREAM_THREADS) { whole<2, 8, 2>(a); }
-#endif
+KERNEL(stream_8, Project, STREAM_THREADS) { whole<1, 1, 8>(a); }
+KERNEL(stream_16, Project, STREAM_THREADS) { whole<1, 2, 4>(a); }
+KERNEL(stream_32, Project, STREAM_THREADS) { whole<2, 4, 2>(a); }
+KERNEL(stream_64, Project, STREAM_THREADS) { whole<2, 8, 2>(a); }
 #endif

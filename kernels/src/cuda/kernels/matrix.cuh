@@ -1,8 +1,7 @@
 // What the kernels for a matrix whose weights are in FORMAT share.
 //
 // Every product has one order of additions, whatever the number of rows: the inputs are cut into slices that depend only
-// on the matrix, each slice is a chain of `mma`s from zero, and the slices are added in order. Hopper's `wgmma` gives
-// the bits that `mma` gives.
+// on the matrix, each slice is a chain of `mma`s from zero, and the slices are added in order.
 #pragma once
 #include "coded.cuh"
 

@@ -4,7 +4,7 @@
 #include "attention.cuh"
 
 // Warps with no queries still help to fetch.
-EARLY_KERNEL(attend, Attend, ATTEND_THREADS) {
+KERNEL(attend, Attend, ATTEND_THREADS) {
   Job job(a);
   if (job.is_empty()) return;
   int segment = job.first_segment(), stride = job.task.split ? gridDim.y : 1, first_query = job.task.first_query + warp_index() * 16;
@@ -25,9 +25,7 @@ EARLY_KERNEL(attend, Attend, ATTEND_THREADS) {
     commit_copies();
   };
   look_up(segment);
-  if (job.task.split && lane_index() < 2) prefetch(page_of(a, lane_index() ? pages[1] : pages[0], job.kv_head), PAGE_VECTORS * 16);
   Results results(a, job, first_query);
-  await_earlier_kernels();
 
   fetch(segment, 0), fetch(segment, 1);
   uint4 queries[TILES];

@@ -14,8 +14,8 @@ template <class Format> INLINE void pack_floats(const Pack& a, int row, int bloc
   if constexpr (Format::FROM_FLOATS) Format::set(step, block % 2, row_of_tile, weights);
 }
 
-// A thread packs one block of one row. Later kernels read weights early, so it does not allow them to start.
-ENTRY(pack, Pack, PACK_THREADS) {
+// A thread packs one block of one row.
+KERNEL(pack, Pack, PACK_THREADS) {
   int index = blockIdx.x * PACK_THREADS + threadIdx.x, blocks = (a.inputs + 31) / 32;
   int row = index / blocks, block = index % blocks, of_part = a.first_row + row;
   if (row >= a.rows) return;

@@ -6,27 +6,12 @@
 
 // A kernel takes one struct, `a`, and is launched with exactly `threads` threads in a block.
 // Asking for only one resident block keeps the assembler from spilling registers to fit in another.
-#define ENTRY(name, Arguments, threads) \
+#define KERNEL(name, Arguments, threads) \
   extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Arguments a)
-
-// Programmatic dependent launch: on Hopper, the next kernel may start once every block of this one has allowed it.
-INLINE void allow_next_kernel() {
-  if (HOPPER) asm volatile("griddepcontrol.launch_dependents;");
-}
-
-// Waits until the kernels before this one have ended, and what they wrote can be read.
-INLINE void await_earlier_kernels() {
-  if (HOPPER) asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
-// Asks Hopper to bring a multiple of 16 bytes into its L2 cache. It is safe while another kernel writes them.
-INLINE void prefetch(const void* from, unsigned bytes) {
-  if (HOPPER) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)), "r"(bytes));
-}
 
 // The block's shared memory, whose size the launch gives.
 template <class T> INLINE T* shared() {
-  extern __shared__ __align__(1024) uint4 shared_vectors[];
+  extern __shared__ uint4 shared_vectors[];
   return (T*)shared_vectors;
 }
 

@@ -27,9 +27,7 @@ KERNEL(concat, Concat, ROW_THREADS) {
 }
 
 // Adds the shards' parts to the residual stream in rank order, and norms it. Either half may be left out.
-EARLY_KERNEL(add_norm, AddNorm, ROW_THREADS) {
-  if (a.weight && blockIdx.x == 0 && threadIdx.x == 0 && a.width >= 4) prefetch(a.weight, a.width / 4 * 16);
-  await_earlier_kernels();
+KERNEL(add_norm, AddNorm, ROW_THREADS) {
   u64 row = blockIdx.x;
   float* values = a.residual + row * a.width;
   if (a.parts) {

@@ -52,12 +52,11 @@ struct Softmax {
 };
 
 // Warps with no queries still help to fetch.
-EARLY_KERNEL(attend_wide, Attend, ATTEND_THREADS) {
+KERNEL(attend_wide, Attend, ATTEND_THREADS) {
   Job job(a);
   if (job.is_empty()) return;
   int lane = lane_index(), first_query = job.task.first_query + warp_index() / COLUMN_WARPS * 16;
   Query queries[2] = {Query(a, job, first_query + lane / 4), Query(a, job, first_query + 8 + lane / 4)};
-  await_earlier_kernels();
   // The queries follow the buffers in shared memory.
   constexpr int QUERY_THREADS = ATTEND_THREADS / COLUMN_WARPS;
   uint4* fragments = shared<uint4>() + STAGES * CHUNK_PAGES * PAGE_VECTORS + warp_index() / COLUMN_WARPS * 32 + lane;
