@@ -48,6 +48,20 @@ impl Engine {
         self.status.borrow().clone()
     }
 
+    /// Gives the `system_fingerprint` of what is computed from now until it is called.
+    pub(crate) fn fingerprint(&self) -> impl Fn() -> String + Send + Sync + use<> {
+        let status = self.status.clone();
+        let read = move || {
+            let status = status.borrow();
+            (status.fingerprint, status.answers_changed_in)
+        };
+        let first = read();
+        move || {
+            let now = read();
+            if now == first { first.0 } else { first.0.then(now.0) }.to_string()
+        }
+    }
+
     /// Whether the model has a chat template, working or not.
     pub fn can_chat(&self) -> bool {
         self.model.text.has_template()

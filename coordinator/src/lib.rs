@@ -31,6 +31,8 @@ pub use text::{ChatOptions, Part, Parts, Tool, ToolFormat};
 
 /// How to run a model.
 pub struct Options {
+    /// Under another name, the same checkpoint is another model to clients.
+    pub served_model_name: Option<String>,
     pub quantization: Quantization,
     pub speculate: scheduler::Speculate,
     pub draft_tokens: Option<u8>,

@@ -7,6 +7,7 @@ use baton_wire::{Labels, Readout, Token};
 use serde_json::{Map, Value};
 
 use crate::Sampler;
+use crate::scheduler::ClientId;
 use crate::text::Tool;
 use crate::trace::Trace;
 
@@ -76,6 +77,7 @@ pub enum Shape {
 /// Who is asking.
 #[derive(Clone, Default)]
 pub struct Caller {
+    pub client: ClientId,
     /// Requests share cached prefixes only within one.
     pub namespace: u64,
     pub labels: Labels,

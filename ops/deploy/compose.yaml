@@ -48,8 +48,9 @@ services:
       BATON_MIN_STAGES: ${STAGES:-2}
       BATON_CLUSTER_KEY_FILE: /run/secrets/cluster-key
       BATON_API_KEY_FILE: /run/secrets/api-key
+      BATON_ADMIN_KEY_FILE: /run/secrets/admin-key
       HF_TOKEN:
-    secrets: [cluster-key, api-key]
+    secrets: [cluster-key, api-key, admin-key]
     volumes: [cache:/cache]
     ports: ["127.0.0.1:8000:8000"]
     healthcheck:
@@ -85,6 +86,8 @@ secrets:
     file: secrets/cluster-key
   api-key:
     file: secrets/api-key
+  admin-key:
+    file: secrets/admin-key
   grafana-password:
     file: secrets/grafana-password
 

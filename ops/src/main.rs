@@ -1,5 +1,6 @@
 //! The `baton` command line.
 
+mod access;
 mod bench;
 mod cli;
 mod device;

@@ -21,6 +21,8 @@ use crate::supervise::{CtrlC, Ended, Members, supervise};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Engine options")]
 pub struct EngineArgs {
+    #[arg(skip)]
+    pub served_model_name: Option<String>,
     /// Start this many stage processes on this machine [default: one for each GPU or --device; on the CPU, 2 for run]
     #[arg(long, value_name = "N", conflicts_with = "etcd", value_parser = parse_count::<4096>)]
     stages: Option<usize>,
@@ -192,6 +194,7 @@ impl EngineArgs {
 
     fn options(&self) -> Options {
         Options {
+            served_model_name: self.served_model_name.clone(),
             quantization: self.quantization,
             speculate: self.speculate,
             draft_tokens: self.num_speculative_tokens,

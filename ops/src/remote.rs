@@ -41,9 +41,14 @@ impl Target {
 }
 
 impl Remote {
+    /// Sends this key instead, if there is one.
+    pub fn with_key(self, key: Option<String>) -> Self {
+        Self { key: key.or(self.key), ..self }
+    }
+
     pub fn new(url: &str, key: &ApiKey) -> Result<Self> {
         let file = key.api_key_file.clone().filter(|_| key.api_key.is_empty());
-        let key = crate::cli::secrets::api_keys(key.api_key.clone(), file)?.into_iter().next();
+        let key = crate::cli::secrets::keys("--api-key", key.api_key.clone(), file)?.into_iter().next();
         let config = ureq::Agent::config_builder().tls_config(baton_topology::https()).http_status_as_error(false);
         let url = format!("{}{}", if url.contains("://") { "" } else { "http://" }, url.trim_end_matches('/'));
         Ok(Self { agent: config.timeout_global(Some(PATIENCE)).build().into(), url, key })

@@ -86,6 +86,7 @@ pub async fn supervise(
     work: impl AsyncFnOnce(Engine, CtrlC) -> Result<()>,
 ) -> Result<Ended> {
     let (signals, Members { roster, local, etcd }, mut tasks) = (Signals::new()?, members, JoinSet::new());
+    let model_id = model.id;
     let (engine, supervisor) = Engine::new(model, cluster);
     for recipe in local {
         let stage = LocalStage::start(recipe).await?;
@@ -94,7 +95,7 @@ pub async fn supervise(
     }
     tasks.spawn(async { Err(supervisor.run().await.into()) });
     let (leave, left) = oneshot::channel::<()>();
-    let leading = etcd.map(|etcd| tokio::spawn(etcd.lead(roster.clone(), async { _ = left.await })));
+    let leading = etcd.map(|etcd| tokio::spawn(etcd.lead(model_id, roster.clone(), async { _ = left.await })));
 
     let ctrl_c = signals.ctrl_c.clone();
     let outcome = tokio::select! {

@@ -1,8 +1,9 @@
 //! A stage's port: it accepts links, decides which coordinator to obey, and hands on each channel.
 
+use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use baton_kernels::Backend;
 use baton_topology::Store;
@@ -19,7 +20,10 @@ use crate::relay::{self, Inbox};
 use crate::{Pulse, session};
 
 /// Long enough for the coordinator to have heard why.
-const LAST_REPORT: std::time::Duration = std::time::Duration::from_millis(200);
+const LAST_REPORT: Duration = Duration::from_millis(200);
+
+/// A coordinator that is alive acknowledges a heartbeat within this time.
+const SIGN_OF_LIFE: Duration = Duration::from_millis(500);
 
 /// What a stage computes on.
 pub struct Device<B> {
@@ -50,7 +54,12 @@ pub struct Stage(Arc<Shared>);
 impl Stage {
     /// `metrics` is where the caller serves [`metrics`](Self::metrics) over HTTP, if it does.
     pub fn new<B: Backend>(key: ClusterKey, device: Device<B>, store: Store, metrics: Option<SocketAddr>) -> Self {
-        let info = StageInfo { pid: std::process::id(), device: device.info.clone(), metrics };
+        let info = StageInfo {
+            pid: std::process::id(),
+            incarnation: RandomState::new().hash_one(()),
+            device: device.info.clone(),
+            metrics,
+        };
         let (pulse, meter) = (Pulse::default(), Meter::new(info.device.memory_bytes));
         let (compute, (inbox, draining, dismissed, broken, claim)) =
             (Compute::start(device, pulse.clone()), Default::default());
@@ -148,6 +157,15 @@ impl Shared {
         }
     }
 
+    /// Whether it obeys a coordinator of another model. One that was killed keeps its link for a while, and doesn't count.
+    async fn has_live_rival(&self, claimant: Claimant) -> bool {
+        let claim = self.claim.borrow().clone();
+        let Some((_, link, _)) = claim.filter(|(holder, ..)| holder.model != claimant.model) else { return false };
+        let before = link.traffic().received_bytes;
+        tokio::time::sleep(SIGN_OF_LIFE).await;
+        link.traffic().received_bytes > before
+    }
+
     async fn control(self: Arc<Self>, coordinator: Link, claimant: Claimant, channel: Channel) {
         let ((mut replies, orders), mark) = (channel.split::<FromStage, ToStage>(), Arc::new(()));
         // A coordinator may come back, and a later holder of the lock takes over. Any other must wait for this one to go.
@@ -160,7 +178,8 @@ impl Shared {
             true
         });
         if !is_taken {
-            _ = replies.send(&FromStage::Busy).await;
+            let is_rival = self.has_live_rival(claimant).await;
+            _ = replies.send(&if is_rival { FromStage::OtherModel } else { FromStage::Busy }).await;
             return replies.finish().await;
         }
         let error = session::obey(self.clone(), coordinator, replies, orders).await;

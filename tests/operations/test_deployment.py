@@ -99,6 +99,7 @@ def test_the_settings_form_a_cluster(cluster: Cluster, settings: Callable[[str],
     cluster.start("etcd", f"--data-dir={cluster.folder}/etcd", f"--initial-cluster=default={peer}", *urls)
     (cluster.folder / "cluster-key").write_text(CLUSTER_KEY + "\n")
     (cluster.folder / "api-key").write_text(API_KEY + "\n")
+    (cluster.folder / "admin-key").write_text("an-admin-key\n")
     # Only what names a host, a device, a model or a path is changed.
     here = {"ETCD": etcd, "HOST": "127.0.0.1", "LISTEN": "127.0.0.1:0", "METRICS": "127.0.0.1:0", "DEVICE": "cpu"}
     here |= {"MODEL": str(TINY), "CACHE": str(cluster.folder / "cache")}
@@ -117,4 +118,5 @@ def test_the_settings_form_a_cluster(cluster: Cluster, settings: Callable[[str],
     eventually("readiness", lambda: fetch(f"{cluster.url}/health"))
     cluster.complete()
     assert len(cluster.status()["stages"]) == 2
+    assert "layers" in run(BATON, "replan", "--admin-key-file", cluster.folder / "admin-key", cluster.url)
     assert run(BATON, "doctor", "--etcd", etcd).count("\nLink ") == 2

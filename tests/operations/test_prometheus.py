@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+import socket
 from functools import partial
 from typing import Any
 from urllib.parse import urlencode
@@ -76,3 +77,19 @@ def test_prometheus_finds_the_stages_and_answers_every_query_of_the_dashboard(cl
         assert query(name), name
     manual = (ROOT / "docs/monitoring.md").read_text()
     assert [name for name in re.findall(r"# TYPE baton_(\w+)", "".join(texts)) if f"`{name}`" not in manual] == []
+
+
+def test_a_stages_own_port_is_scraped_without_the_key(cluster: Cluster) -> None:
+    port = free_port()
+    stage = cluster.stage(f"--metrics=127.0.0.1:{port}")
+    cluster.serve(cluster.roomy_model(), [stage])
+    # It stays a target while it is absent, and this test takes its place.
+    cluster.stages[stage].kill()
+    cluster.stages[stage].wait()
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        listener.settimeout(120)
+        start_prometheus(cluster)
+        with listener.accept()[0] as scrape:
+            head = scrape.recv(65536).decode()
+    assert head.startswith("GET /metrics ") and head.endswith("\r\n\r\n")
+    assert API_KEY not in head and "authorization" not in head.lower()

@@ -1,4 +1,4 @@
-//! API keys, what each may see of the prefix cache, and CORS.
+//! Who gets in: API and admin keys, web pages, and coordinators of other models.
 
 use serde_json::{Value, json};
 
@@ -61,4 +61,97 @@ fn only_the_origins_that_were_named_may_read_replies() {
     let server = Server::start(&fixture("tiny/llama"), "--api-key k --allowed-origins https://a.example");
     assert_eq!((allowed(&server, "https://a.example"), allowed(&server, "https://b.example")), ([true; 2], [false; 2]));
     assert_eq!(allowed(&Server::start(&fixture("tiny/llama"), ""), "https://a.example"), [false; 2]);
+}
+
+#[test]
+fn with_no_key_a_foreign_origin_or_host_is_refused_on_every_route() {
+    let flags = "--grpc-port 0 --allowed-origins https://App.example/ --allowed-hosts baton.internal:8000";
+    let mut server = Server::start(&fixture("tiny/llama"), flags);
+    let (grpc, own) = (server.process.logged("serving gRPC on "), server.url.clone());
+    let ask = json!({"prompt": "Hi", "max_tokens": 1});
+    let codes = |headers: &[(&str, &str)]| {
+        [(TEXT, Some(&ask)), ("/cluster/replan", Some(&ask)), ("/cluster", None), ("/health", None)]
+            .map(|(path, body)| server.call(path, headers, body).body()["error"]["code"].clone())
+    };
+    for origin in ["https://evil.example", "null", "http://127.0.0.1:1", "https://app.example.evil.example", ""] {
+        assert_eq!(codes(&[("origin", origin)]), ["origin_not_allowed"; 4], "{origin}");
+    }
+    for host in ["evil.example", "localhost.evil.example:8000", "127.0.0.1.evil.example", "evillocalhost"] {
+        assert_eq!(codes(&[("host", host), ("origin", &format!("http://{host}"))]), ["host_not_allowed"; 4], "{host}");
+    }
+    let origins = [&own[..], "https://app.example"].map(|origin| ("origin", origin));
+    let hosts = ["LOCALHOST:9000", "[::1]:8000", "a.localhost", "baton.internal"].map(|host| ("host", host));
+    for header in origins.into_iter().chain(hosts) {
+        assert!(codes(&[header]).iter().all(Value::is_null), "{header:?}");
+    }
+
+    // A browser can post to the gRPC port too.
+    let call = server.agent.post(format!("http://{grpc}/mlx.grpc.engine.MlxEngine/GetModelInfo"));
+    let reply = call.header("origin", "https://evil.example").send(&[0; 5]).unwrap();
+    assert_eq!(reply.headers()["grpc-status"], "7");
+}
+
+#[test]
+fn listening_beyond_loopback_with_no_key_is_refused() {
+    let output = Server::command(&fixture("tiny/llama"), "--host 0.0.0.0").output().unwrap();
+    assert!(!output.status.success() && stderr(&output).contains("--allow-unauthenticated"), "{}", stderr(&output));
+}
+
+#[test]
+fn only_an_admin_key_changes_the_cluster() {
+    let statuses = |server: &Server| {
+        ["client", "admin", "wrong"]
+            .map(|key| server.call("/cluster/replan", &[("x-api-key", key)], Some(&json!({}))).status().as_u16())
+    };
+    let start = |flags: &str| Server::start(&fixture("tiny/llama"), flags);
+    assert_eq!(statuses(&start("--api-key client")), [403, 401, 401]);
+    assert_eq!(statuses(&start("--admin-key admin")), [403, 200, 403]);
+    let server = start("--api-key client --admin-key admin");
+    assert_eq!(statuses(&server), [403, 200, 401]);
+    assert_eq!(server.call("/cluster/status", &[("x-api-key", "admin"), ("host", "any.example")], None).status(), 200);
+
+    let replan = |variable: &str, key: &str| baton("replan", &[&server.url]).env(variable, key).output().unwrap();
+    assert!(stderr(&replan("BATON_API_KEY", "client")).contains("--admin-key"));
+    assert!(replan("BATON_ADMIN_KEY", "admin").status.success());
+    let shared = Server::command(&fixture("tiny/llama"), "--api-key a,b --admin-key b").output().unwrap();
+    assert!(!shared.status.success() && stderr(&shared).contains("a key of its own"), "{}", stderr(&shared));
+}
+
+#[test]
+fn a_standby_for_another_model_leaves_the_stages_alone_until_it_is_restarted() {
+    let (_stage, address) = Process::stage("127.0.0.1:0", "");
+    let start = |model: &str| Server::listening(&mut Server::command(model, &format!("--stage {address}")));
+    let (mut first, mut other) = (start(&fixture("tiny/llama")).ready(), start(&fixture("tiny/qwen3")));
+    other.process.logged("in use for another model");
+    signal("TERM", &first.process.child.id().into());
+    first.process.child.wait().unwrap();
+    let again = start(&fixture("tiny/llama")).ready();
+    assert_eq!(other.get("/health").0, 503);
+
+    // A coordinator that was killed keeps nobody out.
+    drop((again, other));
+    start(&fixture("tiny/qwen3")).ready();
+}
+
+#[test]
+fn the_fingerprint_follows_the_model_and_its_arithmetic_and_not_the_split() {
+    let fingerprint = |model: &str, flags: &str| {
+        let (server, ask) = (Server::start(model, flags), json!({"prompt": "Hi", "max_tokens": 2}));
+        let whole = server.post(TEXT, ask.clone())["system_fingerprint"].take();
+        assert!(server.chunks(TEXT, ask).iter().all(|chunk| chunk["system_fingerprint"] == whole));
+        assert_eq!(server.get("/cluster").1["system_fingerprint"], whole);
+        whole
+    };
+    let [copy, tuned] = [0; 2].map(|_| altered("tiny/llama", json!({})));
+    let weights = tuned.path().join("model.safetensors");
+    let mut bytes = std::fs::read(&weights).unwrap();
+    let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    bytes[start..].iter_mut().step_by(4).for_each(|byte| *byte ^= 1);
+    std::fs::write(weights, bytes).unwrap();
+
+    let (other_copy, path) = (altered("tiny/llama", json!({})), crate::streams::path);
+    let usual = fingerprint(path(&copy), "");
+    assert_eq!(fingerprint(path(&other_copy), "--stages 2"), usual);
+    assert_ne!(fingerprint(path(&copy), "--quantization q8_0"), usual);
+    assert_ne!(fingerprint(path(&tuned), ""), usual);
 }

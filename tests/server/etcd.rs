@@ -151,6 +151,22 @@ fn a_second_coordinator_waits_takes_over_and_keeps_the_stages_from_the_first() {
 }
 
 #[test]
+fn a_standby_for_another_model_never_takes_the_lock() {
+    let (etcd, model, other_model) = (running(), fixture("tiny/llama"), fixture("tiny/qwen3"));
+    let (_stage, mut first) = (etcd.stage(""), etcd.coordinator(&model, "").ready());
+    let other = etcd.coordinator(&other_model, "");
+    await_reason(&other, "in use for another model");
+    signal("TERM", &first.process.child.id().into());
+    first.process.child.wait().unwrap();
+    let again = etcd.coordinator(&model, "").ready();
+    await_reason(&other, "in use for another model");
+
+    // A coordinator that was killed keeps nobody out.
+    drop((again, other));
+    etcd.coordinator(&other_model, "").ready();
+}
+
+#[test]
 fn tls_and_a_user_are_used_and_their_refusal_is_shown() {
     let mut etcd = Etcd::new("https");
     let mut authority = CertificateParams::default();

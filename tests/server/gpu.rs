@@ -148,16 +148,19 @@ fn layers_stay_on_their_kind_of_device_while_they_can_and_a_move_is_reported() {
             "--stage-timeout 3 --kv-cache-tokens 1024 --split 2,1,2 --stage {gpu} --stage {cpu} --stage {other_cpu}"
         ),
     );
-    let before = server.post(TEXT, request())["choices"].take();
+    let before = server.post(TEXT, request());
     drop(first);
-    assert_eq!(server.post(TEXT, request())["choices"], before);
+    let after = server.post(TEXT, request());
+    assert!(["choices", "system_fingerprint"].iter().all(|field| after[field] == before[field]), "{after}");
     assert_eq!(
         (server.stages("layers"), server.get("/cluster").1["answers_changed_in"].take()),
         (vec![json!([0, 2]), json!([2, 5])], Value::Null)
     );
     drop(third);
-    server.post(TEXT, request());
+    let [across, moved] = [0; 2].map(|_| server.post(TEXT, request())["system_fingerprint"].take());
     assert_eq!(server.get("/cluster").1["answers_changed_in"], 3);
+    assert!(across != before["system_fingerprint"] && moved != before["system_fingerprint"]);
+    assert_eq!(server.get("/cluster").1["system_fingerprint"], moved);
 }
 
 #[test]

@@ -30,7 +30,8 @@ fn a_client_that_leaves_frees_its_sequences_on_every_stage() {
     for stream in [true, false] {
         let body = merged(endless(), json!({"n": 3, "stream": stream})).to_string();
         let mut client = TcpStream::connect(server.url.trim_start_matches("http://")).unwrap();
-        write!(client, "POST {TEXT} HTTP/1.1\r\nhost: test\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
+        write!(client, "POST {TEXT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+            .unwrap();
         wait_for_sequences(&server, 2);
         assert_eq!(server.metric("baton_num_requests_waiting"), 1.0);
         drop(client);
@@ -79,7 +80,7 @@ fn a_coordinator_waits_for_a_stage_that_is_absent_or_taken() {
 
     drop(placeholder);
     let _stage = Process::stage(&address, "");
-    let (first, mut second) = (first.ready(), start("tiny/qwen3"));
+    let (first, mut second) = (first.ready(), start("tiny/llama"));
     second.process.logged("another coordinator");
     assert_eq!(first.post(TEXT, short())["usage"]["completion_tokens"], 20);
     signal("TERM", &first.process.child.id().into());

@@ -67,8 +67,11 @@ fn each_stage_is_discovered_and_counts_the_rows_that_it_computed() {
             path.zip(address).map_or("/metrics".into(), |(path, it)| format!("{path}?address={it}"))
         )
     };
-    let urls: Vec<_> = server.get("/metrics/targets").1.as_array().unwrap().iter().map(url).collect();
-    assert_eq!(urls, [direct.logged("metrics at "), format!("{}/metrics/stage?address={second}", server.url)]);
+    let targets = server.get("/metrics/targets").1;
+    let mut urls: Vec<_> = list(&targets).iter().map(url).collect();
+    assert_eq!(urls, [first, second].map(|stage| format!("{}/metrics/stage?address={stage}", server.url)));
+    urls[0] = format!("http://{}/metrics", targets[0]["labels"]["__meta_baton_metrics_address"].as_str().unwrap());
+    assert_eq!(urls[0], direct.logged("metrics at "));
 
     let rows = || urls.iter().map(|url| scrape(&server, url)["baton_stage_step_rows_sum"]).collect::<Vec<_>>();
     let before = rows();

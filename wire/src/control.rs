@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::{Epoch, Generation, Manifest, SequenceId, Traffic};
+use crate::{Epoch, Generation, Manifest, ModelId, SequenceId, Traffic};
 
 /// The first message of every channel: what its opener will use it for.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
@@ -29,6 +29,7 @@ pub struct Claimant {
     pub incarnation: u64,
     /// Higher for each holder of a cluster's lock, and zero without one.
     pub term: u64,
+    pub model: ModelId,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -56,6 +57,8 @@ pub enum FromStage {
     Welcome(StageInfo),
     /// The stage obeys another coordinator.
     Busy,
+    /// The same, and that one is alive and serves another model.
+    OtherModel,
     Prepared(Generation),
     /// The layers are loaded and the next stage is linked.
     Loaded(Generation),
@@ -79,6 +82,8 @@ pub enum Fault {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct StageInfo {
     pub pid: u32,
+    /// Random for each process, since in containers they all have one pid.
+    pub incarnation: u64,
     pub device: DeviceInfo,
     /// Where it serves its metrics over HTTP, if it does.
     pub metrics: Option<std::net::SocketAddr>,

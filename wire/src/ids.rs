@@ -31,6 +31,10 @@ newtype! {
     Epoch(u32)
 }
 newtype! {
+    /// Equal for coordinators that serve the same model.
+    ModelId(u64)
+}
+newtype! {
     /// A token's index in its sequence.
     Position(u32)
 }

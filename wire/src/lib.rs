@@ -20,7 +20,7 @@ pub use control::{
     StageInfo, ToStage,
 };
 pub use frame::{MAX_FRAME_BYTES, Message, Receiver, Sender};
-pub use ids::{Epoch, Generation, PageId, Position, SequenceId, StateSlot, StepId, Token};
+pub use ids::{Epoch, Generation, ModelId, PageId, Position, SequenceId, StateSlot, StepId, Token};
 pub use inspect::{Finding, LinkTest, Question, Stamp, Stamped, Traffic, clock};
 pub use key::ClusterKey;
 pub use link::{Arrival, Channel, Link, Listener};
@@ -29,7 +29,7 @@ pub use transport::socket_buffer_bytes;
 pub use weights::{Manifest, ModelSource, TensorEntry, WeightFile, WeightReply, WeightRequest};
 
 /// Peers must agree on this exactly. Any change to a message's layout or meaning raises it.
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 
 /// Token slots in one KV page.
 pub const PAGE_TOKENS: usize = 16;

@@ -20,18 +20,20 @@ pub struct Totals {
     /// Choices for each prompt.
     n: usize,
     trace: Option<Arc<Mutex<Trace>>>,
+    pub fingerprint: Box<dyn Fn() -> String + Send + Sync>,
 }
 
 impl Answers {
     pub async fn start(engine: &Engine, request: Request) -> Result<Self, Refusal> {
         let (n, trace) = (request.choices(), request.caller.trace.clone());
+        let fingerprint = Box::new(engine.fingerprint());
         let answers = engine.submit(request).await?;
         let pieces = |(index, answer): (usize, Answer)| {
             let next =
                 move |mut answer: Answer| async move { Some(((index, answer.next().await?, answer.usage()), answer)) };
             stream::unfold(answer, next).boxed()
         };
-        let totals = Totals { usages: answers.iter().map(Answer::usage).collect(), n, trace };
+        let totals = Totals { usages: answers.iter().map(Answer::usage).collect(), n, trace, fingerprint };
         Ok(Self { pieces: stream::select_all(answers.into_iter().enumerate().map(pieces)), totals })
     }
 

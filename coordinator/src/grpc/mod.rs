@@ -43,11 +43,10 @@ pub fn router(api: Arc<Api>) -> Router {
 async fn route(State(Service { api, calls, started }): State<Service>, request: Request) -> Response {
     let (api, calls, headers) = (&*api, &calls, request.headers().clone());
     let method = request.uri().path().strip_prefix(SERVICE).unwrap_or_default().to_owned();
-    let Some(namespace) = api.keys.admit(&headers).or((method == "HealthCheck").then_some(0)) else {
-        return Status::unauthenticated("send one of this server's API keys as `authorization: Bearer KEY`")
-            .into_http();
+    let caller = match api.access.admit(&request, method == "HealthCheck") {
+        Ok(client) => Caller::new(client),
+        Err(error) => return Status::from(error).into_http(),
     };
-    let caller = Caller { namespace, ..Caller::default() };
     match method.as_str() {
         "Generate" => {
             let generate = async |call: GenerateRequest| {

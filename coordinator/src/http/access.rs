@@ -1,97 +1,130 @@
-//! Who may use the server, and what a request's headers say of its caller.
+//! Who may use the server, and who may change the cluster.
 
-use std::sync::{Arc, Mutex};
+use std::net::IpAddr;
 
-use axum::extract::{Request, State};
+use axum::extract::Request;
+use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
-use baton_wire::Labels;
 use ring::digest::{SHA256, digest};
 
-use super::Shared;
 use super::error::ApiError;
-use crate::trace::Trace;
-use crate::{Caller, Refusal};
-
-/// The probes, and the page, which asks for a key before it shows anything.
-const OPEN_PATHS: [&str; 3] = ["/", "/health", "/live"];
-const MAX_REQUEST_ID_BYTES: usize = 128;
+use crate::scheduler::ClientId;
 
 /// Only digests are kept, and comparing those doesn't tell by its time how much of a guess was right.
 #[derive(Default)]
 pub struct Keys(Vec<Vec<u8>>);
 
 impl Keys {
-    /// With none, the server is open.
     pub fn new(keys: &[String]) -> Self {
         Self(keys.iter().map(|key| digest(&SHA256, key.as_bytes()).as_ref().to_vec()).collect())
     }
 
-    /// The cache namespace of the key that the headers carry. `None` if they carry no right one.
-    pub(crate) fn admit(&self, headers: &HeaderMap) -> Option<u64> {
+    /// The index of the key that the headers carry.
+    fn find(&self, headers: &HeaderMap) -> Option<usize> {
         let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
         let bearer =
             bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key.trim_ascii());
         let mut given = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
-        let index = given.find_map(|key| self.0.iter().position(|known| known == digest(&SHA256, key).as_ref()));
-        index.map(|index| index as u64).or(self.0.is_empty().then_some(0))
+        given.find_map(|key| self.0.iter().position(|known| known == digest(&SHA256, key).as_ref()))
     }
 }
 
-impl Caller {
-    /// Moves to a namespace of its own within this one.
-    pub(crate) fn salt(&mut self, salt: &[u8]) {
-        let hash = digest(&SHA256, &[&self.namespace.to_le_bytes(), salt].concat());
-        self.namespace = u64::from_le_bytes(hash.as_ref().as_chunks().0[0]);
-    }
+#[derive(Default)]
+pub struct Access {
+    /// With none, a client needs no key.
+    pub api_keys: Keys,
+    /// These also change the cluster.
+    pub admin_keys: Keys,
+    /// The web pages that may call the server from a browser. `*` is all.
+    pub origins: Vec<String>,
+    /// The names that a server with no API key answers to, beside `localhost` and IP addresses. `*` is all.
+    pub hosts: Vec<String>,
+    /// Whether only this machine can connect.
+    pub is_loopback: bool,
 }
 
-/// They go into logs, so only plain ones are taken. A malformed `traceparent` is dropped, as its standard says.
-pub(crate) fn labels(headers: &HeaderMap, request_id: Option<&[u8]>) -> Result<Labels, Refusal> {
-    let request_id = headers.get("x-request-id").map(HeaderValue::as_bytes).or(request_id).filter(|id| !id.is_empty());
-    if request_id.is_some_and(|id| id.len() > MAX_REQUEST_ID_BYTES || !id.iter().all(u8::is_ascii_graphic)) {
-        let problem = format!("must be at most {MAX_REQUEST_ID_BYTES} ASCII characters, with no spaces");
-        return Err(Refusal::invalid("X-Request-Id", problem));
-    }
-    let is_hex = |part: &str| part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
-    let is_valid = |text: &&str| text.split('-').map(str::len).eq([2, 32, 16, 2]) && text.split('-').all(is_hex);
-    let traceparent = headers.get("traceparent").and_then(|value| value.to_str().ok()).filter(is_valid);
-    Ok(Labels {
-        request_id: request_id.map(|id| String::from_utf8_lossy(id).into()),
-        traceparent: traceparent.map(Into::into),
-    })
-}
-
-fn caller(keys: &Keys, request: &Request) -> Result<Caller, ApiError> {
-    let headers = request.headers();
-    let Some(namespace) = keys.admit(headers).or(OPEN_PATHS.contains(&request.uri().path()).then_some(0)) else {
-        let message = "send one of this server's API keys as `Authorization: Bearer KEY` or `x-api-key: KEY`";
-        return Err(ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key"));
-    };
-    let level = headers.get("x-trace-level").map(|level| level.to_str().unwrap_or_default().parse());
-    let level = level.transpose().map_err(|problem| Refusal::invalid("X-Trace-Level", problem))?;
-    let trace = level.map(|level| Arc::new(Mutex::new(Trace::new(level))));
-    Ok(Caller { namespace, labels: labels(headers, None)?, trace })
-}
-
-/// Stands before every route, known or not.
-pub(super) async fn guard(State(api): Shared, mut request: Request, next: Next) -> Response {
-    let headers = request.headers();
-    let is_anthropic = request.uri().path().starts_with("/v1/messages") || headers.contains_key("anthropic-version");
-    let id = headers.get("x-request-id").cloned();
-    let mut response = match caller(&api.keys, &request) {
-        Ok(caller) => {
-            request.extensions_mut().insert(caller);
-            let mut response = next.run(request).await;
-            response.headers_mut().extend(id.map(|id| (header::HeaderName::from_static("x-request-id"), id)));
-            response
+impl Access {
+    /// The client that sent the request. A probe needs no key.
+    pub(crate) fn admit(&self, request: &Request, is_probe: bool) -> Result<ClientId, ApiError> {
+        let (headers, api_keys) = (request.headers(), self.api_keys.0.len());
+        let admin = || self.admin_keys.find(headers).map(|index| api_keys.max(1) + index);
+        match self.api_keys.find(headers).or_else(admin) {
+            Some(index) => Ok(ClientId(index)),
+            None if api_keys == 0 => self.check_site(request).map(|()| ClientId::default()),
+            None if is_probe => Ok(ClientId::default()),
+            None => {
+                let message = "send one of this server's API keys as `Authorization: Bearer KEY` or `x-api-key: KEY`";
+                Err(ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key"))
+            }
         }
-        Err(error) => error.into_response(),
-    };
-    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
-        *response.body_mut() = error.anthropic_body().to_string().into();
-        response.headers_mut().remove(header::CONTENT_LENGTH);
     }
-    response
+
+    /// On a private server with no keys at all, the only client is its operator.
+    pub(super) fn check_admin(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+        let is_private = self.is_loopback && self.api_keys.0.is_empty();
+        let message = match self.admin_keys.find(headers) {
+            Some(_) => return Ok(()),
+            None if !self.admin_keys.0.is_empty() => "changing the cluster needs this server's admin key (--admin-key)",
+            None if is_private => return Ok(()),
+            None => "changing the cluster needs an admin key, and this server has none; serve with --admin-key",
+        };
+        Err(ApiError::new(StatusCode::FORBIDDEN, message).code("admin_key_required"))
+    }
+
+    /// Any web page can make a browser post here, and the request then has that page's `Origin`. A page can also point
+    /// its own name at this address (DNS rebinding), and the request then has that name as its `Host`.
+    fn check_site(&self, request: &Request) -> Result<(), ApiError> {
+        let text = |name| request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
+        let refusal = |code, message: String| Err(ApiError::new(StatusCode::FORBIDDEN, message).code(code));
+        // HTTP/2 has the host in the URI.
+        let host = request.uri().authority().map(|authority| authority.as_str().into()).or(text(header::HOST));
+        if let Some(host) = host.as_deref().filter(|host| !self.answers_to(host)) {
+            let advice = "serve with --allowed-hosts, or with --api-key";
+            return refusal("host_not_allowed", format!("this server doesn't answer to the host {host:?}; {advice}"));
+        }
+        let is_own = |origin: &str| {
+            let authority = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
+            authority.zip(host.as_deref()).is_some_and(|(authority, host)| authority.eq_ignore_ascii_case(host))
+        };
+        match text(header::ORIGIN) {
+            Some(origin) if !is_own(&origin) && !lists(&self.origins, &origin) => refusal(
+                "origin_not_allowed",
+                format!("pages from {origin:?} may not call this server; serve with --allowed-origins"),
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn answers_to(&self, host: &str) -> bool {
+        let Ok(authority) = host.parse::<Authority>() else { return false };
+        let name = authority.host().trim_end_matches('.').to_ascii_lowercase();
+        // No DNS server has a say in where these lead.
+        let is_fixed = name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+            || name == "localhost"
+            || name.ends_with(".localhost");
+        is_fixed || lists(&self.hosts, &name)
+    }
+}
+
+fn lists(allowed: &[String], text: &str) -> bool {
+    allowed.iter().any(|entry| entry == "*" || entry.eq_ignore_ascii_case(text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_that_is_open_to_a_network_lets_nobody_change_the_cluster() {
+        let may = |is_loopback| Access { is_loopback, ..Access::default() }.check_admin(&HeaderMap::new()).is_ok();
+        assert_eq!([true, false].map(may), [true, false]);
+    }
+
+    #[test]
+    fn the_host_of_an_http2_request_is_in_its_uri() {
+        let admits = |uri: &str| {
+            Access::default().admit(&Request::builder().uri(uri).body(Default::default()).unwrap(), false).is_ok()
+        };
+        assert_eq!(["http://localhost:1/", "http://rebound.example:1/"].map(admits), [true, false]);
+    }
 }

@@ -29,6 +29,8 @@ pub struct Reply<T> {
     object: &'static str,
     created: i64,
     model: String,
+    /// Replies with the same one give the same answer to a seeded request.
+    system_fingerprint: String,
     choices: Vec<Choice<T>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<CompletionUsage>,
@@ -67,7 +69,12 @@ impl<C: Content> Choices<C> {
         }
     }
 
-    fn reply(&mut self, pieces: impl IntoIterator<Item = (usize, Piece)>, usage: Option<&Totals>) -> Reply<C::Fields> {
+    fn reply(
+        &mut self,
+        pieces: impl IntoIterator<Item = (usize, Piece)>,
+        totals: &Totals,
+        counts: bool,
+    ) -> Reply<C::Fields> {
         let choice = |(index, piece): (usize, Piece)| Choice {
             index,
             fields: self.content.fields(index, &piece, self.stream.is_some()),
@@ -80,7 +87,8 @@ impl<C: Content> Choices<C> {
             object: C::OBJECTS[usize::from(self.stream.is_some())],
             created: self.created,
             model: self.model.clone(),
-            usage: usage.map(|totals| totals.usage().into()),
+            system_fingerprint: (totals.fingerprint)(),
+            usage: counts.then(|| totals.usage().into()),
             trace: None,
         }
     }
@@ -88,18 +96,18 @@ impl<C: Content> Choices<C> {
 
 impl<C: Content> Dialect for Choices<C> {
     fn whole(mut self, answers: Vec<Piece>, totals: &Totals) -> impl Serialize {
-        Reply { trace: totals.trace(), ..self.reply(answers.into_iter().enumerate(), Some(totals)) }
+        Reply { trace: totals.trace(), ..self.reply(answers.into_iter().enumerate(), totals, true) }
     }
 
     fn piece(&mut self, choice: usize, piece: Piece, totals: &Totals) -> Vec<Event> {
         let StreamOptions { include_usage, continuous_usage_stats } = self.stream.unwrap_or_default();
         let counts = include_usage == Some(true) && continuous_usage_stats == Some(true);
-        vec![data(&self.reply([(choice, piece)], counts.then_some(totals)))]
+        vec![data(&self.reply([(choice, piece)], totals, counts))]
     }
 
     fn end(mut self, totals: &Totals) -> Vec<Event> {
         let (counts, trace) = (self.stream.is_some_and(|options| options.include_usage == Some(true)), totals.trace());
-        let last = (counts || trace.is_some()).then(|| data(&Reply { trace, ..self.reply([], Some(totals)) }));
+        let last = (counts || trace.is_some()).then(|| data(&Reply { trace, ..self.reply([], totals, true) }));
         last.into_iter().chain([Event::default().data("[DONE]")]).collect()
     }
 

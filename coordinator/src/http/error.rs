@@ -40,6 +40,7 @@ impl ApiError {
     pub fn anthropic_body(&self) -> Value {
         let kind = match self.status.as_u16() {
             401 => "authentication_error",
+            403 => "permission_error",
             404 => "not_found_error",
             413 => "request_too_large",
             429 => "rate_limit_error",
@@ -72,6 +73,15 @@ impl From<Refusal> for ApiError {
             Refusal::TimedOut => with(StatusCode::GATEWAY_TIMEOUT).code("timeout"),
             Refusal::Internal(_) => with(StatusCode::INTERNAL_SERVER_ERROR),
         }
+    }
+}
+
+/// For a call that is not let in.
+impl From<ApiError> for tonic::Status {
+    fn from(error: ApiError) -> Self {
+        let status =
+            if error.status == StatusCode::FORBIDDEN { Self::permission_denied } else { Self::unauthenticated };
+        status(shortened(&error.message))
     }
 }
 

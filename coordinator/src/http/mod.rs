@@ -1,6 +1,6 @@
 //! The HTTP server.
 //!
-//! A request passes the guard in `access`, and `routes` hands it to its dialect: `completions`, `chat`, `responses` or
+//! A request passes the `guard`, and `routes` hands it to its dialect: `completions`, `chat`, `responses` or
 //! `messages`. That reads the `body` into a [`Request`](crate::Request), with the `options` and `turns` that all share,
 //! and `reply` sends the answer's pieces back in the dialect's shapes.
 
@@ -11,6 +11,7 @@ mod chat;
 mod choices;
 mod completions;
 mod error;
+mod guard;
 mod messages;
 mod options;
 mod reply;
@@ -25,13 +26,13 @@ mod vectors;
 
 use std::sync::{Arc, OnceLock};
 
-pub use access::Keys;
-pub(crate) use access::labels;
+pub use access::{Access, Keys};
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{HeaderValue, StatusCode};
 use axum::serve::ListenerExt;
 use axum::{Router, middleware};
 use error::ApiError;
+pub(crate) use guard::labels;
 use tokio::net::TcpListener;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
@@ -46,9 +47,7 @@ pub struct Api {
     pub name: String,
     /// The folder or hub id that it came from.
     pub root: String,
-    pub keys: Keys,
-    /// The web pages that browsers let read its replies. `*` is all.
-    pub origins: Vec<String>,
+    pub access: Access,
 }
 
 impl Api {
@@ -84,10 +83,10 @@ pub fn start(
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(middleware::from_fn_with_state(api.clone(), access::guard));
-    if !api.origins.is_empty() {
+        .layer(middleware::from_fn_with_state(api.clone(), guard::guard));
+    if !api.access.origins.is_empty() {
         // Outside the guard, since a browser sends no key when it asks what it may send.
-        router = router.layer(cors(&api.origins)?);
+        router = router.layer(cors(&api.access.origins)?);
     }
     let grpc = grpc.map(|listener| serve(listener, crate::grpc::router(api.clone())));
     let servers = Vec::from_iter([serve(listener, router.with_state(api))].into_iter().chain(grpc));
@@ -106,7 +105,7 @@ fn serve(listener: TcpListener, router: Router) -> impl Future<Output = ()> {
 }
 
 fn cors(origins: &[String]) -> std::io::Result<CorsLayer> {
-    let listed = origins.iter().map(|origin| HeaderValue::from_str(origin.trim_end_matches('/')));
+    let listed = origins.iter().map(|origin| HeaderValue::from_str(origin));
     let listed = listed.collect::<Result<Vec<_>, _>>().map_err(std::io::Error::other)?;
     let allowed = if listed.iter().any(|origin| origin == "*") { AllowOrigin::any() } else { listed.into() };
     Ok(CorsLayer::new()

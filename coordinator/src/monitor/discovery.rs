@@ -6,16 +6,17 @@ use serde_json::{Value, json};
 
 use crate::StageStatus;
 
-/// A stage without a port of its own that others can reach is scraped through `coordinator`.
+/// The target is always `coordinator`, since a scrape may carry its key. A stage's own port, which needs none, is a label.
 pub fn target(stage: &StageStatus, model: &str, coordinator: &str) -> Value {
     let address = &stage.address;
-    let mut labels = json!({"stage": address, "instance": address, "model_name": model});
-    let target = stage.vitals.metrics.and_then(|bound| own_port(address, bound)).unwrap_or_else(|| {
-        labels["__metrics_path__"] = "/metrics/stage".into();
-        labels["__param_address"] = address.as_str().into();
-        coordinator.into()
+    let mut labels = json!({
+        "stage": address, "instance": address, "model_name": model,
+        "__metrics_path__": "/metrics/stage", "__param_address": address,
     });
-    json!({"targets": [target], "labels": labels})
+    if let Some(port) = stage.vitals.metrics.and_then(|bound| own_port(address, bound)) {
+        labels["__meta_baton_metrics_address"] = port.into();
+    }
+    json!({"targets": [coordinator], "labels": labels})
 }
 
 fn own_port(address: &str, bound: SocketAddr) -> Option<String> {

@@ -24,7 +24,7 @@ pub enum End {
 impl Supervisor {
     /// Makes whatever change the stages' state calls for.
     pub(super) fn review(&mut self) -> Result<(), Error> {
-        if self.cluster.roster.borrow().term.is_err() {
+        if self.is_shut_out || self.cluster.roster.borrow().term.is_err() {
             return Ok(());
         }
         let is_draining = |address: &str| self.hosts.get(address).is_some_and(|host| host.heartbeat.draining);

@@ -44,6 +44,8 @@ pub enum News {
     Joined(Contact, StageInfo),
     /// It can't be reached, or no longer.
     Absent(String),
+    /// It obeys a live coordinator of another model.
+    OtherModel,
     /// It has another key or version.
     Refused(String),
     Said(FromStage),
@@ -74,7 +76,7 @@ impl Dialer {
     pub async fn keep_in_touch(self: Arc<Self>, number: u64, address: String) {
         loop {
             let news = match self.claim(&address).await {
-                Ok(Some((link, info, round_trip, (orders, reports)))) => {
+                Ok((link, FromStage::Welcome(info), round_trip, (orders, reports))) => {
                     let ((queue, queued), clock_lead) = (mpsc::channel(QUEUE_ORDERS), Arc::<AtomicI64>::default());
                     let contact =
                         Contact { link: link.clone(), orders: queue, round_trip, clock_lead: clock_lead.clone() };
@@ -87,7 +89,8 @@ impl Dialer {
                     };
                     News::Absent(reason)
                 }
-                Ok(None) => News::Absent("it is serving another coordinator, or is listed twice".into()),
+                Ok((_, FromStage::OtherModel, ..)) => News::OtherModel,
+                Ok(_) => News::Absent("it is serving another coordinator, or is listed twice".into()),
                 Err(error @ (baton_wire::Error::WrongKey | baton_wire::Error::WrongVersion { .. })) => {
                     News::Refused(error.to_string())
                 }
@@ -104,19 +107,17 @@ impl Dialer {
         _ = self.news.send((number, news)).await;
     }
 
-    /// `None` if the stage is busy.
-    async fn claim(&self, address: &str) -> Result<Option<(Link, StageInfo, Duration, Control)>, baton_wire::Error> {
+    /// Gives the stage's first reply.
+    async fn claim(&self, address: &str) -> Result<(Link, FromStage, Duration, Control), baton_wire::Error> {
         let (link, claimant) = (
             Link::dial(address, &self.key).await?,
-            Claimant { incarnation: self.incarnation, term: self.term.load(Ordering::Relaxed) },
+            Claimant { incarnation: self.incarnation, term: self.term.load(Ordering::Relaxed), model: self.model.id },
         );
         let round_trip = link.round_trip().await?;
         let (orders, mut reports) = link.open(Purpose::Control(claimant)).await?;
         let silent = |_| baton_wire::Error::Unreachable("it doesn't answer".into());
-        Ok(match timeout(WELCOME_TIMEOUT, reports.receive()).await.map_err(silent)?? {
-            FromStage::Welcome(info) => Some((link, info, round_trip, (orders, reports))),
-            _ => None,
-        })
+        let reply = timeout(WELCOME_TIMEOUT, reports.receive()).await.map_err(silent)??;
+        Ok((link, reply, round_trip, (orders, reports)))
     }
 
     async fn listen(&self, number: u64, mut reports: Receiver<FromStage>) -> Result<Infallible, String> {

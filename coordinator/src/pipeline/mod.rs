@@ -6,6 +6,7 @@
 mod changes;
 mod contact;
 mod hosts;
+mod identity;
 mod jobs;
 mod line;
 mod model;
@@ -21,6 +22,7 @@ use std::time::{Duration, Instant};
 use baton_wire::ToStage;
 use contact::{Dialer, News};
 use hosts::Hosts;
+pub use identity::Fingerprint;
 use jobs::Jobs;
 pub use jobs::Reply;
 use line::{Line, Pending};
@@ -71,6 +73,8 @@ pub struct Supervisor {
     outage: Option<Instant>,
     has_served: bool,
     is_draining: bool,
+    /// It found its stages in use for another model, and will never take them.
+    is_shut_out: bool,
     /// Something has changed that may call for another plan.
     needs_review: bool,
     is_settling: bool,
@@ -100,6 +104,7 @@ impl Supervisor {
             outage: Some(Instant::now()),
             has_served: false,
             is_draining: false,
+            is_shut_out: false,
             needs_review: true,
             is_settling: false,
         };

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use baton_topology::planner::{self, Host, Links, Order, Planner, Terms, USABLE_MEMORY};
 use baton_topology::{Checkpoint, Drafting, Footprint, ModelConfig, ModelFiles, MtpHead, Room, TensorFile};
-use baton_wire::{Assignment, DeviceInfo, MAX_FRAME_BYTES, Manifest, PAGE_TOKENS, Speed};
+use baton_wire::{Assignment, DeviceInfo, MAX_FRAME_BYTES, Manifest, ModelId, PAGE_TOKENS, Speed};
 
+use super::identity::model_id;
 use super::placement::Placement;
 use crate::scheduler::{MAX_SNAPSHOTS, Settings, Speculate};
 use crate::text::Text;
@@ -26,6 +27,7 @@ const STEP_SHARE: f64 = 0.125;
 pub(super) const UNMEASURED: Speed = Speed { bytes_per_second: 1e10, flops: [1e11; 2] };
 
 pub struct Model {
+    pub id: ModelId,
     pub(crate) options: Options,
     pub(crate) text: Text,
     pub(crate) config: ModelConfig,
@@ -81,7 +83,8 @@ impl Model {
         check(&options, &config, drafting != Drafting::None)?;
         checkpoint.check(&config, drafting)?;
         let checkpoint = if source == Source::Local { checkpoint.downloaded()? } else { checkpoint };
-        Ok(Self { options, text, config, checkpoint, split, head_file, config_text, drafting })
+        let id = model_id(options.served_model_name.as_deref(), &config_text, &config, &checkpoint)?;
+        Ok(Self { id, options, text, config, checkpoint, split, head_file, config_text, drafting })
     }
 
     /// The bytes that each of so many equal stages needs, with a usual KV cache.

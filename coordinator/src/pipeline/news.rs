@@ -51,12 +51,14 @@ impl Supervisor {
                     self.lose(&address, format!("stage {address} was lost: it has been started again"));
                 }
             }
-            Err(reason) => {
-                self.end_line(End::Unblamed, reason);
-                self.hosts.all.clear();
-                self.hosts.links.clear();
-            }
+            Err(reason) => self.stand_by(reason),
         }
+    }
+
+    fn stand_by(&mut self, reason: String) {
+        self.end_line(End::Unblamed, reason);
+        self.hosts.all.clear();
+        self.hosts.links.clear();
     }
 
     pub(super) fn on_news(&mut self, number: u64, news: News) -> Result<(), Error> {
@@ -85,6 +87,13 @@ impl Supervisor {
                 }
                 share.map(drop).or_else(|error| self.on_fault(&address, error.to_string(), false))?;
             }
+            // It lets go of all its stages, since each of them may be the other's.
+            News::OtherModel if is_fatal_now => {
+                let advice = "to take it over, stop that coordinator and restart this one";
+                self.stand_by(format!("standing by for good: stage {address} is in use for another model; {advice}"));
+                self.is_shut_out = true;
+            }
+            News::OtherModel => return self.on_news(number, News::Absent("it is in use for another model".into())),
             News::Refused(reason) if is_fatal_now => return Err(Error::Stage { address, reason }),
             News::Absent(reason) | News::Refused(reason) => {
                 let (was_there, problem) = (host.contact.take().is_some(), Some(reason.clone()));
@@ -141,7 +150,11 @@ impl Supervisor {
                     (Fault::Own(reason) | Fault::NextStage(reason), _) => self.on_fault(address, reason, is_serving)?,
                 }
             }
-            FromStage::Welcome(_) | FromStage::Busy | FromStage::Heartbeat(_) | FromStage::Measured { .. } => {}
+            FromStage::Welcome(_)
+            | FromStage::Busy
+            | FromStage::OtherModel
+            | FromStage::Heartbeat(_)
+            | FromStage::Measured { .. } => {}
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use baton_topology::Room;
 use baton_topology::planner::{self, Links, Order, Planner, Terms};
 use baton_wire::{Generation, PAGE_TOKENS, Speed};
 
+use super::Fingerprint;
 use super::hosts::{Host, Hosts, LinkState};
 use super::model::{Capacity, Model, UNMEASURED};
 use crate::Source;
@@ -24,6 +25,7 @@ pub struct Placement {
     pub capacity: Capacity,
     /// The kind of device that each layer is on.
     pub kinds: Vec<String>,
+    pub fingerprint: Fingerprint,
     /// What each stage's weights, KV cache and states come to, on each of its devices.
     pub bytes: Vec<u64>,
 }
@@ -95,11 +97,13 @@ pub fn place(hosts: &Hosts, demand: Demand) -> Result<Placement, Obstacle> {
             + capacity.kv_pages as u64 * footprint.page_bytes(layers)
             + capacity.state_slots as u64 * footprint.state_bytes(layers)
     });
+    let kinds: Vec<_> = shares.iter().flat_map(|(device, _, layers)| vec![device.kind.clone(); layers.len()]).collect();
     Ok(Placement {
         generation,
         capacity,
         bytes: bytes.collect(),
-        kinds: shares.iter().flat_map(|(device, _, layers)| vec![device.kind.clone(); layers.len()]).collect(),
+        fingerprint: Fingerprint::new(model, &kinds),
+        kinds,
         stages: plan.stages.iter().map(|(host, layers)| (usable[*host].address().to_owned(), layers.clone())).collect(),
     })
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::hosts::Host;
-use super::{Supervisor, Vitals};
+use super::{Fingerprint, Supervisor, Vitals};
 
 #[derive(Clone, Default)]
 pub struct Status {
@@ -18,6 +18,7 @@ pub struct Status {
     pub is_refusing: bool,
     /// The last generation that moved layers to another kind of device, which changes the answers' rounding.
     pub answers_changed_in: Option<u64>,
+    pub fingerprint: Fingerprint,
     pub max_model_len: usize,
     /// Those of the last plan, in order, and all the others.
     pub stages: Vec<StageStatus>,
@@ -118,6 +119,7 @@ impl Supervisor {
             has_served: self.has_served,
             is_refusing: !self.has_served || self.is_draining || self.has_given_up(),
             answers_changed_in: self.answers_changed_in,
+            fingerprint: self.placement.as_ref().map(|placement| placement.fingerprint).unwrap_or_default(),
             max_model_len: self
                 .placement
                 .as_ref()

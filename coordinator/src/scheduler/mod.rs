@@ -59,6 +59,10 @@ impl Settings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId(pub u64);
 
+/// Whoever holds one API key. On a server with none, everybody.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ClientId(pub usize);
+
 /// One answer to one prompt. The prompt is not empty.
 #[derive(Clone, Debug, Default)]
 pub struct Job {

@@ -50,6 +50,7 @@ spec:
             - {name: BATON_MODEL, value: HuggingFaceTB/SmolLM2-1.7B-Instruct}
             - {name: BATON_MIN_STAGES, value: "2"}
             - {name: BATON_API_KEY_FILE, value: /run/secrets/baton/api-key}
+            - {name: BATON_ADMIN_KEY_FILE, value: /run/secrets/baton/admin-key}
             - {name: BATON_ETCD, value: "http://etcd:2379"}
             - {name: BATON_CLUSTER_KEY_FILE, value: /run/secrets/baton/cluster-key}
             - {name: BATON_LOG_FORMAT, value: json}

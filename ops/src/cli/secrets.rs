@@ -27,17 +27,17 @@ pub fn cluster_key() -> Result<ClusterKey> {
     ClusterKey::new(&secret).context(KEY_VARIABLE)
 }
 
-/// Those of `--api-key`, then those of `--api-key-file`.
-pub fn api_keys(mut keys: Vec<String>, file: Option<PathBuf>) -> Result<Vec<String>> {
+/// Those that were given with `flag`, then those of its file.
+pub fn keys(flag: &str, mut keys: Vec<String>, file: Option<PathBuf>) -> Result<Vec<String>> {
     if let Some(file) = file {
-        let text = read_text(&file).context("cannot read --api-key-file")?;
+        let text = read_text(&file).with_context(|| format!("cannot read {flag}-file"))?;
         let lines = text.lines().map(str::trim);
         let listed: Vec<_> =
             lines.filter(|line| !line.is_empty() && !line.starts_with('#')).map(String::from).collect();
-        ensure!(!listed.is_empty(), "--api-key-file {} has no key", file.display());
+        ensure!(!listed.is_empty(), "{flag}-file {} has no key", file.display());
         keys.extend(listed);
     }
     let keys: Vec<_> = keys.iter().map(|key| key.trim().to_owned()).collect();
-    ensure!(keys.iter().all(|key| !key.is_empty()), "--api-key can't be empty");
+    ensure!(keys.iter().all(|key| !key.is_empty()), "{flag} can't be empty");
     Ok(keys)
 }

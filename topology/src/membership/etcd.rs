@@ -1,19 +1,20 @@
 //! Registration, discovery and the coordinator's lock. Each carries on by itself after etcd has been away.
 //!
-//! Under `/baton/CLUSTER/`, `stages/ADDRESS` holds a stage's description as JSON, and `coordinator/` is the lock.
+//! Under `/baton/CLUSTER/`, `stages/ADDRESS` holds a stage's description as JSON, `coordinator/` is the lock, and
+//! `models/LEASE` holds the model of each coordinator that has the lock or waits for it.
 
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use baton_wire::DeviceInfo;
+use baton_wire::{DeviceInfo, ModelId};
 use etcd_client::{
     Certificate, Client, ConnectOptions, GetOptions, Identity, LockOptions, PutOptions, TlsOptions, WatchOptions,
 };
 use serde_json::json;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{EtcdSettings, Member, Roster};
 use crate::Error;
@@ -21,6 +22,9 @@ use crate::Error;
 const LEASE_SECONDS: i64 = 5;
 const RENEWAL: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(3);
+
+/// How often the lease of another model's coordinator is looked at, to tell whether that one is alive.
+const LEASE_POLL: Duration = Duration::from_millis(100);
 
 /// Why one connection's work ended.
 struct Trouble(String);
@@ -46,6 +50,8 @@ pub struct Etcd {
     /// Counts failures. Each moves on to the next of etcd's members.
     turn: AtomicUsize,
     is_standing_by: AtomicBool,
+    /// It has found the cluster in use for another model, and will never ask for the lock.
+    is_shut_out: AtomicBool,
 }
 
 impl Etcd {
@@ -70,8 +76,8 @@ impl Etcd {
             }
             options = options.with_tls(tls);
         }
-        let (lease, turn, is_standing_by) = Default::default();
-        Ok(Self { endpoints, options, prefix: format!("/baton/{cluster}/"), lease, turn, is_standing_by })
+        let (lease, turn, is_standing_by, is_shut_out) = Default::default();
+        Ok(Self { endpoints, options, prefix: format!("/baton/{cluster}/"), lease, turn, is_standing_by, is_shut_out })
     }
 
     /// The addresses that are registered now, from the first of etcd's members that answers.
@@ -103,12 +109,12 @@ impl Etcd {
     }
 
     /// Keeps the roster up to date, and waits for the lock and holds it, until `leave`.
-    pub async fn lead(self, roster: watch::Sender<Roster>, leave: impl Future<Output = ()>) {
+    pub async fn lead(self, model: ModelId, roster: watch::Sender<Roster>, leave: impl Future<Output = ()>) {
         let (this, roster) = (&self, &roster);
         let work = |client: Client, lease| async move {
             tokio::select! {
                 ended = this.follow(client.clone(), roster) => ended,
-                ended = this.hold_lock(client.clone(), lease, roster) => ended,
+                ended = this.hold_lock(client.clone(), lease, model, roster) => ended,
             }
         };
         // A coordinator that is serving goes on. If another has taken over meanwhile, the stages refuse this one.
@@ -200,12 +206,37 @@ impl Etcd {
         }
     }
 
+    /// Records this coordinator's model, unless a live one with another model came first. Returns whether it did.
+    async fn enlist(&self, client: &mut Client, lease: i64, model: ModelId) -> Result<bool, Trouble> {
+        let (prefix, model) = (format!("{}models/", self.prefix), format!("{:016x}", model.0));
+        let key = format!("{prefix}{lease:x}");
+        loop {
+            promptly(client.put(key.as_str(), model.as_str(), Some(PutOptions::new().with_lease(lease)))).await?;
+            let listed = promptly(client.get(prefix.as_str(), Some(GetOptions::new().with_prefix()))).await?;
+            let first = listed.kvs().iter().min_by_key(|entry| entry.create_revision());
+            let Some(rival) = first.filter(|entry| entry.value() != model.as_bytes()) else { return Ok(true) };
+            // At once, so that the other doesn't find this one ahead of it when it restarts.
+            promptly(client.delete(key.as_str(), None)).await?;
+            if is_kept_alive(client, rival.lease()).await? {
+                return Ok(false);
+            }
+        }
+    }
+
     async fn hold_lock(
         &self,
         mut client: Client,
         lease: i64,
+        model: ModelId,
         roster: &watch::Sender<Roster>,
     ) -> Result<Infallible, Trouble> {
+        if self.is_shut_out.load(Relaxed) || !self.enlist(&mut client, lease, model).await? {
+            self.is_shut_out.store(true, Relaxed);
+            let problem = "standing by for good: this cluster is in use for another model; give this coordinator its own \
+                           --cluster, or stop the other one and restart this one";
+            roster.send_modify(|roster| roster.term = Err(problem.into()));
+            return std::future::pending().await;
+        }
         let (mut locker, name) = (client.clone(), format!("{}coordinator", self.prefix));
         let mut locking = std::pin::pin!(locker.lock(name.as_str(), Some(LockOptions::new().with_lease(lease))));
         let locked = loop {
@@ -242,5 +273,21 @@ async fn renew(mut client: Client, lease: i64) -> Result<Infallible, Trouble> {
         if promptly(replies.message()).await?.is_none_or(|reply| reply.ttl() <= 0) {
             return Err(Trouble("the lease ran out".into()));
         }
+    }
+}
+
+/// Whether a lease's holder renews or revokes it. That of a process that was killed only runs out.
+async fn is_kept_alive(client: &mut Client, lease: i64) -> Result<bool, Trouble> {
+    let (start, mut last) = (Instant::now(), 0);
+    loop {
+        let asked = start.elapsed();
+        let left = promptly(client.lease_time_to_live(lease, None)).await?.ttl();
+        if left < 0 {
+            return Ok(last > 1);
+        } else if asked + Duration::from_secs(left as u64) > Duration::from_secs(LEASE_SECONDS as u64) {
+            return Ok(true);
+        }
+        last = left;
+        sleep(LEASE_POLL).await;
     }
 }

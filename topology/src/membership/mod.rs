@@ -65,6 +65,12 @@ mod absent {
 
         pub async fn register(self, _: &str, _: &baton_wire::DeviceInfo, _: impl Future<Output = ()>) {}
 
-        pub async fn lead(self, _: tokio::sync::watch::Sender<Roster>, _: impl Future<Output = ()>) {}
+        pub async fn lead(
+            self,
+            _: baton_wire::ModelId,
+            _: tokio::sync::watch::Sender<Roster>,
+            _: impl Future<Output = ()>,
+        ) {
+        }
     }
 }

@@ -1,0 +1,80 @@
+//! What stands before every route: it checks `access`, and reads what a request's headers say of its caller.
+
+use std::sync::{Arc, Mutex};
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use baton_wire::Labels;
+use ring::digest::{SHA256, digest};
+
+use super::error::ApiError;
+use super::{Access, Shared};
+use crate::scheduler::ClientId;
+use crate::trace::Trace;
+use crate::{Caller, Refusal};
+
+/// The probes, and the page, which asks for a key before it shows anything.
+const OPEN_PATHS: [&str; 3] = ["/", "/health", "/live"];
+const MAX_REQUEST_ID_BYTES: usize = 128;
+
+impl Caller {
+    pub(crate) fn new(client: ClientId) -> Self {
+        Self { client, namespace: client.0 as u64, ..Self::default() }
+    }
+
+    /// Moves to a namespace of its own within this one.
+    pub(crate) fn salt(&mut self, salt: &[u8]) {
+        let hash = digest(&SHA256, &[&self.namespace.to_le_bytes(), salt].concat());
+        self.namespace = u64::from_le_bytes(hash.as_ref().as_chunks().0[0]);
+    }
+}
+
+/// They go into logs, so only plain ones are taken. A malformed `traceparent` is dropped, as its standard says.
+pub(crate) fn labels(headers: &HeaderMap, request_id: Option<&[u8]>) -> Result<Labels, Refusal> {
+    let request_id = headers.get("x-request-id").map(HeaderValue::as_bytes).or(request_id).filter(|id| !id.is_empty());
+    if request_id.is_some_and(|id| id.len() > MAX_REQUEST_ID_BYTES || !id.iter().all(u8::is_ascii_graphic)) {
+        let problem = format!("must be at most {MAX_REQUEST_ID_BYTES} ASCII characters, with no spaces");
+        return Err(Refusal::invalid("X-Request-Id", problem));
+    }
+    let is_hex = |part: &str| part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    let is_valid = |text: &&str| text.split('-').map(str::len).eq([2, 32, 16, 2]) && text.split('-').all(is_hex);
+    let traceparent = headers.get("traceparent").and_then(|value| value.to_str().ok()).filter(is_valid);
+    Ok(Labels {
+        request_id: request_id.map(|id| String::from_utf8_lossy(id).into()),
+        traceparent: traceparent.map(Into::into),
+    })
+}
+
+fn caller(access: &Access, request: &Request) -> Result<Caller, ApiError> {
+    let (headers, path) = (request.headers(), request.uri().path());
+    let client = access.admit(request, OPEN_PATHS.contains(&path))?;
+    if path.starts_with("/cluster/") && !request.method().is_safe() {
+        access.check_admin(headers)?;
+    }
+    let level = headers.get("x-trace-level").map(|level| level.to_str().unwrap_or_default().parse());
+    let level = level.transpose().map_err(|problem| Refusal::invalid("X-Trace-Level", problem))?;
+    let trace = level.map(|level| Arc::new(Mutex::new(Trace::new(level))));
+    Ok(Caller { labels: labels(headers, None)?, trace, ..Caller::new(client) })
+}
+
+pub(super) async fn guard(State(api): Shared, mut request: Request, next: Next) -> Response {
+    let headers = request.headers();
+    let is_anthropic = request.uri().path().starts_with("/v1/messages") || headers.contains_key("anthropic-version");
+    let id = headers.get("x-request-id").cloned();
+    let mut response = match caller(&api.access, &request) {
+        Ok(caller) => {
+            request.extensions_mut().insert(caller);
+            let mut response = next.run(request).await;
+            response.headers_mut().extend(id.map(|id| (header::HeaderName::from_static("x-request-id"), id)));
+            response
+        }
+        Err(error) => error.into_response(),
+    };
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
+        *response.body_mut() = error.anthropic_body().to_string().into();
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+    }
+    response
+}
