@@ -179,6 +179,8 @@ impl Prepared {
         let alternatives = (*logprobs).max(signals.map(|_| 2));
         let trace = caller.trace.as_ref().map(|trace| trace.lock().unwrap_or_else(PoisonError::into_inner));
         Job {
+            client: caller.client,
+            request: Default::default(),
             prompt: self.tokens.clone(),
             max_tokens: self.max_tokens,
             sampling: Sampling { logprobs: alternatives, entropy: signals.is_some(), ..sampler.sampling() },

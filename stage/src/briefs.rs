@@ -1,15 +1,16 @@
 //! What the terminal stage keeps for the sequences that came with a brief.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use baton_wire::{Command, MAX_GRAMMAR_BYTES, Opening, Readout, SequenceId, Span, SpanKind, Step, Token};
+use baton_wire::{Command, MAX_GRAMMAR_BYTES, Opening, Readout, SequenceId, Span, SpanKind, Steering, Step, Token};
 
-use crate::steering::{Course, Grammars};
+use crate::steering::{Grammars, Processor, Workers};
 use crate::{Error, require};
 
 #[derive(Default)]
 pub struct Briefed {
-    pub course: Option<Course>,
+    pub processor: Option<Processor>,
     pub readout: Option<Readout>,
     /// Of the hidden states so far, added in the order of their positions, so that chunking changes no bit.
     sum: Vec<f64>,
@@ -18,12 +19,14 @@ pub struct Briefed {
 pub struct Briefs {
     vocab: usize,
     grammars: Option<Grammars>,
+    /// Started when they are first needed.
+    workers: Option<Arc<Workers>>,
     sequences: HashMap<SequenceId, Briefed>,
 }
 
 impl Briefs {
     pub fn new(vocab: usize) -> Self {
-        Self { vocab, grammars: None, sequences: HashMap::new() }
+        Self { vocab, grammars: None, workers: None, sequences: HashMap::new() }
     }
 
     /// Takes in what a step says beside its spans.
@@ -33,12 +36,8 @@ impl Briefs {
         }
         for opening in &step.openings {
             self.check(opening)?;
-            let course = opening.brief.steering.clone().map(|steering| {
-                let matcher = steering.grammar.as_ref().zip(self.grammars.as_mut());
-                let matcher = matcher.map(|(grammar, grammars)| grammars.matcher(grammar));
-                Course::new(steering, opening, matcher, self.vocab)
-            });
-            let briefed = Briefed { course, readout: opening.brief.readout.clone(), sum: Vec::new() };
+            let processor = opening.brief.steering.as_ref().map(|it| self.processor(it, opening)).transpose()?;
+            let briefed = Briefed { processor, readout: opening.brief.readout.clone(), sum: Vec::new() };
             self.sequences.insert(opening.sequence, briefed);
         }
         for command in &step.commands {
@@ -49,12 +48,21 @@ impl Briefs {
         Ok(())
     }
 
+    fn processor(&mut self, steering: &Steering, opening: &Opening) -> Result<Processor, Error> {
+        if steering.may_be_slow() && self.workers.is_none() {
+            self.workers = Some(Workers::start().map_err(|_| Error::ComputeStopped)?.into());
+        }
+        let grammar = steering.grammar.as_ref().zip(self.grammars.as_mut()).map(|(text, all)| all.get(text));
+        let workers = self.workers.clone().filter(|_| steering.may_be_slow());
+        Ok(Processor::new(steering.clone(), opening, grammar, workers, self.vocab))
+    }
+
     pub fn get(&mut self, sequence: SequenceId) -> Option<&mut Briefed> {
         self.sequences.get_mut(&sequence)
     }
 
     pub fn are_steering(&self) -> bool {
-        self.sequences.values().any(|briefed| briefed.course.is_some())
+        self.sequences.values().any(|briefed| briefed.processor.is_some())
     }
 
     fn check(&self, Opening { brief, tokens, prompt_tokens, .. }: &Opening) -> Result<(), Error> {

@@ -93,6 +93,9 @@ impl<B: Backend> Drafter<B> {
             next_row += span.tokens.len();
             let Outcome::Done { samples, .. } = outcome else { continue };
             let end = start + kept(span, samples);
+            if end == start {
+                continue;
+            }
             let row_of = |position: usize| first_row + position - start;
             let page_of = |position: usize| span.pages[position / PAGE_TOKENS].0 as usize;
             let depth = usize::from(span.draft_depth).min(span.pages.len() * PAGE_TOKENS - end);

@@ -1,12 +1,17 @@
 //! The end of the model: sampling, scoring, and the judgement of verify windows.
 
-use baton_kernels::{Backend, Norm, Pick, Sample, Steer, Write};
+use std::time::{Duration, Instant};
+
+use baton_kernels::{Backend, Norm, Pick, Sample, Write};
 use baton_wire::{Outcome, Position, Scored, Span, SpanKind, Token};
 
 use crate::briefs::Briefs;
-use crate::steering::Stuck;
+use crate::steering::{Masks, Processor};
 use crate::weights::Loader;
 use crate::{Error, Ledger};
+
+/// The longest that a step waits for grammars. The samples of those that take longer are deferred.
+const STEERING_WAIT: Duration = Duration::from_millis(20);
 
 /// Turns chosen rows of hidden states into tokens.
 pub struct Picker<B: Backend> {
@@ -63,8 +68,14 @@ pub struct Terminal<B: Backend> {
     pub briefs: Briefs,
 }
 
-/// For the rows of a span that are sampled, as far as they are worth it. `None` if it isn't steered.
-pub type Steers = Option<Result<Vec<Steer>, Stuck>>;
+/// What changes the logits of the rows of a span that are sampled.
+#[derive(Clone)]
+pub enum Steers {
+    Nothing,
+    /// For as many rows as are worth it.
+    Ready(Masks),
+    Deferred,
+}
 
 /// What the device has been asked to pick for some spans.
 pub struct Asked {
@@ -93,15 +104,32 @@ impl<B: Backend> Terminal<B> {
 
     /// What [`ask`](Self::ask) needs for each span. It is worked out on the host, while a device runs the layers.
     pub fn steer(&mut self, spans: &[&Span]) -> Vec<Steers> {
-        let steer = |span: &&Span| {
-            let course = self.briefs.get(span.sequence)?.course.as_mut()?;
-            match span.kind {
-                SpanKind::Prefill { next: Some(_), .. } => None,
-                SpanKind::Prefill { next: None, .. } => Some(course.steers(&[])),
-                SpanKind::Window => Some(course.steers(&span.tokens[1..])),
-            }
+        let mut is_any_on_time = false;
+        for span in spans {
+            let processor = self.processor(span);
+            is_any_on_time |= processor.is_none_or(|(processor, drafts)| {
+                processor.request(drafts);
+                !processor.is_lagging()
+            });
+        }
+        let start = Instant::now();
+        let collect = |span: &&Span| {
+            let Some((processor, drafts)) = self.processor(span) else { return Steers::Nothing };
+            // A step of nothing but laggards waits for them, or else the pipeline would spin.
+            let deadline = if processor.is_lagging() && is_any_on_time { start } else { start + STEERING_WAIT };
+            processor.collect(drafts, deadline).map_or(Steers::Deferred, Steers::Ready)
         };
-        spans.iter().map(steer).collect()
+        spans.iter().map(collect).collect()
+    }
+
+    /// That of a span which samples and is steered, and the span's drafts.
+    fn processor<'a>(&mut self, span: &'a Span) -> Option<(&mut Processor, &'a [Token])> {
+        let processor = self.briefs.get(span.sequence)?.processor.as_mut()?;
+        match span.kind {
+            SpanKind::Prefill { next: Some(_), .. } => None,
+            SpanKind::Prefill { next: None, .. } => Some((processor, &[])),
+            SpanKind::Window => Some((processor, &span.tokens[1..])),
+        }
     }
 
     /// Sets the device picking tokens for the spans, whose rows are in `residual`.
@@ -147,16 +175,19 @@ impl<B: Backend> Terminal<B> {
             let picked = samples.by_ref().take(own).map(|sample| sample.map(scored)).collect();
             let logprobs = samples.by_ref().take(candidates).filter_map(|sample| sample?.logprob).collect();
             let mut outcome = match steers {
-                Some(Err(reason)) => Outcome::Stuck(reason),
+                Steers::Ready(Err(reason)) => Outcome::Stuck(reason),
+                Steers::Deferred => deferred(picked),
                 _ => outcome(span, picked),
             };
             if let Outcome::Done { samples, readout, .. } = &mut outcome {
-                if let Some(last) = samples.last() {
-                    ledger.sampled(span.sequence, Position::at(span.start.index() + kept(span, samples)), last.token);
+                // After a deferral, the next window begins with the token that the sample was to follow.
+                let kept = kept(span, samples);
+                if let Some(next) = samples.last().map(|last| last.token).or(span.tokens.get(kept).copied()) {
+                    ledger.sampled(span.sequence, Position::at(span.start.index() + kept), next);
                 }
                 if let Some(briefed) = self.briefs.get(span.sequence) {
-                    if let Some(course) = &mut briefed.course {
-                        samples.iter().for_each(|sample| course.advance(sample.token));
+                    if let Some(processor) = &mut briefed.processor {
+                        samples.iter().for_each(|sample| processor.advance(sample.token));
                     }
                     let width = states.len() / rows;
                     let own = &states[first_row * width..][..span.tokens.len() * width];
@@ -171,21 +202,28 @@ impl<B: Backend> Terminal<B> {
 
 /// How many of a span's tokens stand, given its samples.
 pub fn kept(span: &Span, samples: &[Scored]) -> usize {
-    if span.kind == SpanKind::Window { samples.len() } else { span.tokens.len() }
+    span.kind.kept(span.tokens.len(), samples.len())
 }
 
 /// What the span wants from the logits of its row `offset`, if anything.
 fn wanted<'a>(span: &Span, offset: usize, steers: &'a Steers) -> Option<Pick<'a>> {
     let pick = pick_at(span, span.start.index() + offset + 1);
     let sample = |index: usize| match steers {
-        None => Some(pick),
-        Some(steers) => Some(Pick { steer: Some(steers.as_ref().ok()?.get(index)?), ..pick }),
+        Steers::Nothing => Some(pick),
+        Steers::Ready(steers) => Some(Pick { steer: Some(steers.as_ref().ok()?.get(index)?), ..pick }),
+        Steers::Deferred => None,
     };
     let SpanKind::Prefill { next, score } = span.kind else { return sample(offset) };
     match span.tokens.get(offset + 1).copied().or(next) {
         Some(known) => score.then_some(Pick { forced: Some(known.0), ..pick }),
         None => sample(0),
     }
+}
+
+/// Only a prompt's known tokens were picked.
+fn deferred(picked: Vec<Option<Scored>>) -> Outcome {
+    let Some(scores) = picked.into_iter().collect() else { return Outcome::NotFinite };
+    Outcome::Done { scores, samples: Vec::new(), drafts: Vec::new(), readout: Vec::new() }
 }
 
 fn outcome(span: &Span, picked: Vec<Option<Scored>>) -> Outcome {

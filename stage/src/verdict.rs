@@ -12,7 +12,7 @@ use crate::drafter::{self, Drafter, Tables};
 use crate::executor::micros_since;
 use crate::layer::Workspace;
 use crate::shards::Shard;
-use crate::terminal::{Asked, Terminal};
+use crate::terminal::{Asked, Steers, Terminal};
 use crate::trunk::Trunk;
 use crate::{Error, Ledger, Pulse};
 
@@ -68,9 +68,9 @@ impl<B: Backend> Heads<B> {
         let Shard { backend, tables, .. } = &mut trunk.shard;
         let Workspace { residual, stopwatch, .. } = &mut trunk.rows;
         let live = live(step);
-        let mut steers = vec![None; live.len()];
+        let mut steers = vec![Steers::Nothing; live.len()];
         if terminal.briefs.are_steering() {
-            // A grammar's time is bounded by its own limits, and is no sign of a hung device.
+            // The wait for grammars is bounded, and is no sign of a hung device.
             pulse.rest();
             steers = terminal.steer(&live);
             pulse.tick();

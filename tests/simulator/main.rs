@@ -4,6 +4,7 @@
 
 mod checker;
 mod model;
+mod sharing;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -21,7 +22,7 @@ fn answers_are_right_nothing_leaks_and_it_comes_to_rest() {
     }
     println!("{tally:#?}");
     assert!(
-        chosen.is_some() || (tally.len() == 10 && tally.values().all(|&count| count >= 100)),
+        chosen.is_some() || (tally.len() == 11 && tally.values().all(|&count| count >= 100)),
         "too little was exercised"
     );
 }

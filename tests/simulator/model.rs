@@ -88,6 +88,14 @@ impl Stage {
         Some(hash)
     }
 
+    /// As the terminal stage when a grammar is not ready. `None` if the span has no sample to defer.
+    pub fn defer(&self, span: &Span) -> Option<Outcome> {
+        let kept = span.kind.kept(span.tokens.len(), 0);
+        let again = *span.tokens.get(kept).filter(|_| !span.void)?;
+        self.ledger.sampled(span.sequence, Position::at(span.start.index() + kept), again);
+        Some(Outcome::Done { scores: Vec::new(), samples: Vec::new(), drafts: Vec::new(), readout: Vec::new() })
+    }
+
     /// As the terminal stage, whose drafts are right for as long as `guesses_right` says.
     pub fn judge(&self, span: &Span, hashes: &[u64], mut guesses_right: impl FnMut() -> bool) -> Outcome {
         let pick = |hash: &u64| sample(*hash, span.sampling.seed);

@@ -1,11 +1,13 @@
 //! A pipeline in virtual time. One seed decides its shape, its jobs, its delays and its faults.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_coordinator::scheduler::{Event, Failure, Job, JobId, Scheduler, Settings, Speculate};
-use baton_wire::{Epoch, Outcome, PAGE_TOKENS, Sampling, SequenceId, StageCounts, StageTime, Token, Verdict};
+use baton_coordinator::scheduler::{ClientId, Event, Failure, Job, JobId, RequestId, Scheduler, Settings, Speculate};
+use baton_wire::{
+    Brief, Epoch, Outcome, PAGE_TOKENS, Sampling, SequenceId, Span, StageCounts, StageTime, Steering, Token, Verdict,
+};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
@@ -23,6 +25,7 @@ enum Happening {
     Abort(usize),
     Lose,
     Form,
+    HoldSuspects(bool),
     /// These three are lost with the generation that they were sent in.
     Arrive(usize, Packet),
     Cancel(usize, SequenceId, Epoch),
@@ -48,6 +51,8 @@ pub struct World<'a> {
     link_micros: u64,
     draft_skill: f64,
     departures: VecDeque<u64>,
+    /// The sequences whose samples the terminal stage may defer.
+    steered: BTreeSet<SequenceId>,
     checkers: Vec<Checker>,
     tally: &'a mut Tally,
 }
@@ -60,7 +65,12 @@ fn random_jobs(rng: &mut StdRng) -> Vec<Job> {
             earlier.as_ref().map_or(Vec::new(), |prompt| prompt[..rng.random_range(0..=prompt.len().min(50))].to_vec());
         prompt.extend((0..rng.random_range(1..40)).map(|_| Token(rng.random_range(0..VOCAB))));
         prompt.extend(rng.random_ratio(1, 60).then_some(POISON));
+        let (request, steering) =
+            (rng.random_range(0..4), Steering { grammar: Some(String::new()), ..Steering::default() });
         jobs.push(Job {
+            client: ClientId(request as usize / 2),
+            request: RequestId(request),
+            brief: rng.random_bool(0.3).then(|| Brief { steering: Some(steering), ..Brief::default() }.into()),
             prompt: earlier.filter(|_| rng.random_bool(0.3)).unwrap_or(prompt.into()),
             max_tokens: rng.random_range(1..40),
             sampling: Sampling { seed: rng.random_range(0..3), ..Sampling::GREEDY },
@@ -100,6 +110,7 @@ impl<'a> World<'a> {
             link_free: Vec::new(),
             stage_free: Vec::new(),
             departures: VecDeque::new(),
+            steered: BTreeSet::new(),
             tally,
         };
         world.plan(0, Happening::Form);
@@ -188,6 +199,7 @@ impl<'a> World<'a> {
                 self.lose(crashed);
             }
             Happening::Form => self.form(),
+            Happening::HoldSuspects(hold) => self.scheduler.hold_suspects(hold),
             Happening::Arrive(stage, packet) => self.compute(stage, packet),
             Happening::Cancel(stage, sequence, epoch) => self.stages[stage].ledger.cancel(sequence, epoch),
             Happening::Verdict(verdict) => {
@@ -213,6 +225,8 @@ impl<'a> World<'a> {
         self.scheduler.interrupt(crashed);
         let at = self.now + self.rng.random_range(1..20_000);
         self.plan(at, Happening::Form);
+        self.plan(at, Happening::HoldSuspects(crashed));
+        self.plan(at + 50_000, Happening::HoldSuspects(false));
     }
 
     fn form(&mut self) {
@@ -240,7 +254,16 @@ impl<'a> World<'a> {
         if index + 1 < self.stages.len() {
             return self.send(index + 1, done, Happening::Arrive(index + 1, packet));
         }
-        let judge = |(span, hashes): (_, &Vec<u64>)| {
+        let steered = packet.step.openings.iter().filter(|opening| opening.brief.steering.is_some());
+        self.steered.extend(steered.map(|opening| opening.sequence));
+        let judge = |(span, hashes): (&Span, &Vec<u64>)| {
+            if self.steered.contains(&span.sequence)
+                && self.rng.random_bool(0.3)
+                && let Some(outcome) = self.stages[index].defer(span)
+            {
+                *self.tally.entry("deferred samples").or_default() += 1;
+                return outcome;
+            }
             self.stages[index].judge(span, hashes, || self.rng.random_bool(self.draft_skill))
         };
         let outcomes = packet.step.spans.iter().zip(&packet.hashes).map(judge).collect();

@@ -58,6 +58,13 @@ pub struct Steering {
     pub thinking: Option<Thinking>,
 }
 
+impl Steering {
+    /// Whether a client decides how long it takes. A step doesn't wait for such work, and defers the sample instead.
+    pub fn may_be_slow(&self) -> bool {
+        self.grammar.is_some() || self.dry.is_some()
+    }
+}
+
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
 pub struct Penalties {
     /// Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the answer.

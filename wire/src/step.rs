@@ -71,6 +71,17 @@ pub enum SpanKind {
     Window,
 }
 
+impl SpanKind {
+    /// How many of a span's `tokens` stand once it has given so many `samples`. A deferred sample's own row doesn't.
+    pub fn kept(self, tokens: usize, samples: usize) -> usize {
+        match self {
+            Self::Prefill { next: Some(_), .. } => tokens,
+            Self::Prefill { next: None, .. } => tokens - 1 + samples,
+            Self::Window => samples,
+        }
+    }
+}
+
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
 pub struct Sampling {
     /// Zero is greedy.
@@ -147,7 +158,7 @@ pub enum Outcome {
     Done {
         /// The known tokens that a prefill span asked to have scored.
         scores: Vec<Scored>,
-        /// New tokens: the accepted drafts, then one more.
+        /// New tokens: the accepted drafts, then one more. None if the sample is deferred, and must be asked for again.
         samples: Vec<Scored>,
         /// The MTP head's guess at what follows the samples.
         drafts: Vec<Draft>,

@@ -17,13 +17,14 @@ const SECONDS: [f64; 20] = [
 const UPKEEP: Duration = Duration::from_secs(10);
 
 /// These start at zero, so that a rate takes in their first rise.
-const COUNTERS: [(&str, &str); 12] = [
+const COUNTERS: &[(&str, &str)] = &[
     ("baton_prompt_tokens_total", "Prompt tokens, cached or not"),
     ("baton_generation_tokens_total", "Tokens generated"),
     ("baton_prefix_cache_queries_total", "Prompt tokens that were looked for in the prefix cache"),
     ("baton_prefix_cache_hits_total", "Prompt tokens that were found there"),
     ("baton_request_failure_total", "Choices that ended in an error"),
-    ("baton_num_preemptions_total", "Sequences that were set back for lack of KV pages"),
+    ("baton_num_preemptions_total", "Sequences that were set back for lack of KV pages, or to make way for others"),
+    ("baton_deferred_samples_total", "Samples that were put off to a later step, because a grammar was still at work"),
     ("baton_spec_decode_num_drafts_total", "Verify windows with drafts"),
     ("baton_spec_decode_num_draft_tokens_total", "Drafted tokens"),
     ("baton_spec_decode_num_accepted_tokens_total", "Drafted tokens that held"),
@@ -51,7 +52,7 @@ pub fn install() -> std::io::Result<PrometheusHandle> {
             upkeep.run_upkeep();
         }
     });
-    for (name, help) in COUNTERS {
+    for &(name, help) in COUNTERS {
         describe_counter!(name, help);
         counter!(name).increment(0);
     }

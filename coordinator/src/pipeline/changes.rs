@@ -1,6 +1,6 @@
 //! How the supervisor changes the pipeline: at once after a loss, and with preparation when it has the choice.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use baton_wire::{Generation, PAGE_TOKENS, ToStage};
 use metrics::{counter, gauge};
@@ -11,6 +11,10 @@ use super::placement::{Demand, Obstacle, Placement, place};
 use super::{StageStatus, State, Supervisor};
 use crate::Error;
 use crate::monitor::{Level, Route};
+
+/// A stage that fails by itself is given twice as long to do so again as it last took, within these bounds.
+const SHORTEST_PROBATION: Duration = Duration::from_secs(10);
+const LONGEST_PROBATION: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum End {
@@ -143,6 +147,9 @@ impl Supervisor {
         let Some(line) = self.line.take() else { return };
         self.hosts.of(&line.plan.placement).for_each(|host| host.send(ToStage::Stop));
         self.jobs.scheduler.interrupt(end == End::Crash);
+        if end == End::Crash {
+            self.probation = (2 * line.opened.elapsed()).clamp(SHORTEST_PROBATION, LONGEST_PROBATION);
+        }
         self.outage.get_or_insert_with(Instant::now);
         counter!("baton_failovers_total").increment(u64::from(end != End::Planned));
     }

@@ -9,7 +9,7 @@ use tokio::sync::mpsc::{self, error::TrySendError};
 
 use crate::Refusal;
 use crate::monitor::{Occupancy, Record, StepTrace};
-use crate::scheduler::{BadVerdict, Event, Job, JobId, Scheduler};
+use crate::scheduler::{BadVerdict, Event, Job, JobId, RequestId, Scheduler};
 use crate::trace::Trace;
 
 pub struct Reply {
@@ -46,12 +46,14 @@ impl Jobs {
         Self { scheduler, is_closing: false, outside, replies, taken: 0, record, traces }
     }
 
+    /// They are the choices of one request.
     pub fn take(&mut self, jobs: Vec<(Job, Reply)>) {
+        let request = RequestId(self.taken);
         for (job, reply) in jobs {
             self.taken += 1;
             self.replies
                 .insert(JobId(self.taken), Client { reply, taken: Instant::now(), has_run: false, last_token: None });
-            self.outside.push((JobId(self.taken), job));
+            self.outside.push((JobId(self.taken), Job { request, ..job }));
         }
     }
 
@@ -111,6 +113,7 @@ impl Jobs {
         }
         self.traces.drain(..).for_each(|trace| record.step(now, trace));
         tally.drafts.into_iter().for_each(|(origin, accepted)| record.draft(now, origin, accepted));
+        metrics::counter!("baton_deferred_samples_total").increment(tally.deferrals);
         let load = self.scheduler.load();
         let (waiting, kv_usage) = (load.waiting + self.outside.len(), load.pages_used as f64 / kv_pages.max(1) as f64);
         (record.occupancy, record.preemptions) =

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Instant;
 
 use baton_wire::{Command, Purpose, Stamped, Step, Verdict};
 use metrics::counter;
@@ -28,6 +29,7 @@ impl Pending {
 
 pub struct Line {
     pub plan: Pending,
+    pub opened: Instant,
     steps: mpsc::Sender<Step>,
     verdicts: mpsc::Receiver<Result<Stamped<Verdict>, baton_wire::Error>>,
     departures: VecDeque<StepTrace>,
@@ -60,7 +62,15 @@ impl Line {
             }
         });
         let (plan, clock_leads) = (Pending::new(placement), contacts.iter().map(|it| it.clock_lead.clone()).collect());
-        Some(Self { plan, steps, verdicts, departures: VecDeque::new(), clock_leads, _tasks: tasks })
+        Some(Self {
+            plan,
+            opened: Instant::now(),
+            steps,
+            verdicts,
+            departures: VecDeque::new(),
+            clock_leads,
+            _tasks: tasks,
+        })
     }
 
     /// The queue has room for every step that can be in flight.

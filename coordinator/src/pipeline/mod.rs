@@ -71,6 +71,8 @@ pub struct Supervisor {
     trouble: String,
     /// Since when tokens have not flowed.
     outage: Option<Instant>,
+    /// How long a line must last before the requests that may have crashed the last one run again.
+    probation: Duration,
     has_served: bool,
     is_draining: bool,
     /// It found its stages in use for another model, and will never take them.
@@ -102,6 +104,7 @@ impl Supervisor {
             answers_changed_in: None,
             trouble: "connecting to the stages".into(),
             outage: Some(Instant::now()),
+            probation: Duration::ZERO,
             has_served: false,
             is_draining: false,
             is_shut_out: false,
@@ -158,6 +161,7 @@ impl Supervisor {
 
     fn send_steps(&mut self) {
         let Some(line) = self.line.as_mut().filter(|line| line.plan.awaited.is_empty()) else { return };
+        self.jobs.scheduler.hold_suspects(line.opened.elapsed() < self.probation);
         for (sequence, epoch) in self.jobs.scheduler.take_cancels() {
             self.hosts.of(&line.plan.placement).for_each(|host| host.send(ToStage::Cancel(sequence, epoch)));
         }

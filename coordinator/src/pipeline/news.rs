@@ -80,6 +80,10 @@ impl Supervisor {
                 info.device.memory_bytes = info.device.memory_bytes.saturating_sub(working_bytes);
                 let share = Share::new(&self.model.config, 0, info.device.shards.max(1) as usize);
                 self.record.event(Level::Info, format!("stage {address} joined with {}", info.device.name));
+                // The same process is back, so it was only paused or cut off.
+                if host.info.as_ref().is_some_and(|known| known.incarnation == info.incarnation) {
+                    self.jobs.scheduler.acquit();
+                }
                 host.join(contact, info);
                 host.is_unfit = share.is_err();
                 if matches!(self.cluster.source, Source::Discovered { .. }) {

@@ -29,6 +29,13 @@ const MIN_CHUNK: usize = 16;
 /// While streams are decoding, a chunk may hold a stage for this many decode steps' time.
 const STALL_LIMIT: f64 = 8.0;
 
+/// A new request waits for the chunks in flight. So a chunk may hold a stage for this long for each row that a step may
+/// have: half a second on CPUs, and on GPUs longer than their largest steps take.
+const CHUNK_SECONDS_PER_ROW: f64 = 0.5 / 512.0;
+
+/// That never makes a chunk smaller than this, since smaller ones compute each token more slowly.
+const EFFICIENT_CHUNK: usize = 128;
+
 /// Seconds by rows: linear between knots and beyond the last.
 #[derive(Clone, Copy)]
 struct Curve {
@@ -152,7 +159,10 @@ impl Costs {
     /// The chunk size that gets `backlog` prompt tokens through soonest, without stalling streams if there are any.
     pub fn chunk_size(&self, backlog: usize, streaming: bool) -> usize {
         let time = |size: usize| (backlog as f64 / size as f64 - 1.0) * self.period(size) + self.latency(size);
-        let allowed = |size: &usize| !streaming || self.period(*size) <= STALL_LIMIT * self.period(1);
+        let allowed = |&size: &usize| {
+            let is_brief = size <= EFFICIENT_CHUNK || self.period(size) <= CHUNK_SECONDS_PER_ROW * self.max_rows as f64;
+            is_brief && (!streaming || self.period(size) <= STALL_LIMIT * self.period(1))
+        };
         let larger = (2..).map(|step| step * MIN_CHUNK).take_while(|&size| size < self.max_rows.min(backlog));
         let larger = larger.chain([self.max_rows.min(backlog)]).take_while(allowed);
         larger.fold(MIN_CHUNK.min(backlog), |best, size| if time(size) <= time(best) { size } else { best })
@@ -210,6 +220,12 @@ pub(super) mod tests {
         assert_eq!(sizes(&probed(Costs::new(100), 1, 15, |_| 100)), [100]);
         assert_eq!(sizes(&probed(Costs::new(4096), 2, 15, |rows| 1300 * rows)), [256]);
         assert!(sizes(&measured(1, |_| 100)).is_empty());
+    }
+
+    #[test]
+    fn a_slow_cpu_gets_short_chunks_and_a_slow_gpu_keeps_its_large_ones() {
+        assert_eq!(probed(Costs::new(512), 1, 4000, |_| 100).chunk_size(3000, false), EFFICIENT_CHUNK);
+        assert_eq!(probed(Costs::new(4096), 1, 400, |_| 100).chunk_size(8000, false), 4096);
     }
 
     #[test]

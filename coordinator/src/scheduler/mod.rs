@@ -3,7 +3,9 @@
 //! It alone owns the KV pages and the recurrent states. Steps run in the same order on every stage, so a page freed now
 //! may be used by the very next step, and nothing ever waits for a stage to confirm it.
 
+mod admission;
 mod cost;
+mod fairness;
 mod pages;
 mod plan;
 mod recovery;
@@ -19,9 +21,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_wire::{
-    Brief, Command, Epoch, Lexicon, Outcome, Position, Sampling, Scored, SequenceId, SpanKind, StepId, Token, Verdict,
+    Brief, Command, Epoch, Lexicon, Outcome, Position, Sampling, Scored, SequenceId, SpanKind, Steering, StepId, Token,
+    Verdict,
 };
 use cost::Costs;
+use fairness::Turns;
 use pages::Pages;
 use sequence::Sequence;
 pub use speculation::Speculate;
@@ -50,12 +54,16 @@ pub struct Settings {
 }
 
 impl Settings {
+    fn max_running(&self) -> usize {
+        self.max_sequences.min(self.max_step_tokens)
+    }
+
     fn longest_span(&self) -> usize {
         self.max_step_tokens.min(self.max_model_len).min(self.kv_pages * baton_wire::PAGE_TOKENS)
     }
 }
 
-/// Names a job for as long as it lives. Lower ones are older, and are served first and pre-empted last.
+/// Names a job for as long as it lives. Lower ones are older, and among equals are served first and pre-empted last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobId(pub u64);
 
@@ -63,9 +71,16 @@ pub struct JobId(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ClientId(pub usize);
 
+/// The choices of one request have the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u64);
+
 /// One answer to one prompt. The prompt is not empty.
 #[derive(Clone, Debug, Default)]
 pub struct Job {
+    /// Clients share the pipeline equally, and so do the requests of each.
+    pub client: ClientId,
+    pub request: RequestId,
     /// Choices of one prompt share the allocation, which is how they are recognised.
     pub prompt: Arc<[Token]>,
     pub max_tokens: usize,
@@ -81,6 +96,13 @@ pub struct Job {
     pub has_siblings: bool,
     /// Stages time each kernel of the steps that it is in.
     pub is_timed: bool,
+}
+
+impl Job {
+    /// Whether the terminal stage may put off a sample, because its logits processors are still at work.
+    pub fn may_be_deferred(&self) -> bool {
+        self.brief.as_ref().and_then(|brief| brief.steering.as_ref()).is_some_and(Steering::may_be_slow)
+    }
 }
 
 /// A job's events are `Started`, then a `Token` for each token, then `Finished`. `Failed` may end them at any point.
@@ -161,6 +183,7 @@ pub struct Scheduler {
     speculator: Speculator,
     waiting: BTreeMap<JobId, Sequence>,
     running: BTreeMap<JobId, Sequence>,
+    turns: Turns,
     flights: VecDeque<Flight>,
     /// They ride at the head of the next step.
     commands: Vec<Command>,
@@ -171,6 +194,7 @@ pub struct Scheduler {
     sequences_started: u64,
     preemptions: u64,
     may_have_suspects: bool,
+    holds_suspects: bool,
     /// Whether this pipeline has been sent what grammars need.
     has_lexicon: bool,
 }
@@ -185,6 +209,7 @@ impl Scheduler {
             settings,
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
+            turns: Turns::default(),
             flights: VecDeque::new(),
             commands: Vec::new(),
             cancels: Vec::new(),
@@ -194,6 +219,7 @@ impl Scheduler {
             sequences_started: 0,
             preemptions: 0,
             may_have_suspects: false,
+            holds_suspects: false,
             has_lexicon: false,
         }
     }
@@ -204,12 +230,14 @@ impl Scheduler {
     }
 
     pub fn submit(&mut self, id: JobId, job: Job) {
-        self.enqueue(id, Sequence::new(job));
+        self.enqueue(id, Sequence::new(job, self.turns.now()));
     }
 
     /// A job that was accepted for a longer context than this pipeline's runs for as long as it fits.
     fn enqueue(&mut self, id: JobId, mut sequence: Sequence) {
         sequence.context = self.settings.max_model_len;
+        let cached = self.pages.lookup(sequence.job.namespace, sequence.cacheable_tokens()).count();
+        sequence.expected_prefill = sequence.known_tokens().len() - cached * baton_wire::PAGE_TOKENS;
         if sequence.is_cut_short() && sequence.known_tokens().len() >= sequence.context {
             self.events.push((id, Event::Failed(Failure::NoRoom)));
         } else {
@@ -290,18 +318,25 @@ impl Scheduler {
             SpanKind::Prefill { next: None, .. } => 1..=1,
             SpanKind::Window => 1..=span.positions.len(),
         };
-        if !expected.contains(&samples.len()) {
+        let is_deferred = samples.is_empty() && !expected.contains(&0) && sequence.job.may_be_deferred();
+        if !is_deferred && !expected.contains(&samples.len()) {
             return Err(BadVerdict);
         }
 
         sequence.add_prompt_scores(span.positions.start, scores, readout);
-        let kept = if span.kind == SpanKind::Window { samples.len() } else { span.positions.len() };
+        let kept = span.kind.kept(span.positions.len(), samples.len());
         let had_drafts = span.kind == SpanKind::Window && span.positions.len() > 1;
         if had_drafts && kept == span.positions.len() {
             self.commands.push(Command::Retire { sequence: sequence.id, start: Position::at(span.positions.start) });
         }
-        if !samples.is_empty() {
-            sequence.windows_in_flight -= usize::from(span.kind == SpanKind::Window);
+        sequence.windows_in_flight -= usize::from(span.kind == SpanKind::Window);
+        if is_deferred {
+            // Its next window computes the newest token again, and asks for the same sample.
+            sequence.prefilled = None;
+            self.tally.deferrals += 1;
+            self.cancels.extend((sequence.windows_in_flight > 0).then_some((sequence.id, sequence.epoch)));
+            self.commands.push(sequence.trim());
+        } else if !samples.is_empty() {
             let mut emit = |event| self.events.push((span.job, event));
             let overturned = sequence.commit(samples, &mut self.speculator, &mut self.tally, &mut emit);
             if !drafts.is_empty() {
@@ -336,6 +371,14 @@ impl Scheduler {
             self.states.release(lease);
         }
         Some(sequence)
+    }
+
+    /// Sends a running sequence back to the queue, from which it returns as a longer prompt.
+    fn preempt(&mut self, id: JobId) {
+        if let Some(sequence) = self.release(id) {
+            self.preemptions += 1;
+            self.enqueue(id, sequence);
+        }
     }
 
     fn new_sequence_id(&mut self) -> SequenceId {

@@ -1,15 +1,11 @@
-//! Putting the next step together: admission, decode windows, pre-emption and prefill chunks.
-
-use std::sync::Arc;
+//! Putting the next step together: decode windows, pre-emption and prefill chunks.
 
 use baton_wire::{
     Command, Opening, PAGE_TOKENS, PageId, Position, Sampling, Span, SpanKind, StateUse, Step, StepId, Token,
 };
 
 use super::cost::MOST_SCORED_ROWS;
-use super::pages::{PageTable, Pages};
 use super::sequence::Sequence;
-use super::states::{StateLease, States};
 use super::{Flight, JobId, MAX_STEPS_IN_FLIGHT, Scheduler, SentSpan};
 
 /// No further sequence begins in a step whose openings come to this much, so that it fits a frame.
@@ -99,55 +95,6 @@ impl Scheduler {
         step
     }
 
-    /// Starts waiting jobs, oldest first, while all their known tokens fit.
-    fn admit(&mut self) {
-        if self.waiting.is_empty() {
-            return;
-        }
-        let suspect = self.suspect();
-        // Only as much as the next steps can take: a job that waits a little longer may find its prefix cached.
-        let mut backlog: usize = self.running.values().map(Sequence::unsent_prefill).sum();
-        let mut passed = None;
-        while self.running.len() < self.settings.max_sequences.min(self.settings.max_step_tokens)
-            && backlog < self.settings.max_step_tokens
-        {
-            let after = passed.map_or(std::ops::Bound::Unbounded, std::ops::Bound::Excluded);
-            let Some((&id, sequence)) = self.waiting.range((after, std::ops::Bound::Unbounded)).next() else { return };
-            passed = Some(id);
-            if suspect.is_some_and(|suspect| suspect != id) || self.awaits_sibling(sequence) {
-                continue;
-            }
-            // A page of headroom for each running sequence, so that admitting one doesn't at once pre-empt another.
-            let states = (self.settings.state_slots > 0).then_some(&mut self.states);
-            let Some((pages, state, cached)) = house(
-                sequence,
-                &mut self.pages,
-                states,
-                self.running.len(),
-                self.settings.prefix_cache || sequence.job.has_siblings,
-            ) else {
-                return;
-            };
-            let run = self.new_sequence_id();
-            if let Some(mut sequence) = self.waiting.remove(&id) {
-                sequence.start(run, pages, cached);
-                sequence.state = state;
-                backlog += sequence.unsent_prefill();
-                self.running.insert(id, sequence);
-                self.tally.admitted.push(id);
-            }
-        }
-    }
-
-    /// Whether another choice of the same prompt is computing pages that this one could then share.
-    fn awaits_sibling(&self, sequence: &Sequence) -> bool {
-        let shareable = sequence.cacheable_tokens().len().min(sequence.job.prompt.len() - 1) / PAGE_TOKENS;
-        let computes = |other: &Sequence| {
-            Arc::ptr_eq(&other.job.prompt, &sequence.job.prompt) && other.pages.published() < shareable
-        };
-        (self.settings.prefix_cache || sequence.job.has_siblings) && self.running.values().any(computes)
-    }
-
     /// Adds a window for decoding sequences that have none in flight: as many as make one of the groups that the
     /// pipeline is best filled with.
     fn add_windows(&mut self, batch: &mut Batch, decoding: usize) -> bool {
@@ -164,13 +111,10 @@ impl Scheduler {
         let plan = self.speculator.plan(&self.costs, decoding);
         let share = self.settings.max_step_tokens / ready.len();
         batch.spans.reserve(ready.len());
+        // First, since it may pre-empt any of them.
+        ready.iter().for_each(|&id| self.make_room(id));
         for id in ready {
-            let Some(mut sequence) = self.running.get_mut(&id) else { break };
-            if self.pages.grow(&mut sequence.pages, sequence.tokens.len()) < sequence.tokens.len() {
-                self.make_room(id);
-                let Some(survivor) = self.running.get_mut(&id) else { break };
-                sequence = survivor;
-            }
+            let Some(sequence) = self.running.get_mut(&id) else { continue };
             let limit = sequence.draft_room().min(share - 1);
             let mut drafts = self.speculator.drafts(&plan, &mut sequence.hints, &sequence.tokens, limit);
             // Drafts use pages that are to spare, and never cause a pre-emption.
@@ -181,19 +125,17 @@ impl Scheduler {
         !batch.spans.is_empty()
     }
 
-    /// Pre-empts the youngest sequences until `id` has a slot for its newest token, or has been pre-empted itself.
+    /// Pre-empts sequences until `id` has a slot for its newest token, or has been pre-empted itself.
     fn make_room(&mut self, id: JobId) {
         while let Some(sequence) = self.running.get_mut(&id)
             && self.pages.grow(&mut sequence.pages, sequence.tokens.len()) < sequence.tokens.len()
-            && let Some(&youngest) = self.running.keys().next_back()
-            && let Some(sequence) = self.release(youngest)
+            && let Some(victim) = self.victim_for_page()
         {
-            self.preemptions += 1;
-            self.waiting.insert(youngest, sequence);
+            self.preempt(victim);
         }
     }
 
-    /// Adds prompt tokens, oldest job first, unless the stages already have enough chunks to keep them all busy.
+    /// Adds prompt tokens, unless the stages already have enough chunks to keep them all busy.
     fn add_chunks(&mut self, batch: &mut Batch) -> bool {
         let backlog: usize = self.running.values().map(Sequence::unsent_prefill).sum();
         if backlog == 0 {
@@ -207,10 +149,10 @@ impl Scheduler {
         }
         let (before, limit) = (batch.rows, self.settings.max_step_tokens.min(batch.rows + size));
         let draft_depth = self.speculator.mtp_depth();
-        for (&id, sequence) in self.running.iter_mut().filter(|(_, sequence)| sequence.unsent_prefill() > 0) {
-            if batch.rows == limit || batch.opening_bytes >= MAX_OPENING_BYTES {
+        for (id, rows) in self.divide_prefill(limit - before) {
+            let Some(sequence) = self.running.get_mut(&id).filter(|_| batch.opening_bytes < MAX_OPENING_BYTES) else {
                 break;
-            }
+            };
             if let Some(opening) = sequence.briefing() {
                 let grammar = opening.brief.steering.as_ref().and_then(|steering| steering.grammar.as_ref());
                 let breakers = opening
@@ -223,7 +165,7 @@ impl Scheduler {
                     grammar.map_or(0, String::len) + (opening.tokens.len() + breakers) * size_of::<Token>();
                 batch.openings.push(opening);
             }
-            batch.push(id, sequence.chunk(&mut self.states, limit - batch.rows, draft_depth));
+            batch.push(id, sequence.chunk(&mut self.states, rows, draft_depth));
         }
         batch.rows > before
     }
@@ -246,26 +188,4 @@ impl Scheduler {
             }
         }
     }
-}
-
-/// Pages and a state for all that a sequence knows, and how many of its tokens they already cover.
-fn house(
-    sequence: &Sequence,
-    pages: &mut Pages,
-    states: Option<&mut States>,
-    headroom: usize,
-    share: bool,
-) -> Option<(PageTable, Option<StateLease>, usize)> {
-    let (known, cacheable, namespace) =
-        (sequence.known_tokens().len(), sequence.cacheable_tokens(), sequence.job.namespace);
-    let Some(states) = states else {
-        return pages.acquire(namespace, cacheable, known, headroom).map(|(table, cached)| (table, None, cached));
-    };
-    // As if nothing were cached, because taking a slot may evict a snapshot and so must not be in vain.
-    if pages.available() < known.div_ceil(PAGE_TOKENS) + headroom {
-        return None;
-    }
-    let prefixes: Vec<_> = pages.lookup(namespace, cacheable).map(|(_, prefix)| prefix).collect();
-    let (lease, skipped) = states.acquire(&prefixes, if share { known - 1 } else { 0 })?;
-    pages.acquire(namespace, &cacheable[..skipped], known, headroom).map(|(table, cached)| (table, Some(lease), cached))
 }

@@ -1,6 +1,7 @@
 //! Carrying jobs over from one pipeline to the next, and finding the one that makes stages crash.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::cost::Costs;
 use super::pages::Pages;
@@ -10,15 +11,43 @@ use super::{Event, Failure, JobId, Scheduler, Settings};
 /// A sequence that was in flight at this many crashes, with no new token in between, runs alone.
 const CRASHES_TO_SUSPECT: u32 = 2;
 
+/// The crashes that a sequence may have caused since its last new token.
+#[derive(Default)]
+pub struct Crashes {
+    count: u32,
+    /// Those that were in flight at each of them. A token that crashes a stage does so every time.
+    positions: Range<usize>,
+}
+
+impl Crashes {
+    fn add(&mut self, in_flight: Range<usize>) {
+        let common = self.positions.start.max(in_flight.start)..self.positions.end.min(in_flight.end);
+        (self.count, self.positions) = if common.is_empty() { (1, in_flight) } else { (self.count + 1, common) };
+    }
+
+    pub fn make_suspect(&self) -> bool {
+        self.count >= CRASHES_TO_SUSPECT
+    }
+}
+
 impl Scheduler {
     /// The stages have lost all that they held, and no verdict is to come. Nothing runs until [`resume`](Self::resume).
     pub fn interrupt(&mut self, crashed: bool) {
-        let blamed: BTreeSet<_> = self.flights.drain(..).flat_map(|flight| flight.spans).map(|span| span.job).collect();
+        let mut in_flight = BTreeMap::<_, Range<usize>>::new();
+        for span in self.flights.drain(..).flat_map(|flight| flight.spans) {
+            let range = in_flight.entry(span.job).or_insert(span.positions.clone());
+            *range = range.start.min(span.positions.start)..range.end.max(span.positions.end);
+        }
+        if crashed && in_flight.is_empty() {
+            self.acquit();
+        }
         while let Some(&id) = self.running.keys().next()
             && let Some(mut sequence) = self.release(id)
         {
-            sequence.crashes += u32::from(crashed && blamed.contains(&id));
-            if sequence.crashes > CRASHES_TO_SUSPECT {
+            if let Some(positions) = in_flight.remove(&id).filter(|_| crashed) {
+                sequence.crashes.add(positions);
+            }
+            if sequence.crashes.count > CRASHES_TO_SUSPECT {
                 self.events.push((id, Event::Failed(Failure::Crashes)));
             } else {
                 self.waiting.insert(id, sequence);
@@ -27,6 +56,17 @@ impl Scheduler {
         self.commands.clear();
         self.cancels.clear();
         self.may_have_suspects = true;
+    }
+
+    /// A stage has shown that it fails by itself, so no job is to blame for the crashes so far.
+    pub fn acquit(&mut self) {
+        let all = self.running.values_mut().chain(self.waiting.values_mut());
+        all.for_each(|sequence| sequence.crashes = Crashes::default());
+    }
+
+    /// While suspects are held back, the others run, and the stages can show whether they also crash without them.
+    pub fn hold_suspects(&mut self, hold: bool) {
+        self.holds_suspects = hold;
     }
 
     /// Begins on a pipeline that holds nothing yet. Each job is replayed from its tokens, as after pre-emption.
@@ -47,15 +87,15 @@ impl Scheduler {
 
     /// The only job that may run for now, if there is one. Others give way to it.
     pub(super) fn suspect(&mut self) -> Option<JobId> {
+        if self.holds_suspects {
+            return None;
+        }
         let mut all = self.running.iter().chain(&self.waiting).take_while(|_| self.may_have_suspects);
-        let suspect = all.find(|(_, sequence)| sequence.crashes >= CRASHES_TO_SUSPECT).map(|(id, _)| *id);
+        let suspect = all.find(|(_, sequence)| sequence.crashes.make_suspect()).map(|(id, _)| *id);
         self.may_have_suspects = suspect.is_some();
         let others: Vec<_> =
             self.running.keys().copied().filter(|id| suspect.is_some_and(|suspect| suspect != *id)).collect();
-        for id in others {
-            let sequence = self.release(id);
-            self.waiting.extend(sequence.map(|sequence| (id, sequence)));
-        }
+        others.into_iter().for_each(|id| self.preempt(id));
         suspect
     }
 }

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 
 use baton_wire::{Command, Epoch, MAX_UNSETTLED_TOKENS, Position, Readout, Scored, SequenceId, Span, SpanKind, Token};
 
+use super::fairness::Turn;
 use super::pages::PageTable;
+use super::recovery::Crashes;
 use super::speculation::{Hints, Speculator};
 use super::states::{StateLease, States};
 use super::{DraftSource, Event, Failure, Finish, Job, Origin, Tally};
@@ -17,8 +19,11 @@ pub struct Sequence {
     pub finished: bool,
     /// The most tokens that the pipeline can hold of it.
     pub context: usize,
-    /// Those that it has been in flight at since its last new token.
-    pub crashes: u32,
+    pub crashes: Crashes,
+    /// Its place in its client's queue.
+    pub turn: Turn,
+    /// Its tokens that were not in the prefix cache when it joined the queue.
+    pub expected_prefill: usize,
     /// What `Started` will carry, until it is sent.
     opening: Option<Opening>,
 
@@ -46,14 +51,16 @@ struct Opening {
 
 impl Sequence {
     /// Its tokens are filled in when it first runs, so that a queue of choices shares one prompt.
-    pub fn new(job: Job) -> Self {
+    pub fn new(job: Job, turn: Turn) -> Self {
         Self {
             job,
             tokens: Vec::new(),
             hints: Hints::default(),
             finished: false,
             context: usize::MAX,
-            crashes: 0,
+            crashes: Crashes::default(),
+            turn,
+            expected_prefill: 0,
             opening: Some(Opening::default()),
             id: SequenceId::default(),
             epoch: Epoch::default(),
@@ -119,7 +126,7 @@ impl Sequence {
 
     /// How many more drafts may be put in flight.
     pub fn draft_room(&self) -> usize {
-        let most = if self.state.is_some() { MAX_UNSETTLED_TOKENS } else { usize::MAX };
+        let most = if self.state.is_some() { MAX_UNSETTLED_TOKENS - self.held_back() } else { usize::MAX };
         (self.room() - 1).min(most).saturating_sub(self.ahead.len())
     }
 
@@ -168,7 +175,7 @@ impl Sequence {
         tally: &mut Tally,
         emit: &mut impl FnMut(Event),
     ) -> bool {
-        (self.prefilled, self.crashes) = (None, 0);
+        (self.prefilled, self.crashes) = (None, Crashes::default());
         if let Some(Opening { cached_tokens, prompt_scores, readout }) = self.opening.take() {
             emit(Event::Started { cached_tokens: cached_tokens.unwrap_or(0), prompt_scores, readout });
         }
@@ -206,16 +213,22 @@ impl Sequence {
         Command::Trim { sequence: self.id, length: Position::at(self.tokens.len() - 1), epoch: self.epoch }
     }
 
+    /// Committed tokens that stay out of the recurrent state: the newest, if it may have to be computed again.
+    fn held_back(&self) -> usize {
+        usize::from(self.job.may_be_deferred())
+    }
+
     fn needs_scores(&self) -> bool {
         self.job.score_prompt && self.opening.is_some()
     }
 
     fn span(&mut self, states: &mut States, start: usize, tokens: Vec<Token>, kind: SpanKind, draft_depth: u8) -> Span {
+        let settled = self.tokens.len() - self.held_back();
         Span {
             sequence: self.id,
             epoch: self.epoch,
             start: Position::at(start),
-            state: self.state.as_mut().map(|lease| states.use_for(lease, start + tokens.len(), self.tokens.len())),
+            state: self.state.as_mut().map(|lease| states.use_for(lease, start + tokens.len(), settled)),
             tokens,
             pages: self.pages.ids().to_vec(),
             kind,

@@ -8,6 +8,8 @@ pub struct Tally {
     pub admitted: Vec<JobId>,
     /// Drafts that were settled, and whether they held.
     pub drafts: Vec<(Origin, bool)>,
+    /// Samples that the terminal stage put off.
+    pub deferrals: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

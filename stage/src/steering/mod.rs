@@ -5,8 +5,10 @@
 
 mod dry;
 mod grammar;
+mod processor;
 #[cfg(test)]
 mod tests;
+mod workers;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +16,9 @@ use std::sync::Arc;
 use baton_kernels::{Change, Steer};
 use baton_wire::{Opening, Phase, Steering, Thinking, Token, grammar_problem};
 pub use grammar::Grammars;
-use llguidance::Matcher;
+use llguidance::{CancellationHandle, Matcher};
+pub use processor::{Masks, Processor};
+pub use workers::Workers;
 
 /// The grammar has no way on, or finding one took more than its limits allow. It says which.
 pub type Stuck = String;
@@ -53,11 +57,16 @@ impl Course {
             tokens: prompt.to_vec(),
             prompt_tokens: prompt.len(),
             counts: prompt.iter().map(|&token| (token, 0)).collect(),
-            matcher: fresh.as_deref().map(Matcher::deep_clone),
+            matcher: fresh.as_deref().map(|fresh| fresh.deep_clone().into_cancellable()),
             fresh,
         };
         answer.iter().for_each(|&token| course.advance(token));
         course
+    }
+
+    /// Lets another thread stop its grammar, for good.
+    fn cancellation(&self) -> Option<CancellationHandle> {
+        self.matcher.as_ref()?.cancellation_handle()
     }
 
     pub fn advance(&mut self, token: Token) {

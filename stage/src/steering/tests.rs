@@ -14,7 +14,8 @@ fn tokens(text: &str) -> Vec<Token> {
 fn course(steering: Steering, prompt: &str, answer: &str) -> Course {
     let spell = |byte| if byte == END { b"\xff<end>".to_vec() } else { vec![byte] };
     let lexicon = Lexicon { tokens: (0..127).map(spell).collect(), end_tokens: vec![Token(END.into())] };
-    let matcher = steering.grammar.as_ref().map(|grammar| Grammars::new(&lexicon, 127).unwrap().matcher(grammar));
+    let matcher =
+        steering.grammar.as_ref().map(|grammar| Grammars::new(&lexicon, 127).unwrap().get(grammar).compiled());
     let opening = Opening {
         tokens: tokens(&[prompt, answer].concat()),
         prompt_tokens: prompt.len() as u32,
@@ -86,7 +87,7 @@ fn a_draft_with_a_dead_end_leaves_the_answer_where_it_was() {
 fn a_grammar_is_compiled_once_for_choices_in_a_row() {
     let lexicon = Lexicon { tokens: vec![b"\xff<end>".into(), b"a".into()], end_tokens: vec![Token(0)] };
     let mut grammars = Grammars::new(&lexicon, 2).unwrap();
-    let [first, second, other] = ["start: /a/", "start: /a/", "start: /a+/"].map(|text| grammars.matcher(text));
+    let [first, second, other] = ["start: /a/", "start: /a/", "start: /a+/"].map(|text| grammars.get(text).compiled());
     assert!(Arc::ptr_eq(&first, &second) && !Arc::ptr_eq(&first, &other));
 }
 

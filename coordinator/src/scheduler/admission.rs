@@ -1,0 +1,113 @@
+//! Starting waiting jobs: in the order that `fairness` gives, and only as many as the next steps can take.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use baton_wire::PAGE_TOKENS;
+
+use super::fairness::{Resource, Shares};
+use super::pages::{PageTable, Pages};
+use super::sequence::Sequence;
+use super::states::{StateLease, States};
+use super::{ClientId, JobId, Scheduler};
+
+impl Scheduler {
+    /// The job whose turn it is must fit before any other starts, so that a long prompt is not passed over for ever.
+    pub(super) fn admit(&mut self) {
+        if self.waiting.is_empty() {
+            return;
+        }
+        let suspect = self.suspect();
+        while let Some(id) = self.next_in_line(suspect) {
+            while let Err(lacking) = self.start(id) {
+                let Some(victim) = self.victim_for(&self.waiting[&id], lacking) else { return };
+                self.preempt(victim);
+            }
+        }
+    }
+
+    fn next_in_line(&self, suspect: Option<JobId>) -> Option<JobId> {
+        let (shares, limits) = (Shares::of(self.running.values(), Resource::Slots), self.prefill_limits());
+        let sharing = |sequence: &&Sequence| self.settings.prefix_cache || sequence.job.has_siblings;
+        let computing = self.running.values().filter(sharing).filter(|sequence| !sequence.is_decoding());
+        let computing: Vec<_> = computing.collect();
+        let may_start = |(id, sequence): &(&JobId, &Sequence)| {
+            suspect.map_or(!sequence.crashes.make_suspect(), |suspect| suspect == **id)
+                && limits.get(&sequence.job.client).is_none_or(|limit| sequence.expected_prefill < *limit)
+                && !awaits_sibling(sequence, &computing)
+        };
+        let first = self.waiting.iter().filter(may_start).min_by_key(|(_, sequence)| self.rank(sequence, &shares));
+        first.map(|(id, _)| *id)
+    }
+
+    /// A client that has a step's worth of prompts under way starts no more, since a job that waits a little longer may
+    /// find its prefix cached. Only a prompt of under half their length goes ahead. This gives that length.
+    fn prefill_limits(&self) -> BTreeMap<ClientId, usize> {
+        let unsent = self.running.values().map(|sequence| (sequence.unsent_prefill(), sequence.job.client));
+        let mut unsent: Vec<_> = unsent.filter(|(tokens, _)| *tokens > 0).collect();
+        unsent.sort_unstable();
+        let (mut backlogs, mut limits) = (BTreeMap::<_, usize>::new(), BTreeMap::new());
+        for (tokens, client) in unsent {
+            let backlog = backlogs.entry(client).or_default();
+            *backlog += tokens;
+            if *backlog >= self.settings.max_step_tokens {
+                limits.entry(client).or_insert(tokens / 2);
+            }
+        }
+        limits
+    }
+
+    fn start(&mut self, id: JobId) -> Result<(), Resource> {
+        let (sequence, settings) = (&self.waiting[&id], &self.settings);
+        let states = (settings.state_slots > 0).then_some(&mut self.states);
+        if self.running.len() >= settings.max_running()
+            || states.as_ref().is_some_and(|states| states.used() == settings.state_slots)
+        {
+            return Err(Resource::Slots);
+        }
+        // A page of headroom for each running sequence, so that admitting one doesn't at once pre-empt another.
+        let (headroom, share) = (self.running.len(), settings.prefix_cache || sequence.job.has_siblings);
+        let (pages, state, cached) =
+            house(sequence, &mut self.pages, states, headroom, share).ok_or(Resource::Pages)?;
+        let run = self.new_sequence_id();
+        if let Some(mut sequence) = self.waiting.remove(&id) {
+            sequence.start(run, pages, cached);
+            sequence.state = state;
+            let (client, request) = (sequence.job.client, sequence.job.request);
+            self.running.insert(id, sequence);
+            self.pass_turn(client, request);
+            self.tally.admitted.push(id);
+        }
+        Ok(())
+    }
+}
+
+/// Whether another choice of the same prompt is `computing` pages that this one could then share.
+fn awaits_sibling(sequence: &Sequence, computing: &[&Sequence]) -> bool {
+    let shareable = || sequence.cacheable_tokens().len().min(sequence.job.prompt.len() - 1) / PAGE_TOKENS;
+    computing
+        .iter()
+        .any(|other| Arc::ptr_eq(&other.job.prompt, &sequence.job.prompt) && other.pages.published() < shareable())
+}
+
+/// Pages and a state for all that a sequence knows, and how many of its tokens they already cover.
+fn house(
+    sequence: &Sequence,
+    pages: &mut Pages,
+    states: Option<&mut States>,
+    headroom: usize,
+    share: bool,
+) -> Option<(PageTable, Option<StateLease>, usize)> {
+    let (known, cacheable, namespace) =
+        (sequence.known_tokens().len(), sequence.cacheable_tokens(), sequence.job.namespace);
+    let Some(states) = states else {
+        return pages.acquire(namespace, cacheable, known, headroom).map(|(table, cached)| (table, None, cached));
+    };
+    // As if nothing were cached, because taking a slot may evict a snapshot and so must not be in vain.
+    if pages.available() < known.div_ceil(PAGE_TOKENS) + headroom {
+        return None;
+    }
+    let prefixes: Vec<_> = pages.lookup(namespace, cacheable).map(|(_, prefix)| prefix).collect();
+    let (lease, skipped) = states.acquire(&prefixes, if share { known - 1 } else { 0 })?;
+    pages.acquire(namespace, &cacheable[..skipped], known, headroom).map(|(table, cached)| (table, Some(lease), cached))
+}

@@ -1,0 +1,161 @@
+//! Sharing the pipeline equally among clients, and among the requests of each client.
+//!
+//! Whoever runs the fewest sequences starts the next, and those who run equally many take turns. If there is no room,
+//! whoever holds more than an equal share gives some up.
+
+use std::collections::BTreeMap;
+
+use baton_wire::PAGE_TOKENS;
+
+use super::sequence::Sequence;
+use super::{ClientId, JobId, RequestId, Scheduler};
+
+/// A request's choices start together, up to this fraction of the sequences that can run, so that they share their
+/// prompt's pages and end together. Further ones give way to other requests.
+const GROUPS: usize = 16;
+
+/// Lower ones are served first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Turn(u64);
+
+#[derive(Default)]
+pub struct Turns {
+    now: Turn,
+    /// When each client last started a job.
+    started: BTreeMap<ClientId, Turn>,
+    /// The client that came first in the last step with prompts.
+    prefilled: ClientId,
+}
+
+impl Turns {
+    pub fn now(&self) -> Turn {
+        self.now
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Resource {
+    /// Places among the running sequences, with their recurrent states.
+    Slots,
+    /// A page that sequences share counts for each.
+    Pages,
+}
+
+impl Resource {
+    fn taken_by(self, sequence: &Sequence) -> usize {
+        match self {
+            Self::Slots => 1,
+            Self::Pages => sequence.known_tokens().len().div_ceil(PAGE_TOKENS),
+        }
+    }
+}
+
+/// How much of a resource each client and each request holds.
+#[derive(Default)]
+pub struct Shares {
+    clients: BTreeMap<ClientId, usize>,
+    requests: BTreeMap<RequestId, usize>,
+}
+
+impl Shares {
+    pub fn of<'a>(running: impl Iterator<Item = &'a Sequence>, resource: Resource) -> Self {
+        let mut shares = Self::default();
+        for sequence in running {
+            *shares.clients.entry(sequence.job.client).or_default() += resource.taken_by(sequence);
+            *shares.requests.entry(sequence.job.request).or_default() += resource.taken_by(sequence);
+        }
+        shares
+    }
+
+    fn client(&self, sequence: &Sequence) -> usize {
+        self.clients.get(&sequence.job.client).copied().unwrap_or(0)
+    }
+
+    fn request(&self, sequence: &Sequence) -> usize {
+        self.requests.get(&sequence.job.request).copied().unwrap_or(0)
+    }
+}
+
+impl Scheduler {
+    fn group(&self) -> usize {
+        self.settings.max_running().div_ceil(GROUPS)
+    }
+
+    /// The waiting job with the lowest starts next.
+    pub(super) fn rank(&self, sequence: &Sequence, slots: &Shares) -> impl Ord + use<> {
+        let last_start = self.turns.started.get(&sequence.job.client).copied();
+        (slots.client(sequence), last_start, slots.request(sequence) / self.group(), sequence.turn)
+    }
+
+    /// After a job has started, its client goes to the back of the queue. So does its request, if a group is running.
+    pub(super) fn pass_turn(&mut self, client: ClientId, request: RequestId) {
+        self.turns.now.0 += 1;
+        self.turns.started.insert(client, self.turns.now);
+        if self.running.values().filter(|sequence| sequence.job.request == request).count() >= self.group() {
+            let siblings = self.waiting.values_mut().filter(|sequence| sequence.job.request == request);
+            siblings.for_each(|sequence| sequence.turn = self.turns.now);
+            self.turns.now.0 += 1;
+        }
+    }
+
+    /// A sequence that should make way for `waiting`, because its owner would still hold at least as much afterwards.
+    /// It has got to the end of its prompt, so pre-emptions can't go round in a circle.
+    pub(super) fn victim_for(&self, waiting: &Sequence, lacking: Resource) -> Option<JobId> {
+        let [slots, held] = [Resource::Slots, lacking].map(|resource| Shares::of(self.running.values(), resource));
+        let owes = |other: &Sequence| {
+            let margin = lacking.taken_by(other) + lacking.taken_by(waiting);
+            if other.job.client != waiting.job.client {
+                return held.client(other) >= held.client(waiting) + margin;
+            }
+            slots.request(waiting) < self.group()
+                && slots.request(other) > self.group()
+                && held.request(other) >= held.request(waiting) + margin
+        };
+        self.last_in_line(&held, &slots, |other| other.is_decoding() && owes(other))
+    }
+
+    /// The sequence to pre-empt when the pages run out.
+    pub(super) fn victim_for_page(&self) -> Option<JobId> {
+        let [slots, pages] = [Resource::Slots, Resource::Pages].map(|it| Shares::of(self.running.values(), it));
+        self.last_in_line(&pages, &slots, |_| true)
+    }
+
+    /// The youngest sequence of the client that holds most, and of a request that runs more than a group if there is one.
+    fn last_in_line(&self, held: &Shares, slots: &Shares, may_go: impl Fn(&Sequence) -> bool) -> Option<JobId> {
+        let candidates = self.running.iter().filter(|(_, sequence)| may_go(sequence));
+        let last = candidates.max_by_key(|(_, it)| (held.client(it), slots.request(it).max(self.group())));
+        last.map(|(id, _)| *id)
+    }
+
+    /// Divides a step's prompt `rows`. Half go to the shortest prompts, so that they don't wait for long ones. The rest
+    /// go to the oldest, so that long ones end too, and clients take turns to come first.
+    pub(super) fn divide_prefill(&mut self, mut rows: usize) -> Vec<(JobId, usize)> {
+        struct Part {
+            id: JobId,
+            client: ClientId,
+            unsent: usize,
+            rows: usize,
+        }
+        let part = |(&id, sequence): (&JobId, &Sequence)| Part {
+            id,
+            client: sequence.job.client,
+            unsent: sequence.unsent_prefill(),
+            rows: 0,
+        };
+        let mut parts: Vec<_> = self.running.iter().map(part).filter(|part| part.unsent > 0).collect();
+        let half = rows / 2;
+        let mut hand_out = |parts: &mut [Part], most: usize| {
+            let kept = rows.saturating_sub(most);
+            for part in parts {
+                let more = (part.unsent - part.rows).min(rows - kept);
+                (part.rows, rows) = (part.rows + more, rows - more);
+            }
+        };
+        parts.sort_by_key(|part| part.unsent);
+        hand_out(&mut parts, half);
+        parts.sort_by_key(|part| (part.client <= self.turns.prefilled, part.client, part.id));
+        hand_out(&mut parts, usize::MAX);
+        self.turns.prefilled = parts.first().map_or(self.turns.prefilled, |part| part.client);
+        parts.iter().filter(|part| part.rows > 0).map(|part| (part.id, part.rows)).collect()
+    }
+}
