@@ -4,20 +4,23 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use baton_wire::{Labels, Sampling, Token};
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::answer::Answer;
+use crate::lanes::{Lane, Lanes};
 use crate::monitor::Record;
 use crate::pipeline::{Command, Model, Reply, StageStatus, Status, Supervisor};
 use crate::prepare::{self, Prepared, prepare};
+use crate::quota::Quota;
+use crate::request::MAX_CHOICES;
 use crate::scheduler::Job;
-use crate::{Cluster, Prompt, Refusal, Request};
+use crate::{Caller, Cluster, Prompt, Refusal, Request};
 
 /// Choices that may wait beyond those that can run.
 const MAX_WAITING: usize = 2048;
 
-/// Tokenizing takes about a hundred times the text's size in memory, so only a few prompts do it at once.
-const TOKENIZERS: usize = 2;
+/// Further places for requests with one choice, so that a few requests with many can't keep them out.
+const SINGLES: usize = 256;
 
 /// Grammars that are tried at once. They take turns of their own, so that a slow one holds up no plain request.
 const TRIALS: usize = 2;
@@ -28,20 +31,21 @@ pub struct Engine {
     status: watch::Receiver<Status>,
     pub(crate) record: Record,
     commands: mpsc::Sender<Command>,
-    places: Arc<Semaphore>,
-    tokenizers: Arc<Semaphore>,
-    trials: Arc<Semaphore>,
+    /// For choices that run or wait.
+    places: Quota,
+    pub(crate) lanes: Arc<Lanes>,
+    trials: Arc<Lane>,
 }
 
 impl Engine {
     /// Nothing happens until the supervisor is run.
     pub fn new(model: Model, cluster: Cluster) -> (Self, Supervisor) {
-        let (places, model) = (places(&model), Arc::new(model));
-        let (commands, queue) = mpsc::channel(places);
+        let (places, model) = (model.options.max_sequences + MAX_WAITING, Arc::new(model));
+        let (commands, queue) = mpsc::channel(2 * places);
         let supervisor = Supervisor::new(model.clone(), cluster, queue);
-        let [places, tokenizers, trials] = [places, TOKENIZERS, TRIALS].map(|count| Arc::new(Semaphore::new(count)));
+        let (places, lanes, trials) = (Quota::new(places, MAX_CHOICES), Arc::default(), Lane::new(TRIALS).into());
         let (status, record) = (supervisor.status(), supervisor.record());
-        (Self { model, status, record, commands, places, tokenizers, trials }, supervisor)
+        (Self { model, status, record, commands, places, lanes, trials }, supervisor)
     }
 
     pub fn status(&self) -> Status {
@@ -89,28 +93,31 @@ impl Engine {
     pub async fn drain(&self) {
         _ = self.commands.send(Command::Drain).await;
         self.until(|status| status.is_refusing).await;
-        _ = self.places.acquire_many(places(&self.model) as u32).await;
+        self.places.until_unused().await;
     }
 
     /// Running or waiting.
     pub(crate) fn choices_in_hand(&self) -> usize {
-        places(&self.model) - self.places.available_permits()
+        self.places.held()
     }
 
-    /// For work on text, which may take too long for a thread that serves clients.
+    /// For work on so many `bytes` of text, which may take too long for a thread that serves clients.
     pub(crate) async fn off_thread<T: Send + 'static>(
         &self,
+        caller: &Caller,
+        bytes: usize,
         work: impl FnOnce(&Model) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        self.in_turn(&self.tokenizers, work).await
+        self.in_turn(self.lanes.enter(caller.client, &caller.ticket, bytes).await, work).await
     }
 
+    /// The turn lasts until the work ends, even if the client has gone.
     async fn in_turn<T: Send + 'static>(
         &self,
-        turns: &Arc<Semaphore>,
+        turn: impl Send + 'static,
         work: impl FnOnce(&Model) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        let (model, turn) = (self.model.clone(), turns.clone().acquire_owned().await);
+        let model = self.model.clone();
         let work = move || {
             let _turn = turn;
             work(&model)
@@ -119,8 +126,8 @@ impl Engine {
     }
 
     /// The tokens that a prompt would be run as, even if they don't fit the context.
-    pub(crate) async fn tokenize(&self, prompt: Prompt) -> Result<Vec<Token>, Refusal> {
-        self.off_thread(move |model| Ok(prepare::tokenize(model, &prompt, usize::MAX)?.0)).await
+    pub(crate) async fn tokenize(&self, caller: &Caller, prompt: Prompt) -> Result<Vec<Token>, Refusal> {
+        self.off_thread(caller, prompt.bytes(), move |model| Ok(prepare::tokenize(model, &prompt, usize::MAX)?.0)).await
     }
 
     /// One answer for each choice, prompt by prompt. Dropping an answer ends its work on every stage.
@@ -134,7 +141,8 @@ impl Engine {
         let timeout = request.timeout.into_iter().chain(self.model.options.request_timeout).min();
         let deadline = timeout.and_then(|timeout| arrival.checked_add(timeout));
         let choices = request.prompts.len() * request.choices();
-        let mut places = self.places.clone().try_acquire_many_owned(choices as u32).map_err(|_| Refusal::Overloaded)?;
+        let reserve = if choices == 1 { SINGLES } else { 0 };
+        let mut places = self.places.with_reserve(reserve).take(request.caller.client, choices)?;
         let (prompts, request) = self.prepare(request).await?;
 
         let (caller, mut jobs, mut answers) = (&request.caller, Vec::new(), Vec::new());
@@ -146,7 +154,7 @@ impl Engine {
                 let sampling = Sampling { seed: job.sampling.seed.wrapping_add(choice), ..job.sampling };
                 let reply = Reply { events: sender, deadline, trace: caller.trace.clone() };
                 jobs.push((Job { sampling, ..job.clone() }, reply));
-                answers.push(Answer::new(self.model.clone(), &request, &prepared, events, places.split(1), arrival));
+                answers.push(Answer::new(self.model.clone(), &request, &prepared, events, places.split_one(), arrival));
             }
         }
         self.commands.try_send(Command::Submit(jobs)).map_err(|_| Refusal::Overloaded)?;
@@ -160,17 +168,16 @@ impl Engine {
     /// Gives the request back without its prompts.
     async fn prepare(&self, mut request: Request) -> Result<(Vec<Prepared>, Request), Refusal> {
         let (context, prompts) = (self.status.borrow().max_model_len, std::mem::take(&mut request.prompts));
-        let (mut prompts, request) =
-            self.off_thread(move |model| Ok((prepare(model, &request, prompts, context)?, request))).await?;
+        let (caller, bytes) = (request.caller.clone(), prompts.iter().map(Prompt::bytes).sum());
+        let (mut prompts, request) = self
+            .off_thread(&caller, bytes, move |model| Ok((prepare(model, &request, prompts, context)?, request)))
+            .await?;
         if prompts.iter().any(|prepared| prepared.untried.is_some()) {
-            prompts = self.in_turn(&self.trials, move |model| prepare::try_grammars(model, prompts)).await?;
+            prompts = self
+                .in_turn(self.trials.enter(caller.client).await, move |model| prepare::try_grammars(model, prompts))
+                .await?;
         }
         prepare::check_lengths(&request, &prompts, context)?;
         Ok((prompts, request))
     }
-}
-
-/// For choices that run or wait.
-fn places(model: &Model) -> usize {
-    model.options.max_sequences + MAX_WAITING
 }

@@ -7,6 +7,8 @@ use baton_wire::{Labels, Readout, Token};
 use serde_json::{Map, Value};
 
 use crate::Sampler;
+use crate::lanes::Ticket;
+use crate::quota::Lease;
 use crate::scheduler::ClientId;
 use crate::text::Tool;
 use crate::trace::Trace;
@@ -38,8 +40,25 @@ impl Prompt {
         Self::Tokens(ids.into_iter().map(Token).collect())
     }
 
+    /// About as many as have to be tokenized.
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Text(text) | Self::Exact(text) => text.len(),
+            Self::Tokens(tokens) => tokens.len(),
+            Self::Chat(chat) => chat.messages.iter().map(text_bytes).sum(),
+        }
+    }
+
     pub(crate) fn chat(&self) -> Option<&Chat> {
         if let Self::Chat(chat) = self { Some(chat) } else { None }
+    }
+}
+
+fn text_bytes(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => items.iter().map(text_bytes).sum(),
+        Value::Object(fields) => fields.values().map(text_bytes).sum(),
+        other => other.as_str().map_or(0, str::len),
     }
 }
 
@@ -83,6 +102,9 @@ pub struct Caller {
     pub labels: Labels,
     /// Where the times of the request's steps are added up, if they were asked for.
     pub trace: Option<Arc<Mutex<Trace>>>,
+    pub(crate) ticket: Ticket,
+    /// Stands for the memory of the parsed request, for as long as any form of it is kept.
+    pub(crate) _memory: Option<Arc<Lease>>,
 }
 
 #[derive(Default)]

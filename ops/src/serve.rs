@@ -64,7 +64,7 @@ pub fn main(args: Args) -> Result<()> {
     let threads = (cores() / 2).clamp(1, MAX_HTTP_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let name = served_model_name.unwrap_or(model.clone());
-    let api = Arc::new(Api { engine: OnceLock::new(), name, root: model.clone(), access });
+    let api = Arc::new(Api { engine: OnceLock::new(), name, root: model.clone(), access, intake: Default::default() });
     let finish = runtime
         .block_on(async { http::start(listener.try_into()?, grpc.map(TryInto::try_into).transpose()?, api.clone()) })?;
     tracing::info!("listening on http://{address}");

@@ -113,9 +113,10 @@ fn serve<B: Backend>(
             });
         }
         let stage = Stage::new(key, device, store, http.as_ref().map(|http| http.local_addr()).transpose()?);
+        let _serving_metrics;
         if let Some(http) = http {
             tracing::info!("metrics at http://{}/metrics", http.local_addr()?);
-            tokio::spawn(axum::serve(http, routes(stage.clone())).into_future());
+            _serving_metrics = baton_coordinator::http::serve(http, routes(stage.clone()));
         }
         let mut broken = None;
         let run = async {

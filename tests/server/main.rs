@@ -11,6 +11,7 @@ mod formats;
 mod gpu;
 mod harness;
 mod lifecycle;
+mod limits;
 mod network;
 mod operations;
 mod plan;

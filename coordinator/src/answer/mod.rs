@@ -11,10 +11,11 @@ use baton_wire::{Scored, Token};
 pub use confidence::{Confidence, Signal, Window};
 pub use group::{Answers, Totals};
 pub use piece::{Ending, Piece, TokenScore, Usage};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 
 use crate::monitor::count;
 use crate::prepare::Prepared;
+use crate::quota::Lease;
 use crate::sampler::RepetitionDetection;
 use crate::scheduler::{Event, Failure, Finish};
 use crate::text::{CallParser, Decoder, Reader};
@@ -38,7 +39,7 @@ pub struct Answer {
     signals: Option<(usize, Vec<Signal>)>,
     usage: Usage,
     arrival: Instant,
-    _place: Option<OwnedSemaphorePermit>,
+    _place: Lease,
 }
 
 impl Answer {
@@ -47,7 +48,7 @@ impl Answer {
         request: &Request,
         prepared: &Prepared,
         events: mpsc::Receiver<Result<Event, Refusal>>,
-        place: Option<OwnedSemaphorePermit>,
+        place: Lease,
         arrival: Instant,
     ) -> Self {
         Self {

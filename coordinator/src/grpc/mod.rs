@@ -23,7 +23,7 @@ use tonic_prost::ProstCodec;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
-use crate::http::{Api, MAX_BODY_BYTES, labels};
+use crate::http::{Api, ApiError, MAX_BODY_BYTES, labels};
 use crate::{Caller, Model, Refusal};
 
 const SERVICE: &str = "/mlx.grpc.engine.MlxEngine/";
@@ -40,13 +40,24 @@ pub fn router(api: Arc<Api>) -> Router {
     Router::new().fallback(route).with_state(Service { api, calls: Calls::default(), started: Instant::now() })
 }
 
-async fn route(State(Service { api, calls, started }): State<Service>, request: Request) -> Response {
-    let (api, calls, headers) = (&*api, &calls, request.headers().clone());
-    let method = request.uri().path().strip_prefix(SERVICE).unwrap_or_default().to_owned();
-    let caller = match api.access.admit(&request, method == "HealthCheck") {
-        Ok(client) => Caller::new(client),
-        Err(error) => return Status::from(error).into_http(),
+fn method(request: &Request) -> &str {
+    request.uri().path().strip_prefix(SERVICE).unwrap_or_default()
+}
+
+async fn route(State(service): State<Service>, request: Request) -> Response {
+    let Api { access, intake, .. } = &*service.api;
+    let serve = async {
+        let caller = Caller::new(access.admit(&request, method(&request) == "HealthCheck")?);
+        let (head, body) = request.into_parts();
+        let (bytes, memory, holdings) = intake.receive(caller.client, body).await?;
+        let caller = Caller { _memory: Some(memory.into()), ..caller };
+        Ok(intake.send(dispatch(&service, caller, Request::from_parts(head, bytes.into())).await, holdings))
     };
+    serve.await.unwrap_or_else(|error: ApiError| Status::from(error).into_http())
+}
+
+async fn dispatch(Service { api, calls, started }: &Service, caller: Caller, request: Request) -> Response {
+    let (headers, method) = (request.headers().clone(), method(&request).to_owned());
     match method.as_str() {
         "Generate" => {
             let generate = async |call: GenerateRequest| {
@@ -80,8 +91,11 @@ async fn route(State(Service { api, calls, started }): State<Service>, request: 
             .await
         }
         "GetTokenizer" => {
-            let chunks =
-                async |Empty {}| Ok(stream::iter(api.engine()?.off_thread(tokenizer_zip).await?.into_iter().map(Ok)));
+            let chunks = async |Empty {}| {
+                Ok(stream::iter(
+                    api.engine()?.off_thread(&caller, usize::MAX, tokenizer_zip).await?.into_iter().map(Ok),
+                ))
+            };
             streaming(request, chunks).await
         }
         _ => Status::unimplemented("there is no such method").into_http(),

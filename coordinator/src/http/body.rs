@@ -2,16 +2,17 @@
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
-use axum::http::StatusCode;
 use schemars::JsonSchema;
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 
+use super::Api;
 use super::error::ApiError;
-use super::{Api, MAX_BODY_BYTES};
+use super::intake::Holdings;
 use crate::{Caller, Refusal};
 
+/// It counts against the memory that requests may hold, so a handler drops it before it waits for an answer.
 pub struct Body {
     /// An object. Null means unset, so it has none.
     fields: Value,
@@ -32,12 +33,9 @@ impl FromRequest<std::sync::Arc<Api>> for Body {
 
     async fn from_request(request: Request, api: &std::sync::Arc<Api>) -> Result<Self, ApiError> {
         let caller = request.extensions().get::<Caller>().cloned().unwrap_or_default();
-        let bytes = Bytes::from_request(request, api).await.map_err(|rejection| match rejection.status() {
-            status @ StatusCode::PAYLOAD_TOO_LARGE => {
-                ApiError::new(status, format!("a request can have at most {MAX_BODY_BYTES} bytes"))
-            }
-            status => ApiError::new(status, rejection.body_text()),
-        })?;
+        let holdings = request.extensions().get::<Holdings>().cloned();
+        let bytes = Bytes::from_request(request, api).await;
+        let bytes = bytes.map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))?;
         // Some editors begin a file with a byte order mark.
         let json = if bytes.is_empty() { b"{}" } else { bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes) };
         let invalid =
@@ -47,6 +45,7 @@ impl FromRequest<std::sync::Arc<Api>> for Body {
         if let Some((name, _)) = fields.iter().find(|(name, value)| is_beyond_us(name, value)) {
             return Err(unsupported(name).into());
         }
+        holdings.iter().try_for_each(|holdings| api.intake.keep(holdings, &fields))?;
         let mut body = Self { fields: fields.into(), caller };
         let Addressing { model, cache_salt } = body.read()?;
         model.iter().try_for_each(|model| api.check_name(model))?;

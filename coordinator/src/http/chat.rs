@@ -71,6 +71,7 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
     let (request, stream) = options::read(&body, vec![Prompt::Chat(chat)])?;
     let request = Request { logprobs, thinking_budget: request.thinking_budget.or(budget), ..request };
     let dialect = Choices::new(&api, stream, Writer { logprobs: logprobs.is_some(), calls: HashMap::new() });
+    drop(body);
     Ok(reply::send(&api, request, stream.is_some(), dialect).await?)
 }
 

@@ -52,6 +52,7 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
     body.refuse(&["thinking_token_budget", "thinking_budget", "reasoning_effort"])?;
     let CompletionRequest { prompt, echo, logprobs, add_special_tokens } = body.read()?;
     let (request, stream) = options::read(&body, prompt.list(add_special_tokens))?;
+    drop(body);
     let max_tokens = request.max_tokens.or(Some(DEFAULT_MAX_TOKENS));
     let dialect = Choices::new(&api, stream, Writer { logprobs: logprobs.is_some() });
     Ok(reply::send(&api, Request { echo, logprobs, max_tokens, ..request }, stream.is_some(), dialect).await?)

@@ -79,8 +79,13 @@ impl From<Refusal> for ApiError {
 /// For a call that is not let in.
 impl From<ApiError> for tonic::Status {
     fn from(error: ApiError) -> Self {
-        let status =
-            if error.status == StatusCode::FORBIDDEN { Self::permission_denied } else { Self::unauthenticated };
+        let status = match error.status {
+            StatusCode::UNAUTHORIZED => Self::unauthenticated,
+            StatusCode::FORBIDDEN => Self::permission_denied,
+            StatusCode::PAYLOAD_TOO_LARGE | StatusCode::TOO_MANY_REQUESTS => Self::resource_exhausted,
+            StatusCode::REQUEST_TIMEOUT => Self::deadline_exceeded,
+            _ => Self::invalid_argument,
+        };
         status(shortened(&error.message))
     }
 }

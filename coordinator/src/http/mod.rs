@@ -1,17 +1,21 @@
 //! The HTTP server.
 //!
-//! A request passes the `guard`, and `routes` hands it to its dialect: `completions`, `chat`, `responses` or
+//! A request comes in by one of the `connections` and passes the `guard` and the `intake`. Then `routes` hands it to its dialect: `completions`, `chat`, `responses` or
 //! `messages`. That reads the `body` into a [`Request`](crate::Request), with the `options` and `turns` that all share,
 //! and `reply` sends the answer's pieces back in the dialect's shapes.
 
 mod access;
 mod blocks;
 mod body;
+mod census;
 mod chat;
 mod choices;
 mod completions;
+mod connections;
 mod error;
+mod exchange;
 mod guard;
+mod intake;
 mod messages;
 mod options;
 mod reply;
@@ -29,10 +33,11 @@ use std::sync::{Arc, OnceLock};
 pub use access::{Access, Keys};
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{HeaderValue, StatusCode};
-use axum::serve::ListenerExt;
-use axum::{Router, middleware};
-use error::ApiError;
+use axum::middleware;
+pub use connections::serve;
+pub(crate) use error::ApiError;
 pub(crate) use guard::labels;
+pub use intake::Intake;
 use tokio::net::TcpListener;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
@@ -48,6 +53,7 @@ pub struct Api {
     /// The folder or hub id that it came from.
     pub root: String,
     pub access: Access,
+    pub intake: Intake,
 }
 
 impl Api {
@@ -82,7 +88,8 @@ pub fn start(
         .method_not_allowed_fallback(|| async {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(DefaultBodyLimit::disable())
+        .layer(middleware::from_fn_with_state(api.clone(), intake::take_in))
         .layer(middleware::from_fn_with_state(api.clone(), guard::guard));
     if !api.access.origins.is_empty() {
         // Outside the guard, since a browser sends no key when it asks what it may send.
@@ -91,17 +98,6 @@ pub fn start(
     let grpc = grpc.map(|listener| serve(listener, crate::grpc::router(api.clone())));
     let servers = Vec::from_iter([serve(listener, router.with_state(api))].into_iter().chain(grpc));
     Ok(async { _ = futures_util::future::join_all(servers).await })
-}
-
-fn serve(listener: TcpListener, router: Router) -> impl Future<Output = ()> {
-    // Each token is a small write that must not wait for the last one's acknowledgement.
-    let server = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router);
-    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
-    let serving = tokio::spawn(server.with_graceful_shutdown(async { _ = stopped.await }).into_future());
-    async {
-        drop(stop);
-        _ = serving.await;
-    }
 }
 
 fn cors(origins: &[String]) -> std::io::Result<CorsLayer> {

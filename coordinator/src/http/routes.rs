@@ -1,6 +1,6 @@
 //! The routes that clients post to, each with the types that it reads and writes, and the OpenAPI document of those.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
@@ -88,6 +88,12 @@ fn all() -> Vec<Route> {
 pub fn router() -> Router<Arc<Api>> {
     let router = Router::new().route("/openapi.json", get(async || Json(document())));
     all().into_iter().fold(router, |router, route| router.route(route.path, route.handler))
+}
+
+pub fn generates(path: &str) -> bool {
+    static PATHS: LazyLock<Vec<&str>> =
+        LazyLock::new(|| all().into_iter().filter(|route| route.event.is_some()).map(|route| route.path).collect());
+    PATHS.contains(&path)
 }
 
 fn document() -> Value {

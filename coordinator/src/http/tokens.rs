@@ -39,7 +39,7 @@ pub async fn tokenize(State(api): Shared, body: Body) -> Result<Json<Tokenized>,
             Prompt::Chat(body.read::<ChatRequest>()?.chat(&body)?.0)
         }
     };
-    let tokens = engine.tokenize(prompt).await?;
+    let tokens = engine.tokenize(&body.caller, prompt).await?;
     Ok(Json(Tokenized {
         count: tokens.len(),
         max_model_len: engine.status().max_model_len,
@@ -60,7 +60,9 @@ pub struct Detokenized {
 
 pub async fn detokenize(State(api): Shared, body: Body) -> Result<Json<Detokenized>, ApiError> {
     let (engine, DetokenizeRequest { tokens }) = (api.engine()?, body.read()?);
-    let tokens = engine.tokenize(Prompt::ids(tokens)).await;
+    let tokens = engine.tokenize(&body.caller, Prompt::ids(tokens)).await;
     let tokens = tokens.map_err(|refusal| refusal.renamed("prompt", "tokens"))?;
-    Ok(Json(Detokenized { prompt: engine.off_thread(move |model| Ok(model.text.decode(&tokens))).await? }))
+    let decoding =
+        engine.off_thread(&body.caller, size_of_val(&tokens[..]), move |model| Ok(model.text.decode(&tokens)));
+    Ok(Json(Detokenized { prompt: decoding.await? }))
 }

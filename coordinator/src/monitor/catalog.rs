@@ -28,6 +28,8 @@ const COUNTERS: &[(&str, &str)] = &[
     ("baton_spec_decode_num_drafts_total", "Verify windows with drafts"),
     ("baton_spec_decode_num_draft_tokens_total", "Drafted tokens"),
     ("baton_spec_decode_num_accepted_tokens_total", "Drafted tokens that held"),
+    ("baton_unread_replies_total", "Replies that were given up because their clients did not read them"),
+    ("baton_evicted_connections_total", "Connections that were closed to make way for new ones"),
     ("baton_trims_total", "Sequences cut back after a draft failed"),
     ("baton_retires_total", "Verify windows that were accepted whole"),
     ("baton_failovers_total", "Plans that were ended by a failure"),
@@ -72,6 +74,7 @@ pub fn install() -> std::io::Result<PrometheusHandle> {
     describe_counter!("baton_stage_graph_reuses_total", "Launches of CUDA graphs");
     describe_histogram!("baton_link_transit_seconds", "From the end of a step on one side to its arrival on the other");
     describe_gauge!("baton_info", "Always 1; its labels give the model and Baton's version");
+    describe_gauge!("baton_connections", "Open HTTP and gRPC connections");
     describe_gauge!("baton_ready", "1 while /health is 200");
     describe_gauge!("baton_stages", "Stages in each state, spares included");
     describe_gauge!("baton_num_requests_running", "Choices that are on the stages");

@@ -30,7 +30,9 @@ pub fn write(text: &Text, shape: Option<&Shape>, calls: Option<&Calls>, may_reas
         Some(Shape::Json(schema)) => Some(format!("{lead} {}", json_rule(schema.clone()))),
         Some(Shape::Regex(regex)) => Some(format!("/{}/", llguidance::regex_to_lark(regex, ""))),
         Some(Shape::Choice(choices)) => {
-            Some(choices.iter().map(|choice| quoted(choice)).collect::<Vec<_>>().join(" | "))
+            // As one lexeme. The parser allows only 2,000 alternatives at a point.
+            let regex = choices.iter().map(|choice| regex::escape(choice)).collect::<Vec<_>>().join("|");
+            Some(format!("/({})/", llguidance::regex_to_lark(&regex, "")))
         }
         None => None,
     };

@@ -181,6 +181,7 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
     {
         format.into_iter().try_for_each(|format| format.apply(param, &mut request))?;
     }
+    drop(body);
     let sent = reply::send(&api, request, streams, Writer::new(api.name.clone())).await;
     Ok(sent.map_err(|refusal| refusal.renamed("stop", "stop_sequences"))?)
 }
@@ -192,5 +193,5 @@ pub struct TokenCount {
 
 pub async fn count_tokens(State(api): Shared, body: Body) -> Result<Json<TokenCount>, ApiError> {
     let (chat, _) = body.read::<MessagesRequest>()?.chat(&body)?;
-    Ok(Json(TokenCount { input_tokens: api.engine()?.tokenize(Prompt::Chat(chat)).await?.len() }))
+    Ok(Json(TokenCount { input_tokens: api.engine()?.tokenize(&body.caller, Prompt::Chat(chat)).await?.len() }))
 }

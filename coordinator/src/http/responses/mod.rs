@@ -144,6 +144,7 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
     for name in ECHOED {
         body.get(name).into_iter().for_each(|value| asked[name] = value);
     }
+    drop(body);
     let sent = reply::send(&api, request, streams, Writer::new(api.name.clone(), asked)).await;
     Ok(sent.map_err(|refusal| refusal.renamed("messages", "input").renamed("max_tokens", "max_output_tokens"))?)
 }
