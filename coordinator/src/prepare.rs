@@ -4,8 +4,9 @@ use std::sync::{Arc, PoisonError};
 
 use baton_wire::{Brief, Lexicon, Phase, Sampling, Steering, Thinking, Token};
 
+use crate::monitor::count;
 use crate::scheduler::Job;
-use crate::text::grammar::{self, Calls};
+use crate::text::grammar::{self, Calls, Rigour};
 use crate::text::{CallParser, Decoder, Reader, Stops, Text};
 use crate::{Chat, Model, Prompt, Refusal, Request, Shape, ToolChoice};
 
@@ -16,7 +17,7 @@ const MAX_SCORES: usize = 1_000_000;
 pub struct Prepared {
     pub prompt: Prompt,
     pub tokens: Arc<[Token]>,
-    /// The request's, or the rest of the context.
+    /// The request's, or the rest of the context if that is less.
     max_tokens: usize,
     pub stop_tokens: Arc<[Token]>,
     brief: Option<Arc<Brief>>,
@@ -24,6 +25,8 @@ pub struct Prepared {
     lexicon: Option<Arc<Lexicon>>,
     /// The field that asks for a grammar, and the grammar. Prompts that share the first one's don't repeat it.
     pub untried: Option<(&'static str, String)>,
+    /// What stands in for that grammar if it fails, in order.
+    looser: Vec<String>,
     thinking: Option<Thinking>,
 }
 
@@ -37,17 +40,24 @@ pub fn prepare(
     let stop_tokens: Arc<[Token]> = request.sampler.stop_tokens(text).into();
     for prompt in prompts {
         let (tokens, mut thinking) = tokenize(model, &prompt, context)?;
+        let mut looser = Vec::new();
         let (brief, untried) = match (all.first(), prompt.chat()) {
             (Some(first), None) => (first.brief.clone(), None),
             (_, chat) => {
-                let untried = grammar(text, request, chat, thinking)?;
+                let untried = grammar(text, request, chat, thinking, Rigour::Schema)?;
+                if chat.is_some_and(Chat::forces_loose_call) {
+                    for rigour in [Rigour::Outline, Rigour::AnyObject] {
+                        looser.extend(grammar(text, request, chat, thinking, rigour)?.map(|(_, grammar)| grammar));
+                    }
+                }
                 let grammar = untried.as_ref().map(|(_, grammar)| grammar.clone());
                 (brief(text, request, chat, grammar, &mut thinking), untried)
             }
         };
-        let max_tokens = request.max_tokens.unwrap_or(context.saturating_sub(tokens.len()).max(1));
+        let room = context.saturating_sub(tokens.len()).max(1);
+        let max_tokens = request.max_tokens.map_or(room, |most| most.min(room));
         let (tokens, stop_tokens) = (tokens.into(), stop_tokens.clone());
-        all.push(Prepared { prompt, tokens, max_tokens, stop_tokens, brief, lexicon: None, untried, thinking });
+        all.push(Prepared { prompt, tokens, max_tokens, stop_tokens, brief, lexicon: None, untried, looser, thinking });
     }
     Ok(all)
 }
@@ -71,7 +81,7 @@ fn brief(
     let mut steering = Steering { grammar, thinking: steered, ..request.sampler.steering(text) };
     // The model isn't shown the tools then, but it may know them from earlier calls.
     let forbids_calls = chat.is_some_and(|chat| chat.tool_choice == ToolChoice::None && !chat.tools.is_empty());
-    let opener = text.token(text.tool_format.marks()[0]).filter(|_| forbids_calls);
+    let opener = text.tool_format().ok().filter(|_| forbids_calls).and_then(|format| text.token(format.marks()[0]));
     // The last stage takes this bias to rule the token out.
     steering.bias.extend(opener.map(|opener| (opener, f32::MIN)));
     let steering = (steering != Steering::default() && request.max_tokens != Some(0))
@@ -88,10 +98,7 @@ pub fn check_lengths(request: &Request, prompts: &[Prepared], context: usize) ->
         if prompt == 0 {
             return Err(Refusal::invalid("prompt", "must have at least one token"));
         } else if prompt.saturating_add(answer) > context {
-            return Err(Refusal::TooLong(format!(
-                "this model's maximum context length is {context} tokens, but the prompt has {prompt} and the answer \
-                 may have {answer}; shorten the prompt or lower max_tokens"
-            )));
+            return Err(Refusal::too_long(prompt + answer, context));
         }
         let scored_tokens = n * (answer + if request.echo { prompt } else { 0 });
         scores += request.logprobs.map_or(0, |alternatives| scored_tokens * (alternatives as usize + 1));
@@ -109,7 +116,18 @@ pub fn try_grammars(model: &Model, mut prompts: Vec<Prepared>) -> Result<Vec<Pre
     let mut lexicon = None;
     for prepared in &mut prompts {
         if let Some((param, grammar)) = prepared.untried.take() {
-            lexicon = Some(model.text.try_grammar(param, &grammar)?);
+            let mut tried = model.text.try_grammar(param, &grammar);
+            for looser in std::mem::take(&mut prepared.looser) {
+                if let Err(Refusal::Invalid { .. }) = tried {
+                    count::adjustment("schema_loosened");
+                    tried = model.text.try_grammar(param, &looser);
+                    let steering = prepared.brief.as_mut().and_then(|brief| Arc::make_mut(brief).steering.as_mut());
+                    if let Some(steering) = steering {
+                        steering.grammar = Some(looser);
+                    }
+                }
+            }
+            lexicon = Some(tried?);
         }
         prepared.lexicon = lexicon.clone();
     }
@@ -122,6 +140,10 @@ pub fn tokenize(model: &Model, prompt: &Prompt, context: usize) -> Result<(Vec<T
         Prompt::Tokens(tokens) => (tokens.clone(), None),
         Prompt::Text(text) => (model.text.encode(text, true, context)?, None),
         Prompt::Exact(text) => (model.text.encode(text, false, context)?, None),
+        Prompt::Framed { before, text, after, add_special_tokens } => {
+            let escaped = format!("{before}{}{after}", model.text.escape(text));
+            (model.text.encode_escaped(&escaped, *add_special_tokens, context)?, None)
+        }
         Prompt::Chat(chat) => {
             chat.check()?;
             // A template writes the special tokens itself.
@@ -130,7 +152,8 @@ pub fn tokenize(model: &Model, prompt: &Prompt, context: usize) -> Result<(Vec<T
                 let problem = "this model's chat template made an empty prompt of them; serve with --chat-template";
                 return Err(Refusal::invalid("messages", problem));
             }
-            (model.text.encode(&rendered, false, context)?, model.text.thinking(chat, &rendered))
+            let tokens = model.text.encode_escaped(&rendered, false, context);
+            (tokens.map_err(|refusal| refusal.renamed("prompt", "messages"))?, model.text.thinking(chat, &rendered))
         }
     };
     let vocab = model.config.vocab;
@@ -147,16 +170,19 @@ fn grammar(
     request: &Request,
     chat: Option<&Chat>,
     thinking: Option<Thinking>,
+    rigour: Rigour,
 ) -> Result<Option<(&'static str, String)>, Refusal> {
     let calls = chat.filter(|chat| !chat.offered_tools().is_empty()).map(|chat| {
         let named = if let ToolChoice::Named(name) = &chat.tool_choice { Some(name) } else { None };
-        Calls {
-            format: text.tool_format,
+        text.tool_format().map(|format| Calls {
+            format,
             tools: chat.tools.iter().filter(|tool| named.is_none_or(|name| *name == tool.name)).collect(),
             is_required: chat.tool_choice != ToolChoice::Auto,
             is_parallel: !chat.single_call && named.is_none(),
-        }
+            rigour,
+        })
     });
+    let calls = calls.transpose()?;
     let (param, shape) = request.shape.as_ref().map_or(("tools", None), |(param, shape)| (*param, Some(shape)));
     match shape {
         Some(Shape::Lark(_)) if calls.is_some() => return Err(Refusal::invalid(param, "can't be used with tools")),
@@ -200,9 +226,11 @@ impl Prepared {
         // A chat reply is a text of its own, while a completion carries on from its prompt. A grammar sees every byte.
         let decoder = Decoder::new(chat.is_some_and(|chat| !chat.continues) && self.lexicon.is_none());
         let mut reader = Reader::new(decoder, Stops::new(request.stop.clone(), request.include_stop), self.thinking);
-        if let Some(chat) = chat.filter(|chat| !chat.offered_tools().is_empty()) {
-            reader.calls = Some(CallParser::new(text.tool_format, chat.tools.clone(), !chat.single_call));
-            reader.kept = Some(text.tool_format.marks().iter().filter_map(|mark| text.special(mark)).collect());
+        if let Some((chat, format)) = chat.filter(|chat| !chat.offered_tools().is_empty()).zip(text.tool_format().ok())
+        {
+            let calls = reader.calls.insert(CallParser::new(format, chat.tools.clone(), !chat.single_call));
+            calls.only_known = chat.is_restricted;
+            reader.kept = Some(format.marks().iter().filter_map(|mark| text.special(mark)).collect());
         }
         reader.kept.take_if(|_| request.keep_special_tokens);
         reader

@@ -26,6 +26,13 @@ pub enum Prompt {
     Text(String),
     /// It adds none.
     Exact(String),
+    /// A client's `text`, which stays text, between raw text of the server's.
+    Framed {
+        before: String,
+        text: String,
+        after: &'static str,
+        add_special_tokens: bool,
+    },
     Tokens(Vec<Token>),
     Chat(Chat),
 }
@@ -43,7 +50,7 @@ impl Prompt {
     /// About as many as have to be tokenized.
     pub(crate) fn bytes(&self) -> usize {
         match self {
-            Self::Text(text) | Self::Exact(text) => text.len(),
+            Self::Text(text) | Self::Exact(text) | Self::Framed { text, .. } => text.len(),
             Self::Tokens(tokens) => tokens.len(),
             Self::Chat(chat) => chat.messages.iter().map(text_bytes).sum(),
         }
@@ -69,6 +76,8 @@ pub struct Chat {
     pub variables: Map<String, Value>,
     pub tools: Arc<[Tool]>,
     pub tool_choice: ToolChoice,
+    /// The client has allowed only these tools, so a call to another is no call.
+    pub is_restricted: bool,
     /// The answer ends with its first call.
     pub single_call: bool,
     /// The answer carries on from the last message, instead of being a turn of its own.
@@ -113,7 +122,7 @@ pub struct Request {
     pub prompts: Vec<Prompt>,
     /// Choices for each prompt; one by default.
     pub n: Option<usize>,
-    /// The rest of the context by default.
+    /// A ceiling: an answer also ends with the context.
     pub max_tokens: Option<usize>,
     pub sampler: Sampler,
     pub stop: Arc<[String]>,
@@ -153,6 +162,14 @@ pub enum Refusal {
 impl Refusal {
     pub(crate) fn invalid(param: &str, problem: impl std::fmt::Display) -> Self {
         Self::Invalid { param: Some(param.into()), message: format!("{param}: {problem}") }
+    }
+
+    /// Clients look for these words, and shorten their history when they find them.
+    pub(crate) fn too_long(tokens: usize, context: usize) -> Self {
+        Self::TooLong(format!(
+            "prompt is too long: {tokens} tokens > {context} maximum; this model's maximum context length is {context} \
+             tokens, for the prompt and the answer together"
+        ))
     }
 
     /// For a dialect that calls the field `from` by another name.
@@ -213,6 +230,12 @@ impl Chat {
             _ => return Ok(()),
         };
         Err(Refusal::invalid(param, problem))
+    }
+
+    /// Whether a grammar will bind the arguments of a tool that didn't ask for it.
+    pub(crate) fn forces_loose_call(&self) -> bool {
+        matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
+            && self.tools.iter().any(|tool| !tool.strict)
     }
 
     /// Those that the model is told of.

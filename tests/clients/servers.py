@@ -20,6 +20,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 EXPECTED = json.loads((FIXTURES / "clients" / "expected.json").read_text())
 BATON = os.environ.get("BATON_BINARY", str(ROOT / "target" / "debug" / "baton"))
 MODEL, KEY = "served", "open-sesame"
+WITH_TOOLS = ["--chat-template", FIXTURES / "clients" / "tools.jinja"]
 
 FOLDER = Path(tempfile.mkdtemp())
 atexit.register(shutil.rmtree, FOLDER)
@@ -67,9 +68,9 @@ class Server:
         return sum(stage["sequences"] for stage in self.call("/cluster")["stages"])
 
 
-def serve(model: object, *flags: str) -> Server:
-    usual = f"--stages 2 --port 0 --grpc-port 0 --stage-timeout 60 --served-model-name {MODEL}".split()
-    process = Process(BATON, "serve", model, *usual, "--chat-template", FIXTURES / "clients" / "tools.jinja", *flags)
+def serve(model: object, *flags: object, stages: int = 2, name: str = MODEL) -> Server:
+    usual = f"--stages {stages} --port 0 --grpc-port 0 --stage-timeout 60 --served-model-name {name}".split()
+    process = Process(BATON, "serve", model, *usual, *flags)
     process.logged("(ready): ")
     return Server(process.logged(r"listening on (http://\S+)"), process.logged(r"gRPC on (\S+)"))
 
@@ -77,7 +78,7 @@ def serve(model: object, *flags: str) -> Server:
 @functools.cache
 def smollm2() -> Server:
     head = ROOT / "ops" / "heads" / "smollm2-135m-instruct.safetensors"
-    return serve("HuggingFaceTB/SmolLM2-135M-Instruct", "--mtp-head", str(head), "--api-key", f"{KEY},other")
+    return serve("HuggingFaceTB/SmolLM2-135M-Instruct", "--mtp-head", head, *WITH_TOOLS, "--api-key", f"{KEY},other")
 
 
 @functools.cache
@@ -89,7 +90,7 @@ def thinker() -> Server:
         tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": token, "content": text})
     (model / "tokenizer.json").write_text(json.dumps(tokenizer))
     (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 20}))
-    return serve(model, "--api-key", f"{KEY},other")
+    return serve(model, *WITH_TOOLS, "--api-key", f"{KEY},other")
 
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -76,7 +76,7 @@ class Messages(unittest.TestCase):
         for error, kind, key, change in [
             (anthropic.AuthenticationError, "authentication_error", "wrong", {}),
             (anthropic.NotFoundError, "not_found_error", KEY, {"model": "another"}),
-            (anthropic.BadRequestError, "invalid_request_error", KEY, {"stop_sequences": [""]}),
+            (anthropic.BadRequestError, "invalid_request_error", KEY, {"stop_sequences": ["x" * 2000]}),
             (
                 anthropic.BadRequestError,
                 "invalid_request_error",

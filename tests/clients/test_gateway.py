@@ -9,7 +9,7 @@ import zipfile
 
 import grpc
 import openai
-from servers import KEY, MODEL, QUESTION, Process, Server, eventually, serve, smollm2, thinker
+from servers import KEY, MODEL, QUESTION, WITH_TOOLS, Process, Server, eventually, serve, smollm2, thinker
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import mlx_engine_pb2 as pb
 from smg_grpc_proto.generated.mlx_engine_pb2_grpc import MlxEngineStub
@@ -92,7 +92,7 @@ class Engine(unittest.TestCase):
             self.assertEqual(caught.exception.code(), code)
 
     def test_the_gateway_serves_chat(self):
-        server, port = serve("HuggingFaceTB/SmolLM2-135M-Instruct"), free_port()
+        server, port = serve("HuggingFaceTB/SmolLM2-135M-Instruct", *WITH_TOOLS), free_port()
         flags = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
         gateway = Process(
             sys.executable, "-m", "smg.cli", "launch", *flags.split(), "--worker-urls", f"grpc://{server.grpc}"

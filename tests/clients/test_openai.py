@@ -76,7 +76,7 @@ class Chat(unittest.TestCase):
             self.chat.create(messages=QUESTION, modalities=["audio"], **GREEDY)
         self.assertEqual(caught.exception.param, "modalities")
         with self.assertRaises(openai.BadRequestError) as caught:
-            self.chat.create(messages=QUESTION, max_tokens=10_000, stream=True, **GREEDY)
+            self.chat.create(messages=QUESTION * 1000, stream=True, **GREEDY)
         self.assertEqual(caught.exception.code, "context_length_exceeded")
 
     def test_embeddings_are_the_same_as_floats_and_as_base64(self):

@@ -166,7 +166,7 @@ fn bad_requests_get_an_error_that_names_the_fault_and_disturb_nobody() {
         (json!({"prompt": [[1], [270]]}), "vocabulary"),
         (json!({"prompt": "x".repeat(1024)}), "context"),
         (json!({"prompt": "x".repeat(1 << 20)}), "context"),
-        (json!({"max_tokens": u64::MAX}), "context"),
+        (json!({"max_tokens": -2}), "max_tokens"),
         (json!({"max_tokens": 0}), "max_tokens"),
         (json!({"max_tokens": "9".repeat(5000)}), "max_tokens"),
         (json!({"temperature": -1}), "temperature"),
@@ -177,7 +177,7 @@ fn bad_requests_get_an_error_that_names_the_fault_and_disturb_nobody() {
         (json!({"n": 0}), "n"),
         (json!({"n": u64::MAX, "prompt": ["a", "b"]}), "n"),
         (json!({"seed": 0.5}), "seed"),
-        (json!({"stop": [""]}), "stop"),
+        (json!({"stop": ["x".repeat(2000)]}), "stop"),
         (json!({"stop": 5}), "stop"),
         (json!({"logprobs": 21}), "logprobs"),
         (json!({"presence_penalty": 3}), "presence_penalty"),
@@ -210,7 +210,6 @@ fn bad_requests_get_an_error_that_names_the_fault_and_disturb_nobody() {
         (json!([{"role": "wizard", "content": "Hi"}]), "role"),
         (json!([{"role": "user"}]), "content"),
         (user(json!([{"type": "image_url", "image_url": {"url": "x"}}])), "images"),
-        (json!([{"role": "user", "content": "Hi"}, {"role": "system", "content": "Late"}]), "system must come first"),
     ] {
         refused(CHAT, &json!({"messages": messages}).to_string(), 400, word);
     }

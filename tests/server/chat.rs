@@ -6,7 +6,7 @@ use tempfile::TempDir;
 use crate::harness::*;
 
 /// The tiny Llama with these special tokens from id 263 on, and the template with tools.
-fn talker(tokens: &[&str], flags: &str) -> (TempDir, Server) {
+pub fn talker(tokens: &[&str], flags: &str) -> (TempDir, Server) {
     let model = altered("tiny/llama", json!({"max_position_embeddings": 1 << 16}));
     let mut tokenizer = read_json(model.path().join("tokenizer.json"));
     for (id, token) in (263..).zip(tokens) {
@@ -29,7 +29,7 @@ fn tools(strict: bool) -> Value {
 }
 
 /// The reasoning, the content, each call and the reason for ending. A stream must add up to the same.
-fn said(server: &Server, ask: Value) -> Value {
+pub fn said(server: &Server, ask: Value) -> Value {
     let ask = merged(json!({"messages": user("Hi"), "max_tokens": 600, "seed": 1}), ask);
     let sum_up = |messages: Vec<&Value>, reason: &Value| {
         let text = |field: &str| messages.iter().filter_map(|message| message[field].as_str()).collect::<String>();
@@ -51,7 +51,7 @@ fn said(server: &Server, ask: Value) -> Value {
 }
 
 /// The tiny tokenizer's id of an ASCII character.
-fn favour(letters: &str, bias: i32) -> Value {
+pub fn favour(letters: &str, bias: i32) -> Value {
     letters.bytes().map(|letter| ((letter - 30).to_string(), bias)).collect()
 }
 
@@ -83,6 +83,7 @@ fn forced_calls_are_written_and_read_back_in_every_format() {
     let deepseek = ["<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"];
     for (format, special) in [
         ("hermes", &[][..]),
+        ("smollm2", &[]),
         ("llama3_json", &["<|python_tag|>"]),
         ("mistral", &["[TOOL_CALLS]"]),
         ("mistral_args", &["[TOOL_CALLS]", "[ARGS]"]),
@@ -131,19 +132,17 @@ fn calls_that_the_model_chooses_to_make_are_split_from_its_text() {
     assert_eq!(said(&server, merged(ask.clone(), json!({"tool_choice": "none"}))), json!(["", text, [], "stop"]));
 
     let twice = json!([tools(false)[0], tools(false)[0]]);
-    let history = json!([{"role": "assistant", "tool_calls": [{"function": {"name": "now", "arguments": "{"}}]}]);
+    let history = json!([{"role": "assistant", "tool_calls": [{"id": "a"}]}]);
     for (change, param) in [
         (json!({"tool_choice": {"function": {"name": "other"}}}), "tool_choice"),
         (json!({"tool_choice": "required", "tools": []}), "tool_choice"),
         (json!({"tools": twice}), "tools"),
-        (json!({"tools": [{"type": "web_search"}]}), "tools[0].type"),
+        (json!({"tools": [{"type": "functoin", "function": {"name": "now", "parameters": {}}}]}), "tools[0]"),
         (json!({"messages": history}), "messages[0]"),
         (json!({"functions": [{"name": "now"}]}), "functions"),
     ] {
         assert_eq!(server.refusal(CHAT, merged(json!({"messages": user("Hi"), "tools": tools(false)}), change)), param);
     }
-    let plain = Server::start(&fixture("tiny/llama"), "");
-    assert_eq!(plain.refusal(CHAT, json!({"messages": user("Hi"), "tools": tools(false)})), "tools");
 }
 
 #[test]
@@ -221,7 +220,7 @@ fn streams_of_blocks_have_their_events_in_order_and_the_openapi_document_has_the
     let document = server.get("/openapi.json").1;
     let messages =
         "message_start content_block_start content_block_delta content_block_stop message_delta message_stop";
-    let responses = "created in_progress output_item.added content_part.added output_text.delta output_text.done \
+    let responses = "created output_item.added content_part.added output_text.delta output_text.done \
                      content_part.done output_item.done completed";
     for (path, field, want) in [("/v1/messages", "messages", messages), ("/v1/responses", "input", responses)] {
         let content = &document["paths"][path]["post"]["responses"]["200"]["content"];
@@ -229,6 +228,9 @@ fn streams_of_blocks_have_their_events_in_order_and_the_openapi_document_has_the
         let schema = document.pointer(&name[1..]).unwrap().to_string();
         let kind = |event: String| serde_json::from_str::<Value>(&event).unwrap()["type"].as_str().unwrap().to_owned();
         let mut kinds: Vec<_> = server.events(path, json!({field: user("Hi"), "regex": "ok"})).map(kind).collect();
+        // A busy machine makes pauses, which have events of their own.
+        let is_pause = |kind: &String| kind == "ping" || kind == "response.in_progress";
+        kinds.retain(|kind| !is_pause(kind));
         kinds.dedup();
         assert_eq!(kinds.join(" ").replace("response.", ""), want);
         assert!(kinds.iter().all(|kind| schema.contains(&format!("\"const\":\"{kind}\""))), "{schema}");

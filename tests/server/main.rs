@@ -1,6 +1,7 @@
 //! The `baton` binary as its users meet it: real processes, QUIC and HTTP, all on loopback.
 
 mod access;
+mod agents;
 mod api;
 mod chat;
 #[cfg(feature = "etcd")]
@@ -15,6 +16,7 @@ mod limits;
 mod network;
 mod operations;
 mod plan;
+mod prompts;
 mod sampling;
 mod scoring;
 mod smollm2;

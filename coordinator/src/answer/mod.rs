@@ -100,6 +100,7 @@ impl Answer {
                 Err(refusal) => return self.fail(refusal),
             }
         }
+        count::tool_calls(piece.parts.iter().filter(|part| matches!(part, Part::Call(_))).count());
         Some(Ok(piece))
     }
 

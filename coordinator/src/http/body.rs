@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 use super::Api;
 use super::error::ApiError;
 use super::intake::Holdings;
+use super::lenient;
 use crate::{Caller, Refusal};
 
 /// It counts against the memory that requests may hold, so a handler drops it before it waits for an answer.
@@ -40,8 +41,10 @@ impl FromRequest<std::sync::Arc<Api>> for Body {
         let json = if bytes.is_empty() { b"{}" } else { bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes) };
         let invalid =
             |error| Refusal::Invalid { param: None, message: format!("the body must be a JSON object: {error}") };
-        let mut fields: Map<String, Value> = serde_json::from_slice(json).map_err(invalid)?;
+        let mut fields: Map<String, Value> =
+            serde_json::from_slice(&lenient::without_lone_surrogates(json)).map_err(invalid)?;
         fields.retain(|_, value| !value.is_null());
+        fields.iter_mut().for_each(|(name, value)| lenient::round_whole_numbers(name, value));
         if let Some((name, _)) = fields.iter().find(|(name, value)| is_beyond_us(name, value)) {
             return Err(unsupported(name).into());
         }
@@ -92,30 +95,23 @@ fn is_beyond_us(name: &str, value: &Value) -> bool {
         "prompt_logprobs" => true,
         "modalities" => *value != json!(["text"]),
         "function_call" => value != "none" && value != "auto",
-        "truncation" => value != "disabled",
-        "verbosity" => value != "medium",
         "normalize" => value != true,
         "allowed_token_ids"
         | "audio"
         | "background"
         | "bad_words"
         | "chat_template"
-        | "container"
         | "conversation"
         | "dynatemp_range"
         | "functions"
         | "logits_processors"
         | "lora"
         | "lora_path"
-        | "max_tool_calls"
-        | "mcp_servers"
         | "mirostat"
         | "moderation"
         | "n_probs"
         | "no_repeat_ngram_size"
-        | "prediction"
         | "previous_response_id"
-        | "priority"
         | "prompt_embeds"
         | "return_token_ids"
         | "return_tokens_as_token_ids"
@@ -125,7 +121,6 @@ fn is_beyond_us(name: &str, value: &Value) -> bool {
         | "truncate_prompt_tokens"
         | "use_beam_search"
         | "xtc_probability" => !is_blank(value),
-        "web_search_options" => true,
         _ => false,
     }
 }

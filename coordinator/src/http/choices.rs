@@ -1,5 +1,8 @@
 //! The reply that chat and completions share: a list of choices, each with that route's own fields.
 
+use std::collections::HashSet;
+use std::time::Duration;
+
 use axum::response::sse::Event;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -12,6 +15,9 @@ use super::usage::CompletionUsage;
 use crate::answer::{Confidence, Totals};
 use crate::trace::Report;
 use crate::{Ending, Piece};
+
+/// These dialects have no event for a pause, so it gets a chunk with nothing in it, and only when it has grown this long.
+const LONG_PAUSE_SECONDS: u64 = 10;
 
 pub trait Content: Send + 'static {
     const ID_PREFIX: &str;
@@ -56,6 +62,7 @@ pub struct Choices<C> {
     created: i64,
     model: String,
     stream: Option<StreamOptions>,
+    ended: HashSet<usize>,
 }
 
 impl<C: Content> Choices<C> {
@@ -66,6 +73,7 @@ impl<C: Content> Choices<C> {
             created: chrono::Utc::now().timestamp(),
             model: api.name.clone(),
             stream,
+            ended: HashSet::new(),
         }
     }
 
@@ -99,7 +107,18 @@ impl<C: Content> Dialect for Choices<C> {
         Reply { trace: totals.trace(), ..self.reply(answers.into_iter().enumerate(), totals, true) }
     }
 
+    fn keep_alive(&mut self, pause: Duration, totals: &Totals) -> Event {
+        if !pause.as_secs().is_multiple_of(LONG_PAUSE_SECONDS) {
+            return Event::default().comment("");
+        }
+        // Benchmarks take any choice for a token. They ask for usage, and whoever does is ready for a chunk with none.
+        let counts = self.stream.is_some_and(|options| options.include_usage == Some(true));
+        let running = (0..).find(|choice| !self.ended.contains(choice)).filter(|_| !counts);
+        data(&self.reply(running.map(|choice| (choice, Piece::default())), totals, false))
+    }
+
     fn piece(&mut self, choice: usize, piece: Piece, totals: &Totals) -> Vec<Event> {
+        self.ended.extend(piece.ending.as_ref().map(|_| choice));
         let StreamOptions { include_usage, continuous_usage_stats } = self.stream.unwrap_or_default();
         let counts = include_usage == Some(true) && continuous_usage_stats == Some(true);
         vec![data(&self.reply([(choice, piece)], totals, counts))]

@@ -1,8 +1,9 @@
 //! The HTTP server.
 //!
-//! A request comes in by one of the `connections` and passes the `guard` and the `intake`. Then `routes` hands it to its dialect: `completions`, `chat`, `responses` or
-//! `messages`. That reads the `body` into a [`Request`](crate::Request), with the `options` and `turns` that all share,
-//! and `reply` sends the answer's pieces back in the dialect's shapes.
+//! A request comes in by one of the `connections` and passes the `guard` and the `intake`. Then `routes` hands it to its
+//! dialect: `completions`, `chat`, `responses` or `messages`. That reads the `body` into a [`Request`](crate::Request),
+//! with the `options`, `history` and `toolbox` that all share, and `reply` sends the answer's pieces back in the dialect's
+//! shapes.
 
 mod access;
 mod blocks;
@@ -12,10 +13,13 @@ mod chat;
 mod choices;
 mod completions;
 mod connections;
+mod content;
 mod error;
 mod exchange;
 mod guard;
+mod history;
 mod intake;
+mod lenient;
 mod messages;
 mod options;
 mod reply;
@@ -24,6 +28,7 @@ mod responses;
 mod routes;
 mod scores;
 mod tokens;
+mod toolbox;
 mod turns;
 mod usage;
 mod vectors;

@@ -1,5 +1,6 @@
 //! The fields that every generating route takes, whatever its dialect.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -16,9 +17,9 @@ const DEFAULT_CONFIDENCE_WINDOW: usize = 32;
 pub struct Generation {
     /// Choices for each prompt.
     n: Option<usize>,
-    max_tokens: Option<usize>,
+    max_tokens: Option<Ceiling>,
     /// Wins over `max_tokens`.
-    max_completion_tokens: Option<usize>,
+    max_completion_tokens: Option<Ceiling>,
     stop: Option<TextOr<String>>,
     include_stop_str_in_output: bool,
     skip_special_tokens: Option<bool>,
@@ -45,6 +46,23 @@ pub struct Generation {
     timeout: Option<f64>,
     stream: bool,
     stream_options: StreamOptions,
+}
+
+/// The most tokens of an answer, which also ends with the context. -1 is no limit.
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(try_from = "f64")]
+pub struct Ceiling(pub usize);
+
+impl TryFrom<f64> for Ceiling {
+    type Error = &'static str;
+
+    fn try_from(count: f64) -> Result<Self, Self::Error> {
+        match count {
+            -1.0 => Ok(Self(usize::MAX)),
+            0.0.. if count.fract() == 0.0 => Ok(Self(count as usize)),
+            _ => Err("must be a whole number of tokens, or -1 for no limit"),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default, Deserialize, JsonSchema)]
@@ -110,6 +128,11 @@ fn set_shape(request: &mut Request, param: &'static str, shape: Shape) -> Result
     }
 }
 
+/// An empty one is how forms and settings files say none.
+pub fn stops(all: impl IntoIterator<Item = String>) -> Arc<[String]> {
+    all.into_iter().filter(|stop| !stop.is_empty()).collect()
+}
+
 /// The request, and how to stream it if it is to be streamed.
 pub fn read(body: &Body, prompts: Vec<Prompt>) -> Result<(Request, Option<StreamOptions>), Refusal> {
     let fields: Generation = body.read()?;
@@ -117,11 +140,11 @@ pub fn read(body: &Body, prompts: Vec<Prompt>) -> Result<(Request, Option<Stream
         caller: body.caller.clone(),
         prompts,
         n: fields.n,
-        max_tokens: fields.max_completion_tokens.or(fields.max_tokens),
+        max_tokens: fields.max_completion_tokens.or(fields.max_tokens).map(|Ceiling(most)| most),
         sampler: body.read()?,
         stop: match fields.stop {
-            Some(TextOr::Text(stop)) => [stop].into(),
-            Some(TextOr::List(stops)) => stops.into(),
+            Some(TextOr::Text(stop)) => stops([stop]),
+            Some(TextOr::List(all)) => stops(all),
             None => [].into(),
         },
         include_stop: fields.include_stop_str_in_output,

@@ -1,32 +1,40 @@
 //! Sending a request's answers, whole or as server-sent events, in any dialect.
 
 use std::convert::Infallible;
+use std::time::Duration;
 
 use axum::Json;
-use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream::{self, StreamExt};
 use rand::distr::{Alphanumeric, SampleString};
 use serde::Serialize;
+use tokio::time::{Instant, timeout_at};
 
 use super::Api;
 use super::error::ApiError;
 use crate::answer::{Answers, Totals};
 use crate::{Piece, Refusal, Request};
 
-/// A stream that pauses, as in a failover, sends a comment this often.
-const KEEP_ALIVE: std::time::Duration = std::time::Duration::from_secs(1);
+/// A stream that pauses, as in a failover, shows this often that it is alive.
+const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 pub trait Dialect: Send + 'static {
     /// Each of `answers` is all the pieces of a choice in one.
     fn whole(self, answers: Vec<Piece>, totals: &Totals) -> impl Serialize;
+    /// What a stream begins with, before the prompt has been computed.
+    fn open(&mut self, _: &Totals) -> Vec<Event> {
+        Vec::new()
+    }
+    /// Clients' timers ignore comments, so this is an event wherever the dialect has one.
+    fn keep_alive(&mut self, pause: Duration, totals: &Totals) -> Event;
     fn piece(&mut self, choice: usize, piece: Piece, totals: &Totals) -> Vec<Event>;
     fn end(self, totals: &Totals) -> Vec<Event>;
     /// It must not be possible to take this for a good end.
     fn failure(self, error: ApiError) -> Event;
 }
 
-pub async fn send(api: &Api, request: Request, streams: bool, dialect: impl Dialect) -> Result<Response, Refusal> {
+pub async fn send(api: &Api, request: Request, streams: bool, mut dialect: impl Dialect) -> Result<Response, Refusal> {
     let mut answers = Answers::start(api.engine()?, request).await?;
     if !streams {
         let wholes = answers.wholes().await?;
@@ -36,18 +44,27 @@ pub async fn send(api: &Api, request: Request, streams: bool, dialect: impl Dial
             .await
             .map_err(|_| Refusal::Internal("the reply could not be written".into()));
     }
-    let step = |state: Option<(Answers, _)>| async move {
-        let (mut answers, mut dialect) = state?;
-        Some(match answers.next().await {
-            Some(Ok((choice, piece))) => {
-                (Dialect::piece(&mut dialect, choice, piece, &answers.totals), Some((answers, dialect)))
-            }
-            Some(Err(refusal)) => (vec![Dialect::failure(dialect, refusal.into())], None),
-            None => (Dialect::end(dialect, &answers.totals), None),
-        })
-    };
-    let events = stream::unfold(Some((answers, dialect)), step).flat_map(stream::iter);
-    Ok(Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::new().interval(KEEP_ALIVE)).into_response())
+    let opening = stream::iter(dialect.open(&answers.totals));
+    let rest = stream::unfold(Some((answers, dialect, Duration::ZERO)), next_events).flat_map(stream::iter);
+    Ok(Sse::new(opening.chain(rest).map(Ok::<_, Infallible>)).into_response())
+}
+
+/// A stream's answers and dialect, and how long it has paused. `None` once it has ended.
+type Progress<D> = Option<(Answers, D, Duration)>;
+
+async fn next_events<D: Dialect>(progress: Progress<D>) -> Option<(Vec<Event>, Progress<D>)> {
+    let ((mut answers, mut dialect, pause), deadline) = (progress?, Instant::now() + KEEP_ALIVE);
+    loop {
+        let (events, pause) = match timeout_at(deadline, answers.next()).await {
+            Ok(Some(Ok((choice, piece)))) => (dialect.piece(choice, piece, &answers.totals), Duration::ZERO),
+            Ok(Some(Err(refusal))) => return Some((vec![dialect.failure(refusal.into())], None)),
+            Ok(None) => return Some((dialect.end(&answers.totals), None)),
+            Err(_) => (vec![dialect.keep_alive(pause + KEEP_ALIVE, &answers.totals)], pause + KEEP_ALIVE),
+        };
+        if !events.is_empty() {
+            return Some((events, Some((answers, dialect, pause))));
+        }
+    }
 }
 
 pub fn data(value: &impl Serialize) -> Event {

@@ -78,6 +78,8 @@ fn all() -> Vec<Route> {
         .chats(),
         Route::new::<EmbeddingsRequest, Embeddings>("/v1/embeddings", "Embed texts", post(embed)),
         Route::new::<RerankRequest, Ranking>("/v1/rerank", "Rank documents for a query", post(rerank)),
+        Route::new::<RerankRequest, Ranking>("/v2/rerank", "The same, where Cohere's clients ask", post(rerank)),
+        Route::new::<RerankRequest, Ranking>("/rerank", "The same, where Jina's clients ask", post(rerank)),
         Route::new::<PerplexityRequest, Perplexity>("/v1/perplexity", "Score a text", post(perplexity)),
         Route::new::<LogprobsRequest, GreedyTokens>("/v1/logprobs", "Score a greedy continuation", post(logprobs)),
         Route::new::<TokenizeRequest, Tokenized>("/tokenize", "Tokenize a text or a chat", post(tokenize)).chats(),

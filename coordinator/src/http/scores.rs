@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::body::{Body, unsupported};
 use super::completions::DEFAULT_MAX_TOKENS;
 use super::error::ApiError;
+use super::options::Ceiling;
 use super::reply::token_name;
 use super::{Api, Shared};
 use crate::answer::Answers;
@@ -34,7 +35,7 @@ pub struct LogprobsRequest {
     prompt: OnePrompt,
     add_special_tokens: Option<bool>,
     /// 16 by default.
-    max_tokens: Option<usize>,
+    max_tokens: Option<Ceiling>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -120,7 +121,8 @@ pub async fn logprobs(State(api): Shared, body: Body) -> Result<Json<GreedyToken
         return Err(unsupported("response_format").into());
     }
     let (scores, trace) =
-        score(&api, body, prompt, add_special_tokens, max_tokens.or(Some(DEFAULT_MAX_TOKENS))).await?;
+        score(&api, body, prompt, add_special_tokens, Some(max_tokens.map_or(DEFAULT_MAX_TOKENS, |most| most.0)))
+            .await?;
     let (total_logprob, perplexity) = summed(&scores);
     let token = |score: &TokenScore| GreedyToken {
         token: token_name(&score.bytes),

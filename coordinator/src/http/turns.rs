@@ -1,47 +1,11 @@
-//! What the chat dialects share on the way in: messages and tools as templates expect them, and the wish to reason.
+//! What the chat dialects share on the way in: the variables for the template, and the wish to reason.
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::body::{Body, TextOr};
-use crate::text::Tool;
-use crate::{Chat, Refusal, ToolChoice};
-
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    System,
-    Developer,
-    User,
-    Assistant,
-    Tool,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(tag = "type", rename_all = "snake_case")]
-pub enum TextPart {
-    #[serde(alias = "input_text", alias = "output_text", alias = "reasoning_text", alias = "refusal")]
-    Text {
-        #[serde(alias = "refusal")]
-        text: String,
-    },
-    #[serde(other)]
-    #[schemars(skip)]
-    Other,
-}
-
-pub const ONLY_TEXT: &str = "only text parts are supported, not images, audio or files";
-
-impl TextOr<TextPart> {
-    pub fn joined(self) -> Result<String, &'static str> {
-        let text = |part| if let TextPart::Text { text } = part { Ok(text) } else { Err(ONLY_TEXT) };
-        match self {
-            Self::Text(text) => Ok(text),
-            Self::List(parts) => Ok(parts.into_iter().map(text).collect::<Result<Vec<_>, _>>()?.join("\n")),
-        }
-    }
-}
+use super::body::Body;
+use crate::{Chat, Refusal};
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -78,97 +42,7 @@ pub fn chat(body: &Body) -> Result<Chat, Refusal> {
     })
 }
 
-pub fn turn(role: Role, content: String) -> Value {
-    let role = match role {
-        Role::System | Role::Developer => "system",
-        Role::User => "user",
-        Role::Assistant => "assistant",
-        Role::Tool => "tool",
-    };
-    json!({"role": role, "content": content})
-}
-
-pub fn tool_result(id: String, content: String) -> Value {
-    json!({"role": "tool", "content": content, "tool_call_id": id})
-}
-
-/// Templates know it by either name.
-pub fn add_reasoning(turn: &mut Value, reasoning: String) {
-    (turn["thinking"], turn["reasoning_content"]) = (reasoning.clone().into(), reasoning.into());
-}
-
-/// Clients hold arguments as JSON text, and templates want them parsed.
-pub fn add_call(turn: &mut Value, id: Option<String>, name: String, arguments: Value) -> Result<(), &'static str> {
-    let arguments = match arguments {
-        Value::String(json) if !json.trim().is_empty() => serde_json::from_str(&json).unwrap_or_default(),
-        Value::String(_) | Value::Null => json!({}),
-        parsed => parsed,
-    };
-    if !arguments.is_object() {
-        return Err("a tool call's arguments must be a JSON object");
-    }
-    let mut call = json!({"type": "function", "function": {"name": name, "arguments": arguments}});
-    id.into_iter().for_each(|id| call["id"] = id.into());
-    match &mut turn["tool_calls"] {
-        Value::Array(calls) => calls.push(call),
-        none => *none = json!([call]),
-    }
-    Ok(())
-}
-
-#[derive(Deserialize, JsonSchema)]
-pub struct Function {
-    name: String,
-    description: Option<String>,
-    /// A JSON schema.
-    #[serde(alias = "input_schema")]
-    parameters: Option<Map<String, Value>>,
-    /// Enforce the schema even when the model is free not to call.
-    strict: Option<bool>,
-}
-
-impl From<Function> for Tool {
-    fn from(Function { name, description, parameters, strict }: Function) -> Self {
-        // Some templates join the description to a string, and fail without one.
-        let mut function = json!({"name": name, "description": description.unwrap_or_default()});
-        parameters.into_iter().for_each(|parameters| function["parameters"] = parameters.into());
-        Self { name, definition: json!({"type": "function", "function": function}), strict: strict == Some(true) }
-    }
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "must be auto, none, required, or name a function")]
-pub enum OpenAiToolChoice {
-    Mode(Mode),
-    Nested { function: Name },
-    Flat(Name),
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    Auto,
-    None,
-    Required,
-}
-
-#[derive(Deserialize, JsonSchema)]
-pub struct Name {
-    name: String,
-}
-
-impl From<OpenAiToolChoice> for ToolChoice {
-    fn from(choice: OpenAiToolChoice) -> Self {
-        match choice {
-            OpenAiToolChoice::Mode(Mode::Auto) => Self::Auto,
-            OpenAiToolChoice::Mode(Mode::None) => Self::None,
-            OpenAiToolChoice::Mode(Mode::Required) => Self::Required,
-            OpenAiToolChoice::Nested { function } | OpenAiToolChoice::Flat(function) => Self::Named(function.name),
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Effort {
     None,
@@ -181,8 +55,9 @@ pub enum Effort {
 }
 
 impl Effort {
-    /// Tells the template whether to have the model reason, and gives the most tokens for it.
+    /// Tells the template whether and how hard to have the model reason, and gives the most tokens for it.
     pub fn apply(self, chat: &mut Chat) -> Option<u32> {
+        chat.variables.entry("reasoning_effort").or_insert(json!(self));
         set_thinking(chat, self != Self::None);
         match self {
             Self::None => Some(0),

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 use super::body::Body;
 use super::completions::Prompts;
 use super::error::ApiError;
+use super::history::{Role, turn};
 use super::reply::new_id;
-use super::turns::{Role, turn};
 use super::{Api, Shared};
 use crate::answer::Answers;
 use crate::request::MAX_CHOICES;
 use crate::trace::Report;
-use crate::{Chat, Prompt, Refusal, Request};
+use crate::{Chat, Model, Prompt, Refusal, Request};
 
 const MAX_INPUTS: usize = 2048;
 
@@ -122,8 +122,28 @@ pub async fn embed(State(api): Shared, body: Body) -> Result<Json<Embeddings>, A
     if dimensions.is_some_and(|dimensions| !(1..=width).contains(&dimensions)) {
         return Err(Refusal::invalid("dimensions", format!("must be from 1 to {width}")).into());
     }
+    let mut prompts = input.list(None);
+    // OpenAI's packages always name an encoding, and the ids that come through them are as a rule for OpenAI's models.
+    let is_suspect = body.get("encoding_format").is_some() && add_special_tokens != Some(false);
+    if let Some(Prompt::Tokens(_)) = prompts.first() {
+        prompts = api
+            .engine()?
+            .off_thread(&body.caller, prompts.iter().map(Prompt::bytes).sum(), move |model| {
+                own_tokens(model, prompts, is_suspect)
+            })
+            .await?;
+    }
+    let plain = |prompt| match prompt {
+        Prompt::Text(text) => Prompt::Framed {
+            before: String::new(),
+            text,
+            after: "",
+            add_special_tokens: add_special_tokens != Some(false),
+        },
+        tokens => tokens,
+    };
     let readout = if matches!(pooling, Pooling::Last) { Readout::LastState } else { Readout::MeanState };
-    let (states, account) = read_out(&api, &body, "input", input.list(add_special_tokens).into_iter(), readout).await?;
+    let (states, account) = read_out(&api, &body, "input", prompts.into_iter().map(plain), readout).await?;
     let embedding = |(index, mut state): (usize, Vec<f32>)| {
         state.truncate(dimensions.unwrap_or(width));
         let length = state.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt().max(f64::MIN_POSITIVE);
@@ -135,6 +155,23 @@ pub async fn embed(State(api): Shared, body: Body) -> Result<Json<Embeddings>, A
         Embedding { object: "embedding", index, embedding }
     };
     Ok(Json(Embeddings { object: "list", data: states.into_iter().enumerate().map(embedding).collect(), account }))
+}
+
+/// Another tokenizer's ids would give a vector for some other text.
+fn own_tokens(model: &Model, prompts: Vec<Prompt>, is_suspect: bool) -> Result<Vec<Prompt>, Refusal> {
+    let lists =
+        || prompts.iter().filter_map(|prompt| if let Prompt::Tokens(tokens) = prompt { Some(tokens) } else { None });
+    let problem = if lists().flatten().any(|token| token.0 as usize >= model.config.vocab) {
+        "has token ids from outside this model's vocabulary"
+    } else if is_suspect && !lists().take(MAX_CHOICES).all(|tokens| model.text.could_give(tokens)) {
+        "has token ids that this model's tokenizer would not give (to use them anyway, set add_special_tokens to false)"
+    } else {
+        return Ok(prompts);
+    };
+    Err(Refusal::invalid(
+        "input",
+        format!("{problem}; send text instead: in LangChain, set check_embedding_ctx_length=False"),
+    ))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -194,10 +231,12 @@ pub async fn rerank(State(api): Shared, body: Body) -> Result<Json<Ranking>, Api
     let is_qwen3 = text.token("<|im_start|>").and(text.token("<think>")).is_some();
     let prompt = |document: &String| match is_qwen3 {
         // Their own templates differ from one release to the next, and not all give this.
-        true => Prompt::Exact(format!(
-            "<|im_start|>system\n{JUDGE}<|im_end|>\n<|im_start|>user\n{lead}{document}<|im_end|>\n\
-             <|im_start|>assistant\n<think>\n\n</think>\n\n"
-        )),
+        true => Prompt::Framed {
+            before: format!("<|im_start|>system\n{JUDGE}<|im_end|>\n<|im_start|>user\n"),
+            text: format!("{lead}{document}"),
+            after: "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
+            add_special_tokens: false,
+        },
         false => {
             let messages = vec![turn(Role::System, JUDGE.into()), turn(Role::User, format!("{lead}{document}"))];
             let mut chat = Chat { messages, ..Chat::default() };

@@ -22,6 +22,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("baton_generation_tokens_total", "Tokens generated"),
     ("baton_prefix_cache_queries_total", "Prompt tokens that were looked for in the prefix cache"),
     ("baton_prefix_cache_hits_total", "Prompt tokens that were found there"),
+    ("baton_tool_calls_total", "Calls to tools that the model began"),
     ("baton_request_failure_total", "Choices that ended in an error"),
     ("baton_num_preemptions_total", "Sequences that were set back for lack of KV pages, or to make way for others"),
     ("baton_deferred_samples_total", "Samples that were put off to a later step, because a grammar was still at work"),
@@ -66,6 +67,10 @@ pub fn install() -> std::io::Result<PrometheusHandle> {
         counter!("baton_request_success_total", "finished_reason" => reason).increment(0);
     }
     describe_counter!("baton_request_success_total", "Choices that were answered to their end");
+    for kind in ["media_left_out", "schema_loosened", "tool_left_out"] {
+        counter!("baton_request_adjustments_total", "kind" => kind).increment(0);
+    }
+    describe_counter!("baton_request_adjustments_total", "Parts of requests that were left out or loosened");
     describe_counter!("baton_spec_decode_num_draft_tokens_per_pos_total", "Drafted tokens, by place in the window");
     describe_counter!("baton_spec_decode_num_accepted_tokens_per_pos_total", "Those of them that held");
     describe_counter!("baton_coordinator_link_sent_packets_total", "Packets sent to a stage");

@@ -24,6 +24,14 @@ pub fn ending(ending: &Ending, since_arrival: Duration) {
     histogram!("baton_e2e_request_latency_seconds").record(since_arrival);
 }
 
+pub fn tool_calls(calls: usize) {
+    counter!("baton_tool_calls_total").increment(calls as u64);
+}
+
+pub fn adjustment(kind: &'static str) {
+    counter!("baton_request_adjustments_total", "kind" => kind).increment(1);
+}
+
 pub fn failure() {
     counter!("baton_request_failure_total").increment(1);
 }

@@ -20,6 +20,16 @@ pub struct Calls<'a> {
     pub tools: Vec<&'a Tool>,
     pub is_required: bool,
     pub is_parallel: bool,
+    pub rigour: Rigour,
+}
+
+/// How much of its schema binds a call that is required, to a tool that isn't strict.
+#[derive(Clone, Copy)]
+pub enum Rigour {
+    /// All but the keywords that llguidance doesn't know.
+    Schema,
+    Outline,
+    AnyObject,
 }
 
 /// `None` if the answer is free.
@@ -53,7 +63,7 @@ pub fn write(text: &Text, shape: Option<&Shape>, calls: Option<&Calls>, may_reas
     Some(format!("{start}\n{}", call_rules(text, calls)))
 }
 
-fn call_rules(text: &Text, Calls { format, tools, is_required, is_parallel }: &Calls) -> String {
+fn call_rules(text: &Text, Calls { format, tools, is_required, is_parallel, rigour }: &Calls) -> String {
     let (Frame { lead, separator, closer, .. }, literal) = (format.frame(), |part: &str| literal(text, *format, part));
     let more =
         separator.filter(|_| *is_parallel).map_or(String::new(), |between| format!("({} call)*", literal(between)));
@@ -61,7 +71,16 @@ fn call_rules(text: &Text, Calls { format, tools, is_required, is_parallel }: &C
     let mut rules = format!("calls: {} call {more} {}\ncall: {}\n", literal(lead), literal(closer), names.join(" | "));
     for (name, tool) in names.iter().zip(tools) {
         let (before, after) = format.around_arguments(&tool.name);
-        let schema = if *is_required || tool.strict { tool.schema() } else { json!({"type": "object"}) };
+        let schema = match rigour {
+            _ if tool.strict => tool.schema(),
+            Rigour::Schema if *is_required => {
+                let mut schema = tool.schema();
+                schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACE, "lenient": true});
+                schema
+            }
+            Rigour::Outline if *is_required => tool.outline(),
+            _ => json!({"type": "object"}),
+        };
         _ = writeln!(rules, "{name}: {} {} {}", literal(&before), json_rule(schema), literal(&after));
     }
     rules

@@ -1,9 +1,13 @@
 //! Text in and out: the tokenizer, the chat template, grammars, and reading an answer as its tokens arrive.
 
+mod chat;
+mod controls;
 mod decoder;
+mod fit;
 pub mod grammar;
 mod marks;
 mod parts;
+mod probe;
 mod python;
 mod reader;
 mod stops;
@@ -18,6 +22,8 @@ use std::sync::{Arc, OnceLock};
 
 use baton_topology::{Error, ModelFiles, read_text};
 use baton_wire::{Lexicon, Phase, Thinking, Token};
+use chat::ChatTemplate;
+use controls::Controls;
 pub use decoder::Decoder;
 use llguidance::toktrie::TokTrie;
 pub use parts::{Part, Parts};
@@ -26,13 +32,16 @@ use serde_json::Value;
 pub use stops::Stops;
 use template::Template;
 use tokenizers::Tokenizer;
-pub use tools::{CallParser, Tool, ToolFormat};
+pub use tools::{CallParser, Tool, ToolFormat, mend_json};
 use trial::Trials;
 use vocabulary::Vocabulary;
 
 use crate::{Chat, Refusal, Sampler};
 
 const REASONING_MARKS: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
+
+const UNKNOWN_FORMAT: &str = "this model's chat template has it call tools in a format that Baton doesn't recognise; \
+                              serve with --tool-call-parser if it is one of those, or with another --chat-template";
 
 /// What an operator may say about a model's chats, instead of what its files do.
 #[derive(Clone, Debug, Default)]
@@ -45,10 +54,12 @@ pub struct Text {
     tokenizer: Tokenizer,
     vocabulary: Vocabulary,
     /// A model without a usable template still serves completions.
-    template: Option<Result<Template, String>>,
+    template: Option<Result<ChatTemplate, String>>,
     /// Some models have another for chats with tools.
-    tool_template: Option<Result<Template, String>>,
-    pub tool_format: ToolFormat,
+    tool_template: Option<Result<ChatTemplate, String>>,
+    /// `None` if the template has a way to call tools that is none of those known.
+    tool_format: Option<ToolFormat>,
+    controls: Controls,
     end_tokens: Vec<Token>,
     pub defaults: Sampler,
     /// The names and contents of the files that describe all this, for a gateway that tokenizes by itself.
@@ -85,19 +96,25 @@ impl Text {
         };
         let source = file.as_deref().or(Template::listed(&settings, "default"));
         let tool_source = Template::listed(&settings, "tool_use").filter(|_| file.is_none());
-        let [template, tool_template] = [source, tool_source].map(|source| Some(Template::new(source?, &settings)));
+        let [template, tool_template] = [source, tool_source].map(|source| Some(ChatTemplate::new(source?, &settings)));
         match (&template, &options.template) {
             (Some(Err(reason)), Some(path)) => return Err(damaged(&path.display().to_string(), reason.clone())),
             (Some(Err(reason)), None) => tracing::warn!("chat requests will be refused: {reason}"),
             _ => {}
         }
-        let detected = tool_source.or(source).and_then(ToolFormat::of_template);
+        let usable = tool_template.as_ref().or(template.as_ref()).and_then(|template| template.as_ref().ok());
+        let tool_format = options.tool_format.or(usable.map_or(Some(ToolFormat::Hermes), |it| it.findings.format));
+        if tool_format.is_none() {
+            tracing::warn!("requests with tools will be refused: {UNKNOWN_FORMAT}");
+        }
+        let controls = Controls::new(&tokenizer, &end_tokens, &[source, tool_source].map(Option::unwrap_or_default));
         texts.extend(source.map(|source| ("chat_template.jinja", source.into())));
         Ok(Self {
             end_tokens,
             template,
             tool_template,
-            tool_format: options.tool_format.or(detected).unwrap_or(ToolFormat::Hermes),
+            tool_format,
+            controls,
             vocabulary: Vocabulary::new(&tokenizer)?,
             tokenizer,
             defaults,
@@ -107,20 +124,49 @@ impl Text {
         })
     }
 
-    /// Text that couldn't fit `context` even in the longest tokens is refused without being tokenized.
+    /// Raw text, in which a control token's spelling is that token.
     pub fn encode(&self, text: &str, add_special_tokens: bool, context: usize) -> Result<Vec<Token>, Refusal> {
-        if text.len() / self.vocabulary.longest() > context {
-            let size = text.len();
-            return Err(Refusal::TooLong(format!(
-                "this model's maximum context length is {context} tokens, and a prompt of {size} bytes has more"
-            )));
-        }
+        self.check_size(text.len(), context)?;
         let encoding =
             self.tokenizer.encode_fast(text, add_special_tokens).map_err(|error| Refusal::invalid("prompt", error))?;
         Ok(encoding.get_ids().iter().copied().map(Token).collect())
     }
 
-    /// The prompt for the assistant's next turn.
+    /// A client's text, in a form that [`Self::encode_escaped`] makes no control token of.
+    pub fn escape(&self, text: &str) -> String {
+        self.controls.escape(text)
+    }
+
+    pub fn encode_escaped(&self, text: &str, add_special_tokens: bool, context: usize) -> Result<Vec<Token>, Refusal> {
+        self.check_size(controls::letters(text).map(|(letter, _)| letter.len_utf8()).sum(), context)?;
+        let encoding = self.controls.encode(&self.tokenizer, text, add_special_tokens);
+        Ok(encoding.map_err(|error| Refusal::invalid("prompt", error))?.get_ids().iter().copied().map(Token).collect())
+    }
+
+    /// Text that couldn't fit `context` even in the longest tokens is refused without being tokenized.
+    fn check_size(&self, bytes: usize, context: usize) -> Result<(), Refusal> {
+        let least = bytes / self.vocabulary.longest();
+        if least > context { Err(Refusal::too_long(least, context)) } else { Ok(()) }
+    }
+
+    /// Whether the tokenizer would give `tokens` for their text, as it seldom would for those of another.
+    pub fn could_give(&self, tokens: &[Token]) -> bool {
+        let is_plain = |token: &Token| !self.vocabulary.is_special(*token);
+        // The start tells enough, and a long text takes long.
+        tokens[..tokens.len().min(256)].split(|token| !is_plain(token)).all(|run| {
+            let text = self.decode(run);
+            let again = self.encode(&text, false, usize::MAX).unwrap_or_default();
+            // One that is cut short may end within a word or a letter.
+            let compared = if tokens.len() > 256 { run.len().saturating_sub(16) } else { run.len() };
+            again.starts_with(&run[..compared])
+        })
+    }
+
+    pub fn tool_format(&self) -> Result<ToolFormat, Refusal> {
+        self.tool_format.ok_or_else(|| Refusal::invalid("tools", UNKNOWN_FORMAT))
+    }
+
+    /// The prompt for the assistant's next turn, escaped.
     pub fn render(&self, chat: &Chat) -> Result<String, Refusal> {
         let refusal = |reason: &str| {
             Refusal::invalid("messages", format!("{reason}; use /v1/completions, or serve with --chat-template"))
@@ -129,16 +175,13 @@ impl Text {
         let template = self.tool_template.as_ref().filter(|_| has_tools).or(self.template.as_ref());
         let template = template.ok_or_else(|| refusal("this model has no chat template"))?;
         let template = template.as_ref().map_err(|reason| refusal(reason))?;
-        if has_tools && !template.source.contains("tools") {
-            let problem = "this model's chat template doesn't show tools to it; serve with a --chat-template that does";
-            return Err(Refusal::invalid("tools", problem));
-        }
-        template.render(chat).map_err(|reason| Refusal::invalid("messages", reason))
+        let rendered = template.render(chat, &self.controls, self.tool_format.unwrap_or(ToolFormat::Hermes));
+        rendered.map_err(|reason| Refusal::invalid("messages", reason))
     }
 
     /// How reasoning stands at the end of a rendered chat, if the model reasons.
     pub fn thinking(&self, chat: &Chat, prompt: &str) -> Option<Thinking> {
-        let (source, prompt) = (&self.template.as_ref()?.as_ref().ok()?.source, prompt.trim_end());
+        let (source, prompt) = (&self.template.as_ref()?.as_ref().ok()?.template.source, prompt.trim_end());
         let [open, close] = REASONING_MARKS.into_iter().find(|[_, close]| source.contains(close))?;
         let continued = chat.messages.last().filter(|_| chat.continues).and_then(|last| last["content"].as_str());
         let is_unclosed = continued.is_some_and(|text| text.rfind(open) > text.rfind(close));

@@ -6,6 +6,7 @@ use minijinja::Error;
 use minijinja::value::{Kwargs, ValueKind};
 use serde_json::Value;
 
+use super::controls::{letters, stand_ins};
 use super::template::invalid;
 
 struct Style {
@@ -31,6 +32,13 @@ pub fn to_json(value: minijinja::Value, ensure_ascii: Option<bool>, options: Kwa
         &mut text,
     );
     Ok(text)
+}
+
+/// `json.dumps`, with letters beyond ASCII as they are.
+pub fn dumps(value: &Value) -> String {
+    let (between_items, after_key, mut text) = (", ".into(), ": ".into(), String::new());
+    Style { ensure_ascii: false, sort_keys: false, indent: None, between_items, after_key }.write(value, 0, &mut text);
+    text
 }
 
 impl Style {
@@ -63,9 +71,11 @@ impl Style {
     }
 
     fn plain(&self, value: &Value, out: &mut String) {
-        for letter in value.to_string().chars() {
+        for (letter, stand_in_count) in letters(&value.to_string()) {
             if self.ensure_ascii && letter > '~' {
                 letter.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
+            } else if stand_in_count > 0 {
+                out.extend(stand_ins(letter));
             } else {
                 out.push(letter);
             }

@@ -35,7 +35,7 @@ impl Reader {
         }
     }
 
-    /// Returns the stop string that the token completes, if it `may_stop`. They don't apply to reasoning.
+    /// Returns the stop string that the token completes, if it `may_stop`. They don't apply within reasoning.
     pub fn push(&mut self, text: &Text, token: Token, may_stop: bool, parts: &mut Parts) -> Option<String> {
         let was_reasoning = self.is_reasoning();
         self.reasoning_tokens += usize::from(self.thinking.as_mut().is_some_and(|thinking| thinking.advance(token)));
@@ -43,9 +43,17 @@ impl Reader {
             parts.add(Part::Reasoning(self.decoder.finish()));
             self.gap.clear();
             self.follows_mark = true;
-            return None;
+            return self.stops.naming(&text.spelling(token)).filter(|_| may_stop);
         }
-        let decoded = self.decoder.push(text, token, self.kept.as_ref().is_none_or(|kept| kept.contains(&token)));
+        let keeps_special = self.kept.as_ref().is_none_or(|kept| kept.contains(&token));
+        if !keeps_special && may_stop && !was_reasoning && text.vocabulary.is_special(token) {
+            let mut safe = String::new();
+            let stop = self.stops.push(&self.gap.take(), &mut safe);
+            let stop = stop.or_else(|| self.stops.push_hidden(&text.spelling(token), &mut safe));
+            self.answer(safe, parts);
+            return stop;
+        }
+        let decoded = self.decoder.push(text, token, keeps_special);
         self.characters += decoded.chars().count();
         self.place(&decoded, may_stop, parts)
     }

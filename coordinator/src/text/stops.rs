@@ -1,5 +1,6 @@
 //! Stop strings, in text that arrives in pieces.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::marks;
@@ -10,29 +11,55 @@ pub struct Stops {
     is_inclusive: bool,
     /// The end of the text so far, which may yet turn out to begin a stop.
     held: String,
+    /// The parts of that which count for a stop, but are left out of the answer.
+    hidden: Vec<Range<usize>>,
 }
 
 impl Stops {
     pub fn new(stops: Arc<[String]>, is_inclusive: bool) -> Self {
-        Self { stops, is_inclusive, held: String::new() }
+        Self { stops, is_inclusive, held: String::new(), hidden: Vec::new() }
     }
 
     /// Appends to `out` what is now known to come before any stop. Returns the stop that has been reached, if one has.
     pub fn push(&mut self, text: &str, out: &mut String) -> Option<String> {
         self.held += text;
         let (start, stop) = marks::find(&self.held, &self.stops);
-        out.extend(self.held.drain(..start));
+        let stop = stop.map(String::from);
+        self.release(start, out);
         let stop = stop?;
-        self.held.clear();
+        self.finish();
         if self.is_inclusive {
-            *out += stop;
+            *out += &stop;
         }
-        Some(stop.into())
+        Some(stop)
+    }
+
+    /// The same for the text of a special token that the answer doesn't show.
+    pub fn push_hidden(&mut self, text: &str, out: &mut String) -> Option<String> {
+        self.hidden.push(self.held.len()..self.held.len() + text.len());
+        self.push(text, out)
+    }
+
+    /// The stop that is this mark, give or take white space.
+    pub fn naming(&self, mark: &str) -> Option<String> {
+        self.stops.iter().find(|stop| stop.trim() == mark).cloned()
     }
 
     /// What was held back, now that no more text is coming.
     pub fn finish(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        let mut rest = String::new();
+        self.release(self.held.len(), &mut rest);
+        rest
+    }
+
+    fn release(&mut self, length: usize, out: &mut String) {
+        let is_shown = |(at, _): &(usize, char)| !self.hidden.iter().any(|range| range.contains(at));
+        out.extend(self.held[..length].char_indices().filter(is_shown).map(|(_, letter)| letter));
+        self.held.drain(..length);
+        self.hidden.retain_mut(|range| {
+            *range = range.start.saturating_sub(length)..range.end.saturating_sub(length);
+            range.end > 0
+        });
     }
 }
 

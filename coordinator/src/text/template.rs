@@ -8,7 +8,6 @@ use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
 use super::python::{to_json, to_text};
-use crate::Chat;
 
 /// Put after a message that is to be continued, to find where the template has its end.
 const CUT: &str = "BATON_CONTINUES_HERE ";
@@ -60,15 +59,20 @@ impl Template {
         Ok(Self { source, environment, special_tokens })
     }
 
-    pub fn render(&self, chat: &Chat) -> Result<String, String> {
-        let (mut context, mut messages) = (self.special_tokens.clone(), chat.messages.clone());
-        let tools: Vec<_> = chat.offered_tools().iter().map(|tool| tool.definition.clone()).collect();
+    /// With `continues`, the prompt ends within the last message.
+    pub fn render(
+        &self,
+        mut messages: Vec<Value>,
+        tools: Vec<Value>,
+        variables: Map<String, Value>,
+        continues: bool,
+    ) -> Result<String, String> {
+        let mut context = self.special_tokens.clone();
         context.insert("tools".into(), (!tools.is_empty()).then_some(tools).into());
         context.insert("documents".into(), Value::Null);
-        context.insert("add_generation_prompt".into(), (!chat.continues).into());
-        context.extend(chat.variables.clone());
-        if let Some(Value::String(content)) =
-            messages.last_mut().filter(|_| chat.continues).map(|last| &mut last["content"])
+        context.insert("add_generation_prompt".into(), (!continues).into());
+        context.extend(variables);
+        if let Some(Value::String(content)) = messages.last_mut().filter(|_| continues).map(|last| &mut last["content"])
         {
             *content += CUT;
         }
@@ -78,7 +82,7 @@ impl Template {
             .get_template("chat")
             .and_then(|template| template.render(minijinja::Value::from(Serde(&context))));
         let rendered = rendered.map_err(|error| format!("the model's chat template refused them: {error}"))?;
-        if !chat.continues {
+        if !continues {
             return Ok(rendered);
         }
         let (text, after) = rendered.rsplit_once(CUT.trim_end()).ok_or("the chat template leaves out the last one")?;
@@ -114,8 +118,13 @@ mod tests {
     fn render(source: &str) -> Result<String, String> {
         let settings =
             json!({"bos_token": {"content": "<s>"}, "chat_template": [{"name": "default", "template": source}]});
-        let chat = Chat { messages: vec![json!({"role": "user", "content": " <é> {{ 1 }}"})], ..Chat::default() };
-        Template::new(Template::listed(&settings, "default").unwrap(), &settings)?.render(&chat)
+        let messages = vec![json!({"role": "user", "content": " <é> {{ 1 }}"})];
+        Template::new(Template::listed(&settings, "default").unwrap(), &settings)?.render(
+            messages,
+            Vec::new(),
+            Map::new(),
+            false,
+        )
     }
 
     #[test]

@@ -12,20 +12,23 @@ use writer::Writer;
 pub use writer::{MessageEvent, MessageReply};
 
 use super::body::{Body, TextOr};
+use super::content::{Block, Words};
 use super::error::ApiError;
+use super::history::{History, Role};
 use super::options::{self, ResponseFormat};
-use super::turns::{self, Effort, Function, ONLY_TEXT, Role, TextPart};
+use super::toolbox::{ToolSpec, Toolbox};
+use super::turns::{self, Effort};
 use super::{Shared, reply};
 use crate::{Chat, Prompt, Refusal, ToolChoice};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct MessagesRequest {
     messages: Vec<InputMessage>,
-    system: Option<TextOr<TextPart>>,
+    system: Option<TextOr<Block>>,
     #[serde(default)]
     stop_sequences: Vec<String>,
     #[serde(default)]
-    tools: Vec<AnthropicTool>,
+    tools: Vec<ToolSpec>,
     tool_choice: Option<AnthropicToolChoice>,
     thinking: Option<Thinking>,
     #[serde(default)]
@@ -38,40 +41,11 @@ pub struct MessagesRequest {
 #[derive(Deserialize, JsonSchema)]
 struct InputMessage {
     role: Role,
-    content: TextOr<InputBlock>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum InputBlock {
-    Text {
-        text: String,
-    },
-    Thinking {
-        thinking: String,
-    },
-    RedactedThinking {},
-    ToolUse {
-        id: String,
-        name: String,
-        input: Value,
-    },
-    ToolResult {
-        tool_use_id: String,
-        content: Option<TextOr<TextPart>>,
-        is_error: Option<bool>,
-    },
-    #[serde(other)]
-    #[schemars(skip)]
-    Other,
-}
-
-#[derive(Deserialize, JsonSchema)]
-struct AnthropicTool {
-    /// Only `custom`: the server runs no tools itself.
-    r#type: Option<String>,
-    #[serde(flatten)]
-    function: Function,
+    content: Option<TextOr<Block>>,
+    /// With `next_user_message`, a system message counts only until then.
+    clear_at: Option<String>,
+    /// Of a system message: a new `effort`.
+    output_config: Option<OutputConfig>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -86,7 +60,10 @@ enum AnthropicToolChoice {
 #[derive(Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Thinking {
-    Enabled { budget_tokens: u32 },
+    Enabled {
+        budget_tokens: Option<u32>,
+    },
+    #[serde(alias = "between_tools")]
     Adaptive {},
     Disabled {},
 }
@@ -100,20 +77,27 @@ struct OutputConfig {
 impl MessagesRequest {
     /// And the budget for reasoning.
     fn chat(&mut self, body: &Body) -> Result<(Chat, Option<u32>), Refusal> {
-        let mut chat = turns::chat(body)?;
-        let system =
-            self.system.take().map(TextOr::joined).transpose().map_err(|why| Refusal::invalid("system", why))?;
-        chat.messages.extend(system.filter(|text| !text.is_empty()).map(|text| turns::turn(Role::System, text)));
-        for (index, message) in self.messages.drain(..).enumerate() {
-            let added = message.add_to(&mut chat.messages);
-            added.map_err(|problem| Refusal::invalid(&format!("messages[{index}]"), problem))?;
+        let (mut history, mut toolbox) = (History::default(), Toolbox::default());
+        toolbox.offer(self.tools.drain(..).map(ToolSpec::anthropic).collect(), Value::Null)?;
+        let system = self.system.take().map_or(Vec::new(), TextOr::blocks);
+        history.read("system", system, |block, history| {
+            let words = Some(block.words()?).filter(|words| !words.text.is_empty());
+            words.into_iter().for_each(|words| history.say(Role::System, "\n", words));
+            Ok(())
+        })?;
+        let latest_effort = self.messages.iter().rev().find_map(|message| message.output_config.as_ref()?.effort);
+        let answered = self.messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0);
+        for cleared in
+            self.messages[..answered].iter_mut().filter(|it| it.clear_at.as_deref() == Some("next_user_message"))
+        {
+            cleared.content = None;
         }
+        let messages = std::mem::take(&mut self.messages);
+        history.read("messages", messages, |message, history| message.add_to(history, &mut toolbox))?;
+        let mut chat =
+            Chat { messages: history.finish()?, tools: toolbox.take_tools().collect(), ..turns::chat(body)? };
         chat.continues |=
             chat.messages.last().is_some_and(|last| last["role"] == "assistant" && last["tool_calls"].is_null());
-        if let Some(kind) = self.tools.iter().find_map(|tool| tool.r#type.as_ref().filter(|kind| *kind != "custom")) {
-            return Err(Refusal::invalid("tools", format!("the type {kind:?} is not supported, only custom tools")));
-        }
-        chat.tools = self.tools.drain(..).map(|tool| tool.function.into()).collect();
         let single_call;
         (chat.tool_choice, single_call) = match self.tool_choice.take() {
             None => (ToolChoice::Auto, None),
@@ -131,10 +115,12 @@ impl MessagesRequest {
         if let Some(thinking) = &self.thinking {
             turns::set_thinking(&mut chat, !matches!(thinking, Thinking::Disabled {}));
         }
+        let effort = latest_effort.or(self.output_config.effort).or(self.reasoning_effort);
+        let budget_of_effort = effort.and_then(|effort| effort.apply(&mut chat));
         let budget = match self.thinking {
-            Some(Thinking::Enabled { budget_tokens }) => Some(budget_tokens),
+            Some(Thinking::Enabled { budget_tokens }) => budget_tokens,
             Some(Thinking::Disabled {}) => Some(0),
-            _ => self.output_config.effort.or(self.reasoning_effort).and_then(|effort| effort.apply(&mut chat)),
+            _ => budget_of_effort,
         };
         // These clients expect no reasoning unless they ask for it.
         turns::set_thinking(&mut chat, false);
@@ -143,29 +129,39 @@ impl MessagesRequest {
 }
 
 impl InputMessage {
-    /// The results of tools become messages of their own, ahead of the rest.
-    fn add_to(self, messages: &mut Vec<Value>) -> Result<(), &'static str> {
-        let blocks = match self.content {
-            TextOr::Text(text) => vec![InputBlock::Text { text }],
-            TextOr::List(blocks) => blocks,
+    /// The results of tools become messages of their own, ahead of the rest of a user's.
+    fn add_to(self, history: &mut History, toolbox: &mut Toolbox) -> Result<(), String> {
+        let Some(content) = self.content else {
+            return if self.role == Role::System { Ok(()) } else { Err("content is required".into()) };
         };
-        let (mut turn, mut texts, before) = (turns::turn(self.role, String::new()), Vec::new(), messages.len());
-        for block in blocks {
-            match block {
-                InputBlock::Text { text } => texts.push(text),
-                InputBlock::Thinking { thinking } => turns::add_reasoning(&mut turn, thinking),
-                InputBlock::RedactedThinking {} => {}
-                InputBlock::ToolUse { id, name, input } => turns::add_call(&mut turn, Some(id), name, input)?,
-                InputBlock::ToolResult { tool_use_id, content, is_error } => {
-                    let content = content.map(TextOr::joined).transpose()?.unwrap_or_default();
-                    let mark = if is_error == Some(true) { "Error: " } else { "" };
-                    messages.push(turns::tool_result(tool_use_id, format!("{mark}{content}")));
+        let (role, mut blocks) = (self.role, content.blocks());
+        if role == Role::User {
+            blocks.sort_by_key(|block| block.tool_use_id.is_none());
+        }
+        history.close();
+        if blocks.is_empty() {
+            history.turn(role);
+        }
+        for mut block in blocks {
+            match block.r#type.as_str() {
+                "redacted_thinking" => {}
+                _ if block.is_reasoning() => history.reason(&block.words()?.text),
+                kind if kind.ends_with("tool_use") => {
+                    history.call(block.id, block.name.ok_or("a tool_use block needs a name")?, block.input)
                 }
-                InputBlock::Other => return Err(ONLY_TEXT),
+                kind if kind.ends_with("tool_result") => {
+                    let mut words = Words::of(block.content)?;
+                    words.text.insert_str(0, if block.is_error == Some(true) { "Error: " } else { "" });
+                    history.result(block.tool_use_id, words);
+                }
+                "tool_addition" => {
+                    let spec = block.tool.get_mut("definition").map(|spec| ToolSpec::deserialize(spec.take()));
+                    toolbox.load(spec.transpose().map_err(|error| error.to_string())?.map(ToolSpec::anthropic))?;
+                }
+                "tool_removal" => toolbox.remove(block.tool["name"].as_str().unwrap_or_default()),
+                _ => history.say(role, "\n", block.words()?),
             }
         }
-        turn["content"] = texts.join("\n").into();
-        messages.extend((!texts.is_empty() || messages.len() == before).then_some(turn));
         Ok(())
     }
 }
@@ -175,7 +171,7 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
     let (chat, budget) = fields.chat(&body)?;
     let (mut request, streams) = options::read_single(&body, Prompt::Chat(chat))?;
     request.thinking_budget = request.thinking_budget.or(budget);
-    request.stop = request.stop.iter().cloned().chain(fields.stop_sequences).collect();
+    request.stop = options::stops(request.stop.iter().cloned().chain(fields.stop_sequences));
     for (param, format) in
         [("output_config.format", fields.output_config.format), ("output_format", fields.output_format)]
     {

@@ -1,5 +1,7 @@
 //! An answer as one of Anthropic's messages, or as the events that build one.
 
+use std::time::Duration;
+
 use axum::response::sse::Event;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -82,6 +84,7 @@ pub enum MessageEvent {
         trace: Option<Report>,
     },
     MessageStop,
+    Ping,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -105,8 +108,8 @@ pub struct Writer {
     id: String,
     model: String,
     blocks: Blocks,
-    /// The pieces so far, once a stream has begun.
-    answer: Option<Piece>,
+    /// A stream's pieces so far.
+    answer: Piece,
 }
 
 fn block(kind: &Kind, text: &str) -> OutputBlock {
@@ -122,7 +125,7 @@ fn block(kind: &Kind, text: &str) -> OutputBlock {
 
 impl Writer {
     pub fn new(model: String) -> Self {
-        Self { id: new_id("msg_"), model, blocks: Blocks::default(), answer: None }
+        Self { id: new_id("msg_"), model, blocks: Blocks::default(), answer: Piece::default() }
     }
 
     fn message(&self, answer: &Piece, totals: &Totals) -> MessageReply {
@@ -176,9 +179,16 @@ impl Dialect for Writer {
         MessageReply { stop_reason, ..self.message(&answers[0], totals) }
     }
 
-    fn piece(&mut self, _: usize, piece: Piece, totals: &Totals) -> Vec<Event> {
-        let start = || MessageEvent::MessageStart { message: self.message(&Piece::default(), totals) };
-        let mut events = Vec::from_iter(self.answer.is_none().then(start));
+    fn open(&mut self, totals: &Totals) -> Vec<Event> {
+        vec![typed(&MessageEvent::MessageStart { message: self.message(&self.answer, totals) })]
+    }
+
+    fn keep_alive(&mut self, _: Duration, _: &Totals) -> Event {
+        typed(&MessageEvent::Ping)
+    }
+
+    fn piece(&mut self, _: usize, piece: Piece, _: &Totals) -> Vec<Event> {
+        let mut events = Vec::new();
         for part in piece.parts.iter() {
             let ((begins, text), index) = (self.blocks.add(part), self.blocks.0.len() - 1);
             let (kind, _) = &self.blocks.0[index];
@@ -193,14 +203,13 @@ impl Dialect for Writer {
             };
             events.push(MessageEvent::ContentBlockDelta { index, delta });
         }
-        self.answer.get_or_insert_default().append(piece);
+        self.answer.append(piece);
         events.iter().map(typed).collect()
     }
 
-    fn end(mut self, totals: &Totals) -> Vec<Event> {
-        let answer = self.answer.take().unwrap_or_default();
+    fn end(self, totals: &Totals) -> Vec<Event> {
         let MessageReply { content, stop_reason, stop_sequence, usage, confidence, trace, .. } =
-            self.message(&answer, totals);
+            self.message(&self.answer, totals);
         let stop = content.len().checked_sub(1).map(|index| MessageEvent::ContentBlockStop { index });
         let last =
             MessageEvent::MessageDelta { delta: MessageEnd { stop_reason, stop_sequence }, usage, confidence, trace };

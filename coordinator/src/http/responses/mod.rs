@@ -1,30 +1,34 @@
 //! OpenAI's `POST /v1/responses`. Nothing is stored, so a client sends the whole conversation each time.
 
+mod input;
 mod shapes;
 mod writer;
 
 use axum::extract::State;
 use axum::response::Response;
+use input::{InputItem, ReasoningOptions, Settings};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 pub use shapes::{ResponseEvent, ResponseReply};
 use writer::Writer;
 
 use super::body::{Body, TextOr, unsupported};
 use super::error::ApiError;
-use super::options::{self, ResponseFormat};
-use super::turns::{self, Effort, Function, OpenAiToolChoice, Role, TextPart};
+use super::history::{History, Role};
+use super::options::{self, Ceiling, ResponseFormat};
+use super::toolbox::{OpenAiToolChoice, ToolSpec, Toolbox};
+use super::turns::{self, Effort};
 use super::{Shared, reply};
-use crate::{Chat, Prompt, Refusal};
+use crate::{Chat, Prompt};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ResponsesRequest {
     input: TextOr<InputItem>,
     instructions: Option<String>,
-    max_output_tokens: Option<usize>,
+    max_output_tokens: Option<Ceiling>,
     #[serde(default)]
-    tools: Vec<ResponsesTool>,
+    tools: Vec<ToolSpec>,
     tool_choice: Option<OpenAiToolChoice>,
     #[serde(default)]
     text: TextOptions,
@@ -32,120 +36,44 @@ pub struct ResponsesRequest {
     reasoning: ReasoningOptions,
     /// `reasoning.effort` wins.
     reasoning_effort: Option<Effort>,
-    /// Reasoning always comes in the clear, so `reasoning.encrypted_content` asks for nothing more.
+    /// Reasoning always comes in the clear and no hosted tool runs, so these ask for nothing more.
     #[serde(default)]
     include: Vec<String>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-struct InputItem {
-    #[serde(default)]
-    r#type: ItemType,
-    role: Option<Role>,
-    content: Option<TextOr<TextPart>>,
-    call_id: Option<String>,
-    name: Option<String>,
-    #[serde(default)]
-    arguments: Value,
-    output: Option<TextOr<TextPart>>,
-}
-
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-enum ItemType {
-    #[default]
-    Message,
-    Reasoning,
-    FunctionCall,
-    FunctionCallOutput,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum ResponsesTool {
-    Function(Function),
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
 struct TextOptions {
     format: Option<ResponseFormat>,
-    verbosity: Option<String>,
-}
-
-#[derive(Default, Deserialize, JsonSchema)]
-struct ReasoningOptions {
-    effort: Option<Effort>,
-}
-
-/// The message of `role` that an item adds to. Reasoning, text and calls are items here, and one message to a template.
-fn open_turn(messages: &mut Vec<Value>, role: Role) -> &mut Value {
-    let turn = turns::turn(role, String::new());
-    if role == Role::User || messages.last().is_none_or(|last| last["role"] != turn["role"]) {
-        messages.push(turn);
-    }
-    let last = messages.len() - 1;
-    &mut messages[last]
-}
-
-impl InputItem {
-    fn add_to(self, messages: &mut Vec<Value>) -> Result<(), &'static str> {
-        let content = self.content.map(TextOr::joined).transpose()?;
-        match self.r#type {
-            ItemType::Message => {
-                let (role, content) = self.role.zip(content).ok_or("a message needs a role and content")?;
-                if let Value::String(all) = &mut open_turn(messages, role)["content"] {
-                    all.extend([if all.is_empty() { "" } else { "\n\n" }, &content]);
-                }
-            }
-            ItemType::Reasoning => {
-                content.into_iter().for_each(|text| turns::add_reasoning(open_turn(messages, Role::Assistant), text))
-            }
-            ItemType::FunctionCall => {
-                let name = self.name.ok_or("a function call needs a name")?;
-                turns::add_call(open_turn(messages, Role::Assistant), self.call_id, name, self.arguments)?;
-            }
-            ItemType::FunctionCallOutput => {
-                let (id, output) = self.call_id.zip(self.output).ok_or("an output needs a call_id and output")?;
-                messages.push(turns::tool_result(id, output.joined()?));
-            }
-        }
-        Ok(())
-    }
 }
 
 pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError> {
-    body.refuse(&["store", "prompt", "context_management"])?;
+    body.refuse(&["prompt"])?;
     let fields: ResponsesRequest = body.read()?;
-    if fields.include.iter().any(|wanted| wanted != "reasoning.encrypted_content") {
+    if fields.include.iter().any(|wanted| wanted == "message.output_text.logprobs") {
         return Err(unsupported("include").into());
-    } else if fields.text.verbosity.is_some_and(|verbosity| verbosity != "medium") {
-        return Err(unsupported("text.verbosity").into());
     }
-    let mut messages = Vec::from_iter(fields.instructions.map(|text| turns::turn(Role::System, text)));
+    let effort = fields.reasoning.effort.or(fields.reasoning_effort);
+    let (mut history, mut settings) = (History::default(), Settings { toolbox: Toolbox::default(), effort });
+    settings.toolbox.offer(fields.tools, Value::Null)?;
+    fields.instructions.into_iter().for_each(|text| history.say(Role::System, "", text.into()));
     match fields.input {
-        TextOr::Text(text) => messages.push(turns::turn(Role::User, text)),
-        TextOr::List(items) => items.into_iter().enumerate().try_for_each(|(index, item)| {
-            item.add_to(&mut messages).map_err(|problem| Refusal::invalid(&format!("input[{index}]"), problem))
-        })?,
+        TextOr::Text(text) => history.say(Role::User, "", text.into()),
+        TextOr::List(items) => history.read("input", items, |item, history| item.add_to(history, &mut settings))?,
     }
-    let mut chat = Chat {
-        messages,
-        tools: fields.tools.into_iter().map(|ResponsesTool::Function(function)| function.into()).collect(),
-        tool_choice: fields.tool_choice.map(Into::into).unwrap_or_default(),
-        ..turns::chat(&body)?
-    };
-    let budget = fields.reasoning.effort.or(fields.reasoning_effort).and_then(|effort| effort.apply(&mut chat));
+    let mut chat = Chat { messages: history.finish()?, ..turns::chat(&body)? };
+    settings.toolbox.choose(fields.tool_choice, &mut chat)?;
+    let budget = settings.effort.and_then(|effort| effort.apply(&mut chat));
     let (mut request, streams) = options::read_single(&body, Prompt::Chat(chat))?;
     (request.max_tokens, request.thinking_budget) =
-        (fields.max_output_tokens.or(request.max_tokens), request.thinking_budget.or(budget));
+        (fields.max_output_tokens.map(|most| most.0).or(request.max_tokens), request.thinking_budget.or(budget));
     fields.text.format.into_iter().try_for_each(|format| format.apply("text.format", &mut request))?;
 
-    let mut asked = json!({"tools": [], "tool_choice": "auto", "parallel_tool_calls": true, "store": false});
+    let mut asked = shapes::default_settings();
     for name in ECHOED {
         body.get(name).into_iter().for_each(|value| asked[name] = value);
     }
     drop(body);
-    let sent = reply::send(&api, request, streams, Writer::new(api.name.clone(), asked)).await;
+    let sent = reply::send(&api, request, streams, Writer::new(api.name.clone(), asked, settings.toolbox)).await;
     Ok(sent.map_err(|refusal| refusal.renamed("messages", "input").renamed("max_tokens", "max_output_tokens"))?)
 }
 
@@ -161,20 +89,3 @@ const ECHOED: [&str; 10] = [
     "tools",
     "top_p",
 ];
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// It takes minutes if each item copies the text before it.
-    #[test]
-    fn many_items_of_one_role_are_joined_in_linear_time() {
-        let (mut messages, text, start) = (Vec::new(), "x".repeat(100), std::time::Instant::now());
-        for _ in 0..100_000 {
-            let item: InputItem = serde_json::from_value(json!({"role": "system", "content": text})).unwrap();
-            item.add_to(&mut messages).unwrap();
-        }
-        assert!(messages == [turns::turn(Role::System, vec![text; 100_000].join("\n\n"))]);
-        assert!(start.elapsed().as_secs() < 30);
-    }
-}

@@ -2,14 +2,19 @@
 
 use schemars::JsonSchema;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::answer::Confidence;
 use crate::http::usage::Timing;
 use crate::trace::Report;
 
+/// Those that clients require of a response.
+pub fn default_settings() -> Value {
+    json!({"tools": [], "tool_choice": "auto", "parallel_tool_calls": true, "store": false})
+}
+
 /// It also repeats the request's settings.
-#[derive(Serialize, JsonSchema)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct ResponseReply {
     pub id: String,
     pub object: &'static str,
@@ -32,9 +37,41 @@ pub struct ResponseReply {
 #[derive(Serialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum OutputItem {
-    Message { id: String, status: &'static str, role: &'static str, content: Vec<OutputPart> },
-    Reasoning { id: String, status: &'static str, summary: Vec<Value>, content: Vec<OutputPart> },
-    FunctionCall { id: String, status: &'static str, call_id: String, name: String, arguments: String },
+    Message {
+        id: String,
+        status: &'static str,
+        role: &'static str,
+        content: Vec<OutputPart>,
+    },
+    Reasoning {
+        id: String,
+        status: &'static str,
+        summary: Vec<Value>,
+        content: Vec<OutputPart>,
+    },
+    FunctionCall {
+        #[serde(flatten)]
+        call: CallItem,
+        arguments: String,
+    },
+    CustomToolCall {
+        #[serde(flatten)]
+        call: CallItem,
+        input: String,
+    },
+    /// A `tool_search_call`, `shell_call` or `apply_patch_call`.
+    #[serde(untagged)]
+    StandardCall(serde_json::Map<String, Value>),
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct CallItem {
+    pub id: String,
+    pub status: &'static str,
+    pub call_id: String,
+    pub name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -106,6 +143,18 @@ pub enum Change {
         #[serde(flatten)]
         at: Place,
         delta: String,
+    },
+    #[serde(rename = "response.custom_tool_call_input.delta")]
+    InputDelta {
+        #[serde(flatten)]
+        at: Place,
+        delta: String,
+    },
+    #[serde(rename = "response.custom_tool_call_input.done")]
+    InputDone {
+        #[serde(flatten)]
+        at: Place,
+        input: String,
     },
     #[serde(rename = "response.output_text.done")]
     TextDone {

@@ -1,5 +1,7 @@
 //! An answer as one of OpenAI's responses, or as the events that build one.
 
+use std::time::Duration;
+
 use axum::response::sse::Event;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -9,6 +11,7 @@ use crate::answer::{Confidence, Totals};
 use crate::http::blocks::{Blocks, Kind};
 use crate::http::error::ApiError;
 use crate::http::reply::{Dialect, new_id, typed};
+use crate::http::toolbox::{Origin, Standard, ToolKind, Toolbox, custom_input};
 use crate::{Ending, Piece};
 
 const IN_PROGRESS: &str = "in_progress";
@@ -20,6 +23,7 @@ pub struct Writer {
     model: String,
     /// The request's settings.
     asked: Value,
+    toolbox: Toolbox,
     blocks: Blocks,
     answer: Piece,
     events: usize,
@@ -34,10 +38,24 @@ fn content(kind: &Kind, text: &str) -> Option<OutputPart> {
     }
 }
 
+/// Arguments that aren't whole are left out, so that no client runs half of a command.
+fn standard_call(tool: &Standard, call: CallItem, arguments: &str) -> OutputItem {
+    let arguments = serde_json::from_str(arguments).ok().filter(Value::is_object).unwrap_or_else(|| tool.blank());
+    let fields = [
+        ("type", format!("{}_call", tool.name).into()),
+        ("id", call.id.into()),
+        ("status", call.status.into()),
+        ("call_id", call.call_id.into()),
+        (tool.field, arguments),
+    ];
+    let execution = (tool.name == "tool_search").then(|| ("execution", "client".into()));
+    OutputItem::StandardCall(fields.into_iter().chain(execution).map(|(name, value)| (name.into(), value)).collect())
+}
+
 impl Writer {
-    pub fn new(model: String, asked: Value) -> Self {
+    pub fn new(model: String, asked: Value, toolbox: Toolbox) -> Self {
         let (id, created_at) = (new_id(""), chrono::Utc::now().timestamp());
-        Self { id, created_at, model, asked, blocks: Blocks::default(), answer: Piece::default(), events: 0 }
+        Self { id, created_at, model, asked, toolbox, blocks: Blocks::default(), answer: Piece::default(), events: 0 }
     }
 
     fn status(&self) -> &'static str {
@@ -61,7 +79,13 @@ impl Writer {
             Kind::Text => OutputItem::Message { id, status, role: "assistant", content },
             Kind::Reasoning => OutputItem::Reasoning { id, status, summary: Vec::new(), content },
             Kind::Call { id: call_id, name } => {
-                OutputItem::FunctionCall { id, status, call_id, name, arguments: text.clone() }
+                let Origin { namespace, name, kind } = self.toolbox.origin(&name);
+                let call = CallItem { id, status, call_id, name, namespace };
+                match kind {
+                    ToolKind::Function => OutputItem::FunctionCall { call, arguments: text.clone() },
+                    ToolKind::Custom => OutputItem::CustomToolCall { call, input: custom_input(text) },
+                    ToolKind::Standard(tool) => standard_call(tool, call, text),
+                }
             }
         }
     }
@@ -76,12 +100,7 @@ impl Writer {
             timing: usage.into(),
         };
         ResponseReply {
-            id: format!("resp_{}", self.id),
-            object: "response",
-            created_at: self.created_at,
-            model: self.model.clone(),
             status: self.status(),
-            error: None,
             incomplete_details: (self.answer.ending == Some(Ending::Length))
                 .then(|| json!({"reason": "max_output_tokens"})),
             output: (0..self.blocks.0.len()).map(|index| self.item(index)).collect(),
@@ -89,6 +108,19 @@ impl Writer {
             asked: self.asked.clone(),
             confidence: Confidence::of(&self.answer),
             trace: totals.and_then(Totals::trace),
+            ..self.bare_response()
+        }
+    }
+
+    fn bare_response(&self) -> ResponseReply {
+        ResponseReply {
+            id: format!("resp_{}", self.id),
+            object: "response",
+            created_at: self.created_at,
+            model: self.model.clone(),
+            status: IN_PROGRESS,
+            asked: default_settings(),
+            ..ResponseReply::default()
         }
     }
 
@@ -98,11 +130,20 @@ impl Writer {
 
     fn close(&self, index: usize, changes: &mut Vec<Change>) {
         let ((kind, text), at) = (&self.blocks.0[index], self.place(index));
-        changes.push(match kind {
-            Kind::Text => Change::TextDone { at, text: text.clone(), logprobs: Vec::new() },
-            Kind::Reasoning => Change::ReasoningDone { at, text: text.clone() },
-            Kind::Call { name, .. } => Change::ArgumentsDone { at, name: name.clone(), arguments: text.clone() },
-        });
+        match self.item(index) {
+            OutputItem::Message { .. } => {
+                changes.push(Change::TextDone { at, text: text.clone(), logprobs: Vec::new() })
+            }
+            OutputItem::Reasoning { .. } => changes.push(Change::ReasoningDone { at, text: text.clone() }),
+            OutputItem::FunctionCall { call, arguments } => {
+                changes.push(Change::ArgumentsDone { at, name: call.name, arguments })
+            }
+            OutputItem::CustomToolCall { input, .. } => {
+                changes.push(Change::InputDelta { at, delta: input.clone() });
+                changes.push(Change::InputDone { at: self.place(index), input });
+            }
+            OutputItem::StandardCall(_) => {}
+        }
         changes.extend(content(kind, text).map(|part| Change::PartDone { at: self.place(index), part }));
         changes.push(Change::ItemDone { output_index: index, item: self.item(index) });
     }
@@ -120,12 +161,19 @@ impl Dialect for Writer {
         self.response(Some(totals))
     }
 
+    fn open(&mut self, _: &Totals) -> Vec<Event> {
+        let changes =
+            [Change::Created { response: self.response(None) }, Change::InProgress { response: self.response(None) }];
+        changes.into_iter().map(|change| self.event(change)).collect()
+    }
+
+    /// Every client knows this event. It leaves out the output so far and the settings, which may be long.
+    fn keep_alive(&mut self, _: Duration, _: &Totals) -> Event {
+        self.event(Change::InProgress { response: self.bare_response() })
+    }
+
     fn piece(&mut self, _: usize, piece: Piece, _: &Totals) -> Vec<Event> {
         let mut changes = Vec::new();
-        if self.events == 0 {
-            changes.push(Change::Created { response: self.response(None) });
-            changes.push(Change::InProgress { response: self.response(None) });
-        }
         for part in piece.parts.iter() {
             let ((begins, delta), index) = (self.blocks.add(part), self.blocks.0.len() - 1);
             let ((kind, _), at) = (&self.blocks.0[index], self.place(index));
@@ -140,7 +188,10 @@ impl Dialect for Writer {
                 _ if delta.is_empty() => {}
                 Kind::Text => changes.push(Change::TextDelta { at, delta, logprobs: Vec::new() }),
                 Kind::Reasoning => changes.push(Change::ReasoningDelta { at, delta }),
-                Kind::Call { .. } => changes.push(Change::ArgumentsDelta { at, delta }),
+                Kind::Call { name, .. } if self.toolbox.origin(name).kind == ToolKind::Function => {
+                    changes.push(Change::ArgumentsDelta { at, delta })
+                }
+                Kind::Call { .. } => {}
             }
         }
         self.answer.append(piece);

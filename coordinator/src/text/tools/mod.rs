@@ -1,13 +1,17 @@
 //! Tool calls: how each family of models writes one.
 
+mod mend;
 mod pairs;
 mod parser;
+mod prompt;
+mod schema;
 mod syntax;
 #[cfg(test)]
 mod tests;
 
 use std::str::FromStr;
 
+pub use mend::mend_json;
 pub use parser::CallParser;
 use serde_json::{Value, json};
 
@@ -30,12 +34,20 @@ impl Tool {
         schema["type"] = "object".into();
         schema
     }
+
+    /// That schema without the keywords that a grammar may fail on.
+    pub fn outline(&self) -> Value {
+        let schema = self.schema();
+        schema::outline(&schema, &schema)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ToolFormat {
     /// `<tool_call>`, then JSON (Qwen2, Qwen3) or a tag for each argument (Qwen3.5, GLM).
     Hermes,
+    /// `<tool_call>`, then a JSON list. It is also for any model whose template knows nothing of tools.
+    SmolLm2,
     Llama,
     /// A JSON list.
     Mistral,
@@ -60,8 +72,9 @@ pub struct Frame {
 }
 
 impl ToolFormat {
-    const NAMES: [(&str, Self); 6] = [
+    const NAMES: [(&str, Self); 7] = [
         ("hermes", Self::Hermes),
+        ("smollm2", Self::SmolLm2),
         ("llama3_json", Self::Llama),
         ("mistral", Self::Mistral),
         ("mistral_args", Self::MistralArgs),
@@ -86,7 +99,9 @@ impl ToolFormat {
     /// These may be special tokens, whose text is otherwise left out of an answer. The first opens a call.
     pub fn marks(self) -> &'static [&'static str] {
         match self {
-            Self::Hermes => &["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+            Self::Hermes | Self::SmolLm2 => {
+                &["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+            }
             Self::Llama => &["<|python_tag|>"],
             Self::Mistral | Self::MistralArgs => &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
             Self::DeepSeek | Self::DeepSeek31 => {
@@ -98,6 +113,7 @@ impl ToolFormat {
     pub fn frame(self) -> Frame {
         let (opener, lead, separator, closer) = match self {
             Self::Hermes => ("<tool_call>", "", Some("\n<tool_call>"), ""),
+            Self::SmolLm2 => ("<tool_call>", "[", Some(", "), "]</tool_call>"),
             Self::Llama => ("", "", None, ""),
             Self::Mistral => ("[TOOL_CALLS]", "[", Some(", "), "]"),
             Self::MistralArgs => ("[TOOL_CALLS]", "", Some("[TOOL_CALLS]"), ""),
@@ -113,7 +129,7 @@ impl ToolFormat {
         match self {
             Self::Hermes => (format!("\n{{\"name\": \"{name}\", \"arguments\": "), "}\n</tool_call>".into()),
             Self::Llama => (format!("{{\"name\": \"{name}\", \"parameters\": "), "}".into()),
-            Self::Mistral => (format!("{{\"name\": \"{name}\", \"arguments\": "), "}".into()),
+            Self::Mistral | Self::SmolLm2 => (format!("{{\"name\": \"{name}\", \"arguments\": "), "}".into()),
             Self::MistralArgs => (format!("{name}[ARGS]"), String::new()),
             Self::DeepSeek => (format!("{begin}function{DEEPSEEK_SEPARATOR}{name}\n```json\n"), format!("\n```{end}")),
             Self::DeepSeek31 => (format!("{begin}{name}{DEEPSEEK_SEPARATOR}"), end.into()),

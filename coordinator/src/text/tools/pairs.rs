@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::schema::Types;
 use crate::text::{Part, Parts, marks};
 
 pub struct Tags {
@@ -31,11 +32,7 @@ enum Place {
     BetweenPairs,
     Key,
     AfterKey(String),
-    Value {
-        /// Those that it may have, or none if the schema doesn't say.
-        types: Vec<String>,
-        awaits_padding: bool,
-    },
+    Value { types: Types, awaits_padding: bool },
 }
 
 impl Pairs {
@@ -64,7 +61,7 @@ impl Pairs {
             self.text.extend(held.drain(..length));
             let Some(end) = end else {
                 // A string goes out as it comes, and any other value once it is whole.
-                if matches!(&self.place, Place::Value { types, .. } if types == &["string"]) {
+                if matches!(&self.place, Place::Value { types, .. } if *types == Types::STRING) {
                     parts.add(Part::Arguments(escaped(&std::mem::take(&mut self.text))));
                 }
                 return false;
@@ -93,15 +90,16 @@ impl Pairs {
             Place::BetweenPairs => Place::Key,
             Place::Key => Place::AfterKey(text.trim().into()),
             Place::AfterKey(key) => {
-                let types = types(&self.schema["properties"][key]);
+                let types = Types::of_argument(&self.schema, key);
                 let lead = if self.count == 0 { "{" } else { ", " };
-                let quote = if types == ["string"] { "\"" } else { "" };
+                let quote = if types == Types::STRING { "\"" } else { "" };
                 parts.add(Part::Arguments(format!("{lead}{}: {quote}", Value::from(key.as_str()))));
                 self.count += 1;
                 Place::Value { types, awaits_padding: self.tags.is_padded }
             }
             Place::Value { types, .. } => {
-                let json = if types == &["string"] { escaped(&text) + "\"" } else { typed(&text, types).to_string() };
+                let json =
+                    if *types == Types::STRING { escaped(&text) + "\"" } else { typed(&text, *types).to_string() };
                 parts.add(Part::Arguments(json));
                 Place::BetweenPairs
             }
@@ -114,27 +112,7 @@ fn escaped(text: &str) -> String {
     quoted[1..quoted.len() - 1].into()
 }
 
-fn types(schema: &Value) -> Vec<String> {
-    let list = |name: &str| schema[name].as_array().into_iter().flatten();
-    let named = list("type").chain([&schema["type"]]).filter_map(Value::as_str);
-    let mut all: Vec<_> = named.chain(list("enum").map(|value| type_of(value))).map(String::from).collect();
-    all.extend(list("anyOf").chain(list("oneOf")).flat_map(types));
-    all.dedup();
-    all
-}
-
-fn type_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
-}
-
-fn typed(text: &str, types: &[String]) -> Value {
+fn typed(text: &str, types: Types) -> Value {
     let parsed = match text.trim() {
         // Templates show earlier calls' values as Python prints them.
         "True" => Some(true.into()),
@@ -142,6 +120,6 @@ fn typed(text: &str, types: &[String]) -> Value {
         "None" => Some(Value::Null),
         json => serde_json::from_str(json).ok(),
     };
-    let may_be = |kind: &str| types.iter().any(|name| name == kind || (name == "integer" && kind == "number"));
-    parsed.filter(|value| !may_be("string") || (may_be(type_of(value)) && !value.is_string())).unwrap_or(text.into())
+    let may_stay_text = types != Types::ANY && types.has(Types::STRING);
+    parsed.filter(|value| !may_stay_text || (types.has(Types::of(value)) && !value.is_string())).unwrap_or(text.into())
 }

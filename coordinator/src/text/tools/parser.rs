@@ -41,6 +41,8 @@ pub struct CallParser {
     syntax: &'static Syntax,
     tools: Arc<[Tool]>,
     is_parallel: bool,
+    /// A call to any other tool stays text.
+    pub only_known: bool,
     state: State,
     /// Text that can't be placed yet.
     held: String,
@@ -52,7 +54,16 @@ pub struct CallParser {
 impl CallParser {
     pub fn new(format: ToolFormat, tools: Arc<[Tool]>, is_parallel: bool) -> Self {
         let state = if format == ToolFormat::Llama { State::Between } else { State::Text };
-        Self { syntax: syntax(format), tools, is_parallel, state, held: String::new(), gap: Gap::default(), calls: 0 }
+        Self {
+            syntax: syntax(format),
+            tools,
+            is_parallel,
+            only_known: false,
+            state,
+            held: String::new(),
+            gap: Gap::default(),
+            calls: 0,
+        }
     }
 
     pub fn push(&mut self, text: &str, parts: &mut Parts) {
@@ -145,8 +156,13 @@ impl CallParser {
 
     /// The state after the head that `held` begins with, or `None` if that can't be told yet.
     fn head(&mut self, parts: &mut Parts, is_last: bool) -> Option<State> {
+        if let Some(empty) = self.syntax.empty_list.as_ref().and_then(|list| list.find(&self.held)) {
+            self.held.drain(..empty.end());
+            return Some(State::Text);
+        }
         // With no opener, only a tool's name tells a call from an answer in JSON.
-        let is_call = |name: &str| !self.held.starts_with('{') || self.tools.iter().any(|tool| tool.name == name);
+        let takes_any = !self.only_known && !self.held.starts_with('{');
+        let is_call = |name: &str| takes_any || self.tools.iter().any(|tool| tool.name == name);
         let found = self.syntax.heads.iter().find_map(|(head, body)| Some((head.captures(&self.held)?, *body)));
         if let Some((head, body)) = found.filter(|(head, _)| is_call(&head["name"])) {
             let (name, start) = (head["name"].to_owned(), head.name("body").map_or(head[0].len(), |body| body.start()));

@@ -26,6 +26,8 @@ pub struct Syntax {
     pub takes_bare: bool,
     /// Dropped after a call.
     pub fillers: &'static [&'static str],
+    /// How a model says that it makes no call.
+    pub empty_list: Option<Regex>,
 }
 
 pub fn syntax(format: ToolFormat) -> &'static Syntax {
@@ -38,7 +40,7 @@ pub fn syntax(format: ToolFormat) -> &'static Syntax {
             let heads = lead.map(|lead| (envelope(lead), Body::Enveloped)).into_iter().chain(others);
             let heads = heads.map(|(pattern, body)| (regex(pattern), body)).collect();
             let before_envelope = lead.map(|lead| regex(format!(r"{lead}\{{")));
-            Syntax { openers, heads, before_envelope, takes_bare, fillers }
+            Syntax { openers, heads, before_envelope, takes_bare, fillers, empty_list: None }
         };
         let tagged = vec![
             (format!(r"<tool_call>\s*<function={NAME}>"), Body::Pairs(&pairs::QWEN)),
@@ -50,7 +52,16 @@ pub fn syntax(format: ToolFormat) -> &'static Syntax {
                 |head| (format!(r"(?:{}\s*)?{}{head}\s*(?<body>\{{)", DEEPSEEK_CALLS[0], DEEPSEEK_CALL[0]), Body::Json),
             );
         [
-            syntax(&["<tool_call>"], Some(r"<tool_call>\s*"), tagged, false, &["</tool_call>"]),
+            Syntax {
+                empty_list: Some(regex(r"<tool_call>\s*\[\s*\]\s*</tool_call>".into())),
+                ..syntax(
+                    &["<tool_call>"],
+                    Some(r"(?:<tool_call>\s*\[?\s*)?"),
+                    tagged,
+                    true,
+                    &["</tool_call>", ",", "]"],
+                )
+            },
             syntax(&["<|python_tag|>"], Some(r"(?:<\|python_tag\|>\s*)?"), Vec::new(), true, &[";", ","]),
             syntax(
                 &["[TOOL_CALLS]"],
@@ -69,7 +80,7 @@ pub fn syntax(format: ToolFormat) -> &'static Syntax {
         ]
     });
     &ALL[match format {
-        ToolFormat::Hermes => 0,
+        ToolFormat::Hermes | ToolFormat::SmolLm2 => 0,
         ToolFormat::Llama => 1,
         ToolFormat::Mistral | ToolFormat::MistralArgs => 2,
         ToolFormat::DeepSeek | ToolFormat::DeepSeek31 => 3,

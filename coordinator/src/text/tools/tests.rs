@@ -70,6 +70,12 @@ fn each_family_s_calls_are_read_however_they_are_cut() {
                 "<tool_call>\n<function=weather>\n{qwen}</function>\n</tool_call>\n<tool_call>\n<function=now>\n</function>\n</tool_call>"
             ),
         ),
+        (
+            SmolLm2,
+            format!(
+                "<tool_call>[\n{{\"name\": \"weather\", \"arguments\": {a}}},\n{{\"name\": \"now\"}}\n]</tool_call>"
+            ),
+        ),
         (Hermes, format!("<tool_call>weather\n{glm}</tool_call>\n<tool_call>now\n</tool_call>")),
         (
             Llama,
@@ -104,6 +110,7 @@ fn each_family_s_calls_are_read_however_they_are_cut() {
 #[test]
 fn what_is_not_a_call_stays_text() {
     assert_eq!(read(Llama, r#" {"name": "now", "parameters": {}}"#), json!(["now", {}]));
+    assert_eq!(read(SmolLm2, "<tool_call>[]</tool_call>No need."), json!(["No need."]));
     for (format, text) in [
         (Llama, r#" {"name": "Ann", "parameters": {"age": 3}} "#),
         (Llama, "{ oops"),
@@ -154,7 +161,7 @@ proptest! {
     fn any_text_is_read_alike_however_it_is_cut(
         format in prop::sample::select(&[Hermes, Llama, Mistral][..]),
         words in prop::collection::vec(prop::sample::select(&[
-            "<tool_call>", "</tool_call>", "{\"name\": \"now\", \"arguments\": ", "{", "}", "\"", "\\", "\n", " ", "é", ",", "]",
+            "<tool_call>", "</tool_call>", "{\"name\": \"now\", \"arguments\": ", "{", "}", "\"", "\\", "\n", " ", "é", ",", "[", "]",
             "<function=weather>", "<parameter=city>", "<parameter=days>", "</parameter>", "now", "<arg_key>", "</arg_key>",
             "<arg_value>", "</arg_value>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "1",
         ][..]), 0..14),

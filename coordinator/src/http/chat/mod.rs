@@ -1,0 +1,119 @@
+//! `POST /v1/chat/completions`.
+
+mod writer;
+
+use axum::extract::State;
+use axum::response::Response;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+pub use writer::ChatCompletion;
+use writer::Writer;
+
+use super::body::{Body, TextOr};
+use super::choices::Choices;
+use super::content::{Block, Words};
+use super::error::ApiError;
+use super::history::{History, Role};
+use super::toolbox::{OpenAiToolChoice, ToolSpec, Toolbox, custom_arguments};
+use super::turns::{self, Effort};
+use super::{Shared, options, reply};
+use crate::{Chat, Prompt, Refusal, Request};
+
+#[derive(Deserialize, JsonSchema)]
+pub struct ChatRequest {
+    messages: Vec<Message>,
+    #[serde(default)]
+    tools: Vec<ToolSpec>,
+    tool_choice: Option<OpenAiToolChoice>,
+    reasoning_effort: Option<Effort>,
+    #[serde(default)]
+    logprobs: bool,
+    #[serde(default)]
+    top_logprobs: u32,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Message {
+    role: Role,
+    content: Option<TextOr<Block>>,
+    refusal: Option<String>,
+    name: Option<String>,
+    reasoning_content: Option<String>,
+    reasoning: Option<String>,
+    tool_calls: Option<Vec<EarlierCall>>,
+    function_call: Option<Invocation>,
+    tool_call_id: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct EarlierCall {
+    id: Option<String>,
+    function: Option<Invocation>,
+    custom: Option<Invocation>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Invocation {
+    name: String,
+    #[serde(default, alias = "input")]
+    arguments: Value,
+}
+
+pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError> {
+    body.refuse(&["echo", "add_special_tokens"])?;
+    let fields: ChatRequest = body.read()?;
+    let logprobs = match (fields.logprobs, fields.top_logprobs) {
+        (false, 1..) => return Err(Refusal::invalid("top_logprobs", "needs logprobs to be true").into()),
+        (wanted, alternatives) => wanted.then_some(alternatives),
+    };
+    let (chat, budget, toolbox) = fields.chat(&body)?;
+    let (request, stream) = options::read(&body, vec![Prompt::Chat(chat)])?;
+    let request = Request { logprobs, thinking_budget: request.thinking_budget.or(budget), ..request };
+    let dialect = Choices::new(&api, stream, Writer::new(logprobs.is_some(), toolbox));
+    drop(body);
+    Ok(reply::send(&api, request, stream.is_some(), dialect).await?)
+}
+
+impl ChatRequest {
+    /// With the budget for reasoning that its effort stands for, and its tools.
+    pub fn chat(self, body: &Body) -> Result<(Chat, Option<u32>, Toolbox), Refusal> {
+        let (mut history, mut toolbox) = (History::default(), Toolbox::default());
+        history.read("messages", self.messages, Message::add_to)?;
+        toolbox.offer(self.tools, body.get("tools").unwrap_or_default())?;
+        let mut chat = Chat { messages: history.finish()?, ..turns::chat(body)? };
+        toolbox.choose(self.tool_choice, &mut chat)?;
+        let budget = self.reasoning_effort.and_then(|effort| effort.apply(&mut chat));
+        Ok((chat, budget, toolbox))
+    }
+}
+
+impl Message {
+    fn add_to(self, history: &mut History) -> Result<(), String> {
+        let is_optional = matches!(self.role, Role::Assistant | Role::Tool);
+        let content = self.content.or(is_optional.then(|| TextOr::Text(self.refusal.unwrap_or_default())));
+        let (thoughts, blocks): (Vec<_>, Vec<_>) =
+            content.ok_or("content is required")?.blocks().into_iter().partition(Block::is_reasoning);
+        history.close();
+        // LangChain may repeat a call among the parts.
+        let blocks =
+            blocks.into_iter().filter(|block| !["tool_use", "tool_call", "function_call"].contains(&&*block.r#type));
+        history.say(self.role, "", blocks.map(Block::words).collect::<Result<_, _>>()?);
+        for (field, value) in [("name", self.name), ("tool_call_id", self.tool_call_id)] {
+            value.into_iter().for_each(|value| history.turn(self.role)[field] = value.into());
+        }
+        if self.role != Role::Assistant {
+            return Ok(());
+        }
+        let thought = (!thoughts.is_empty()).then(|| TextOr::List(thoughts).words()).transpose()?;
+        let reasoning = self.reasoning_content.or(self.reasoning).or(thought.map(|Words { text, .. }| text));
+        reasoning.into_iter().for_each(|text| history.reason(&text));
+        let older = self.function_call.map(|call| EarlierCall { id: None, function: Some(call), custom: None });
+        for EarlierCall { id, function, custom } in self.tool_calls.into_iter().flatten().chain(older) {
+            let custom = custom.map(|call| Invocation { arguments: custom_arguments(call.arguments), ..call });
+            let Invocation { name, arguments } = custom.or(function).ok_or("a tool call needs its function")?;
+            history.call(id, name, arguments);
+        }
+        Ok(())
+    }
+}

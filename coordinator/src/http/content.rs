@@ -1,0 +1,133 @@
+//! The blocks, or parts, that a message's content has in any dialect, and the text that a model is shown for each.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::body::TextOr;
+
+/// It has the fields that its `type` has in OpenAI's or Anthropic's API.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Block {
+    pub r#type: String,
+    #[serde(alias = "refusal")]
+    pub text: Option<String>,
+    #[serde(alias = "reasoning")]
+    pub thinking: Value,
+    pub id: Option<String>,
+    #[serde(alias = "tool_name")]
+    pub name: Option<String>,
+    pub input: Value,
+    pub tool_use_id: Option<String>,
+    pub content: Value,
+    pub is_error: Option<bool>,
+    pub source: Value,
+    pub title: Option<String>,
+    pub context: Option<String>,
+    pub tool: Value,
+}
+
+#[derive(Default)]
+pub struct Words {
+    pub text: String,
+    /// Something that isn't text has given way to a note.
+    pub has_media: bool,
+}
+
+impl From<String> for Words {
+    fn from(text: String) -> Self {
+        Self { text, has_media: false }
+    }
+}
+
+impl FromIterator<Words> for Words {
+    fn from_iter<T: IntoIterator<Item = Words>>(all: T) -> Self {
+        let (texts, media): (Vec<_>, Vec<_>) = all.into_iter().map(|words| (words.text, words.has_media)).unzip();
+        Self { text: texts.join("\n"), has_media: media.contains(&true) }
+    }
+}
+
+impl Words {
+    /// Of a string, a list of blocks, or a tool's own report, which is shown as JSON.
+    pub fn of(content: Value) -> Result<Self, String> {
+        match content {
+            Value::Null => Ok(Self::default()),
+            Value::String(text) => Ok(text.into()),
+            Value::Array(items) => items.into_iter().map(Self::of).collect(),
+            mut report => match report["type"].as_str() {
+                Some(kind) if !kind.ends_with("_error") && (kind == "search_result" || !kind.ends_with("_result")) => {
+                    serde_json::from_value::<Block>(report).map_err(|error| error.to_string())?.words()
+                }
+                _ => {
+                    drop_opaque(&mut report);
+                    Ok(report.to_string().into())
+                }
+            },
+        }
+    }
+
+    fn media(kind: &str) -> Self {
+        let kind = ["image", "screenshot", "audio", "video"].into_iter().find(|known| kind.contains(known));
+        Self { text: format!("[{} left out: this model reads only text]", kind.unwrap_or("file")), has_media: true }
+    }
+}
+
+/// What only another server could read, and the bytes of files.
+fn drop_opaque(report: &mut Value) {
+    match report {
+        Value::Object(map) => {
+            let is_file = map.get("type").is_some_and(|kind| kind == "base64");
+            map.retain(|name, _| !name.starts_with("encrypted_") && !(is_file && name == "data"));
+            map.values_mut().for_each(drop_opaque);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_opaque),
+        _ => {}
+    }
+}
+
+impl Block {
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.r#type.as_str(), "thinking" | "reasoning" | "redacted_thinking")
+    }
+
+    pub fn words(mut self) -> Result<Words, String> {
+        let lead = |texts: [Option<String>; 2]| texts.into_iter().flatten().map(Words::from);
+        match self.r#type.as_str() {
+            "" => Err("a part of the content needs a type".into()),
+            "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" | "refusal" => {
+                Ok(self.text.ok_or("a text part needs its text")?.into())
+            }
+            _ if self.is_reasoning() => Words::of(self.text.map_or(self.thinking, Value::from)),
+            "document" => {
+                let body = match self.source["type"].as_str() {
+                    Some("text") => Words::of(self.source["data"].take())?,
+                    Some("content") => Words::of(self.source["content"].take())?,
+                    _ => Words::media("document"),
+                };
+                Ok(lead([self.title, self.context]).chain([body]).collect())
+            }
+            "search_result" => {
+                Ok(lead([self.title, self.source.as_str().map(Into::into)]).chain([Words::of(self.content)?]).collect())
+            }
+            "tool_reference" => Ok(format!("The tool {} can now be called.", self.name.unwrap_or_default()).into()),
+            "compaction" => Words::of(self.content),
+            // Notes between a client and another server.
+            "encrypted_content" | "fallback" | "mcp_tool_listing" => Ok(Words::default()),
+            other => Ok(Words::media(other)),
+        }
+    }
+}
+
+impl TextOr<Block> {
+    pub fn blocks(self) -> Vec<Block> {
+        match self {
+            Self::Text(text) => vec![Block { r#type: "text".into(), text: Some(text), ..Block::default() }],
+            Self::List(blocks) => blocks,
+        }
+    }
+
+    pub fn words(self) -> Result<Words, String> {
+        self.blocks().into_iter().map(Block::words).collect()
+    }
+}

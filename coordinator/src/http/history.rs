@@ -1,0 +1,181 @@
+//! A conversation in any dialect, built up into the messages that templates expect.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::census::Census;
+use super::content::Words;
+use super::lenient::without_lone_surrogates;
+use crate::Refusal;
+use crate::monitor::count;
+use crate::text::mend_json;
+
+/// Claude Code begins its system prompt with such a line. It is for Anthropic's accounts, and differs in every request.
+const BILLING_LINE: &str = "x-anthropic-billing-header:";
+
+/// Arguments are JSON within strings, which the limits on a body don't see. Past this, they stay text.
+const MAX_ARGUMENT_MEMORY: usize = 48 << 20;
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    System,
+    Developer,
+    User,
+    Assistant,
+    #[serde(alias = "function")]
+    Tool,
+}
+
+pub fn turn(role: Role, content: String) -> Value {
+    let role = match role {
+        Role::System | Role::Developer => "system",
+        Role::User => "user",
+        Role::Assistant => "assistant",
+        Role::Tool => "tool",
+    };
+    json!({"role": role, "content": content})
+}
+
+#[derive(Default)]
+pub struct History {
+    messages: Vec<Value>,
+    /// The role of the last message, if more may be added to it.
+    open: Option<Role>,
+    /// The field that is being read.
+    param: String,
+    /// The field with media that the user is asking about now.
+    unanswered_media: Option<String>,
+    argument_memory: usize,
+}
+
+impl History {
+    /// Reads each of the `items` of the field `param` with `add`.
+    pub fn read<T>(
+        &mut self,
+        param: &str,
+        items: Vec<T>,
+        mut add: impl FnMut(T, &mut Self) -> Result<(), String>,
+    ) -> Result<(), Refusal> {
+        items.into_iter().enumerate().try_for_each(|(index, item)| {
+            self.param = format!("{param}[{index}]");
+            add(item, self).map_err(|problem| Refusal::invalid(&self.param, problem))
+        })
+    }
+
+    /// What comes next is another message, whatever its role.
+    pub fn close(&mut self) {
+        self.open = None;
+    }
+
+    /// The open message if it has this role, or else a new one.
+    pub fn turn(&mut self, role: Role) -> &mut Value {
+        let role = if role == Role::Developer { Role::System } else { role };
+        if self.open.replace(role) != Some(role) {
+            self.messages.push(turn(role, String::new()));
+        }
+        self.unanswered_media.take_if(|_| role == Role::Assistant);
+        let last = self.messages.len() - 1;
+        &mut self.messages[last]
+    }
+
+    /// Adds to the open message after `separator`.
+    pub fn say(&mut self, role: Role, separator: &str, Words { text, has_media }: Words) {
+        let mut text = text.as_str();
+        if matches!(role, Role::System | Role::Developer) && self.messages.is_empty() && text.starts_with(BILLING_LINE)
+        {
+            text = text.split_once('\n').map_or("", |(_, rest)| rest.trim_start());
+            if text.is_empty() {
+                return;
+            }
+        }
+        if has_media {
+            count::adjustment("media_left_out");
+            // Agents also put what a tool has read in a user's message, after its result.
+            let is_from_tool = self
+                .messages
+                .iter()
+                .rev()
+                .take(2)
+                .take_while(|it| it["role"] != "assistant")
+                .any(|it| it["role"] == "tool");
+            if role != Role::Tool && !is_from_tool {
+                self.unanswered_media.get_or_insert_with(|| self.param.clone());
+            }
+        }
+        if let Value::String(all) = &mut self.turn(role)["content"] {
+            all.extend([if all.is_empty() { "" } else { separator }, text]);
+        }
+    }
+
+    /// Templates know it by either name.
+    pub fn reason(&mut self, reasoning: &str) {
+        let turn = self.turn(Role::Assistant);
+        for name in ["thinking", "reasoning_content"] {
+            match &mut turn[name] {
+                Value::String(all) => all.extend([if all.is_empty() { "" } else { "\n\n" }, reasoning]),
+                none => *none = reasoning.into(),
+            }
+        }
+    }
+
+    pub fn call(&mut self, id: Option<String>, name: String, arguments: Value) {
+        self.argument_memory += arguments.as_str().map_or(0, |json| Census::of(json.as_bytes()).memory());
+        let mut call = json!({"type": "function", "function": {"name": name}});
+        call["function"]["arguments"] = as_object(arguments, self.argument_memory <= MAX_ARGUMENT_MEMORY);
+        id.into_iter().for_each(|id| call["id"] = id.into());
+        match &mut self.turn(Role::Assistant)["tool_calls"] {
+            Value::Array(calls) => calls.push(call),
+            none => *none = json!([call]),
+        }
+    }
+
+    pub fn result(&mut self, id: Option<String>, words: Words) {
+        self.close();
+        self.say(Role::Tool, "", words);
+        id.into_iter().for_each(|id| self.turn(Role::Tool)["tool_call_id"] = id.into());
+    }
+
+    pub fn finish(self) -> Result<Vec<Value>, Refusal> {
+        let problem = "this model reads only text, not images, audio or files; take them out of the last message";
+        self.unanswered_media.map_or(Ok(self.messages), |param| Err(Refusal::invalid(&param, problem)))
+    }
+}
+
+/// Clients hold arguments as the text that the model wrote, which may be cut off or malformed. Templates want an object.
+fn as_object(arguments: Value, may_parse: bool) -> Value {
+    let parsed = match &arguments {
+        Value::Object(_) => return arguments,
+        Value::Null => return json!({}),
+        Value::String(json) if json.trim().is_empty() => return json!({}),
+        Value::String(json) if may_parse => {
+            mend_json(&String::from_utf8_lossy(&without_lone_surrogates(json.as_bytes())))
+        }
+        _ => None,
+    };
+    parsed.filter(Value::is_object).unwrap_or_else(|| json!({"arguments": arguments}))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arguments_with_too_many_values_stay_text() {
+        let (mut history, json) = (History::default(), json!({"a": vec![[0]; 20_000]}).to_string());
+        (0..3).for_each(|_| history.call(None, "f".into(), json.as_str().into()));
+        let calls = history.finish().unwrap()[0]["tool_calls"].take();
+        assert!(calls[0]["function"]["arguments"]["a"].is_array());
+        assert!(calls[2]["function"]["arguments"]["arguments"] == json);
+    }
+
+    /// It takes minutes if each item copies the text before it.
+    #[test]
+    fn many_items_of_one_role_are_joined_in_linear_time() {
+        let (mut history, text, start) = (History::default(), "x".repeat(100), std::time::Instant::now());
+        (0..100_000).for_each(|_| history.say(Role::System, "\n\n", text.clone().into()));
+        assert!(history.finish().unwrap() == [turn(Role::System, vec![text; 100_000].join("\n\n"))]);
+        assert!(start.elapsed().as_secs() < 30);
+    }
+}

@@ -1,0 +1,56 @@
+//! JSON as other languages write it: halves of surrogate pairs, and whole numbers with a decimal point.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+
+/// The fields, other than numbers and lists of them, that hold counts. Elsewhere `1.0` may be text for the model.
+const WITH_COUNTS: [&str; 2] = ["repetition_detection", "thinking"];
+
+/// JavaScript leaves half of an emoji where it cuts a string. Each such half becomes the replacement character.
+pub fn without_lone_surrogates(json: &[u8]) -> Cow<'_, [u8]> {
+    let unit = |at: usize| {
+        let hex = str::from_utf8(json.get(at..at + 6)?.strip_prefix(b"\\u")?).ok()?;
+        u16::from_str_radix(hex, 16).ok()
+    };
+    let (mut mended, mut at) = (Cow::Borrowed(json), 0);
+    while let Some(skipped) = json.get(at..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
+        at += skipped;
+        at += match (unit(at), unit(at + 6)) {
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => 12,
+            (Some(0xd800..0xe000), _) => {
+                mended.to_mut()[at..at + 6].copy_from_slice(br"\ufffd");
+                6
+            }
+            _ => 2,
+        };
+    }
+    mended
+}
+
+/// Makes 8 of `8.0` in the field `name`.
+pub fn round_whole_numbers(name: &str, value: &mut Value) {
+    match value {
+        Value::Number(number) if number.is_f64() => {
+            let whole = number.as_f64().filter(|number| number.fract() == 0.0 && number.abs() < i64::MAX as f64);
+            whole.into_iter().for_each(|whole| *number = (whole as i64).into());
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| round_whole_numbers("", item)),
+        Value::Object(map) if WITH_COUNTS.contains(&name) => {
+            map.values_mut().for_each(|item| round_whole_numbers("", item))
+        }
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_lone_halves_are_replaced() {
+        let json = br#""\ud83e \uD83E\uDD80 \udd80\ud83e\ud83e\udd80 \\ud83e \n\ud83e""#;
+        let text: String = serde_json::from_slice(&without_lone_surrogates(json)).unwrap();
+        assert_eq!(text, "\u{fffd} 🦀 \u{fffd}\u{fffd}🦀 \\ud83e \n\u{fffd}");
+    }
+}

@@ -1,0 +1,227 @@
+//! Rewriting a chat's messages so that a strict template takes them and shows them all. What it takes is left alone.
+
+use std::collections::HashMap;
+
+use data_encoding::HEXLOWER;
+use ring::digest::{SHA256, digest};
+use serde_json::{Value, json};
+
+use super::ToolFormat;
+use super::python::dumps;
+
+/// What the assistant says between a tool's result and the user, for templates that need it to speak there.
+const BRIDGE: &str = "OK.";
+
+/// What a template can't do. By default, nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    /// It doesn't show the tools on offer.
+    pub hides_tools: bool,
+    pub calls: CallStyle,
+    pub no_results: bool,
+    pub one_call_a_turn: bool,
+    /// An id must be nine letters and digits.
+    pub short_ids: bool,
+    pub no_system: bool,
+    /// It shows the system turn only if the user spoke last.
+    pub system_needs_user: bool,
+    pub one_leading_system: bool,
+    pub no_late_system: bool,
+    pub alternates: bool,
+    pub no_user_after_result: bool,
+    pub starts_with_user: bool,
+    pub needs_user: bool,
+    pub no_empty_answer: bool,
+}
+
+/// How a template takes earlier calls.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum CallStyle {
+    #[default]
+    Objects,
+    /// With their arguments as JSON text.
+    Strings,
+    /// Not at all, so they are written into the message.
+    Inline,
+}
+
+impl Limits {
+    /// The last message stays last if the answer `continues` it.
+    pub fn fit(&self, mut messages: Vec<Value>, tools: &[Value], format: ToolFormat, continues: bool) -> Vec<Value> {
+        if self.no_empty_answer {
+            let last = messages.pop_if(|_| continues);
+            messages.retain(|turn| !is(turn, "assistant") || !text(turn).is_empty() || has_calls(turn));
+            messages.extend(last);
+        }
+        messages = self.join_neighbours(self.place_system_turns(messages));
+        if self.one_call_a_turn {
+            messages = one_call_a_turn(messages);
+        }
+        messages.iter_mut().for_each(|turn| self.restyle_calls(turn, format));
+        if self.no_results {
+            messages = self.join_neighbours(results_as_user_turns(messages));
+        }
+        if self.hides_tools && !tools.is_empty() {
+            match messages.first_mut().filter(|first| is(first, "system")) {
+                Some(system) => append(system, &format.prompt(tools)),
+                None => messages.insert(0, turn("system", format.prompt(tools))),
+            }
+        }
+        let start = messages.iter().take_while(|turn| is(turn, "system")).count();
+        let drops_system =
+            self.no_system || (self.system_needs_user && messages.last().is_some_and(|last| !is(last, "user")));
+        let lacks_user = self.needs_user && !messages.iter().any(|turn| is(turn, "user"));
+        if (self.starts_with_user || drops_system || lacks_user)
+            && messages.get(start).is_none_or(|first| !is(first, "user"))
+        {
+            messages.insert(start, turn("user", String::new()));
+        }
+        if drops_system && start > 0 {
+            let mut first = turn("user", String::new());
+            messages.drain(..=start).for_each(|turn| append(&mut first, text(&turn)));
+            messages.insert(0, first);
+        }
+        if self.no_user_after_result { with_bridges(messages) } else { messages }
+    }
+
+    /// A late one stays where it is, as the user's, so that the prompt before it can still come from the cache.
+    fn place_system_turns(&self, messages: Vec<Value>) -> Vec<Value> {
+        let (mut placed, mut is_late, mut follows_late) = (Vec::<Value>::new(), false, false);
+        for mut turn in messages {
+            is_late |= !is(&turn, "system");
+            let is_misplaced = is(&turn, "system") && is_late && self.no_late_system;
+            if is_misplaced {
+                turn["role"] = "user".into();
+            }
+            let joins = is_misplaced || follows_late || (!is_late && self.one_leading_system);
+            follows_late = is_misplaced;
+            match placed.last_mut().filter(|last| joins && last["role"] == turn["role"]) {
+                Some(last) => append(last, text(&turn)),
+                None => placed.push(turn),
+            }
+        }
+        placed
+    }
+
+    fn join_neighbours(&self, mut messages: Vec<Value>) -> Vec<Value> {
+        messages.dedup_by(|later, earlier| {
+            let joins =
+                self.alternates && later["role"] == earlier["role"] && (is(later, "user") || is(later, "assistant"));
+            if joins {
+                append(earlier, text(later));
+                for name in ["reasoning_content", "thinking", "tool_calls"] {
+                    let Some(more) = later.get_mut(name).map(Value::take) else { continue };
+                    match (&mut earlier[name], more) {
+                        (Value::String(all), Value::String(more)) => all.extend(["\n\n", &more]),
+                        (Value::Array(all), Value::Array(more)) => all.extend(more),
+                        (none, more) => *none = more,
+                    }
+                }
+            }
+            joins
+        });
+        messages
+    }
+
+    fn restyle_calls(&self, turn: &mut Value, format: ToolFormat) {
+        if self.short_ids && is(turn, "tool") {
+            shorten(&mut turn["tool_call_id"]);
+        }
+        let Some(Value::Array(calls)) = turn.get_mut("tool_calls") else { return };
+        for call in calls.iter_mut() {
+            if self.short_ids {
+                shorten(&mut call["id"]);
+            }
+            if self.calls != CallStyle::Objects {
+                call["function"]["arguments"] = dumps(&call["function"]["arguments"]).into();
+            }
+        }
+        if self.calls == CallStyle::Inline {
+            let parts = calls.iter().map(|call| ["name", "arguments"].map(|part| call["function"][part].as_str()));
+            let written = format.write(parts.map(|parts| parts.map(Option::unwrap_or_default)));
+            append(turn, &written);
+            turn.as_object_mut().map(|turn| turn.shift_remove("tool_calls"));
+        }
+    }
+}
+
+pub fn turn(role: &str, content: String) -> Value {
+    json!({"role": role, "content": content})
+}
+
+fn is(turn: &Value, role: &str) -> bool {
+    turn["role"] == role
+}
+
+fn text(turn: &Value) -> &str {
+    turn["content"].as_str().unwrap_or_default()
+}
+
+fn has_calls(turn: &Value) -> bool {
+    turn["tool_calls"].is_array()
+}
+
+fn append(turn: &mut Value, more: &str) {
+    if let Value::String(all) = &mut turn["content"] {
+        all.extend([if all.is_empty() || more.is_empty() { "" } else { "\n\n" }, more]);
+    }
+}
+
+/// The same id always gives the same short one.
+fn shorten(id: &mut Value) {
+    let text = id.as_str().unwrap_or_default();
+    if text.len() != 9 || !text.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        *id = HEXLOWER.encode(digest(&SHA256, text.as_bytes()).as_ref())[..9].into();
+    }
+}
+
+/// Each call becomes a turn, with its result after it.
+fn one_call_a_turn(messages: Vec<Value>) -> Vec<Value> {
+    let (mut split, mut rest) = (Vec::new(), messages.into_iter().peekable());
+    while let Some(first) = rest.next() {
+        let Some(calls) = first["tool_calls"].as_array().filter(|calls| calls.len() > 1) else {
+            split.push(first);
+            continue;
+        };
+        let mut groups = Vec::new();
+        for call in calls {
+            let mut own = if groups.is_empty() { first.clone() } else { turn("assistant", String::new()) };
+            own["tool_calls"] = json!([call]);
+            groups.push(vec![own]);
+        }
+        let places: HashMap<_, _> =
+            calls.iter().enumerate().map(|(place, call)| (call["id"].as_str(), place)).collect();
+        for (count, result) in std::iter::from_fn(|| rest.next_if(|next| is(next, "tool"))).enumerate() {
+            let place = places.get(&result["tool_call_id"].as_str()).filter(|_| places.len() == calls.len());
+            groups[place.copied().unwrap_or(count.min(calls.len() - 1))].push(result);
+        }
+        split.extend(groups.into_iter().flatten());
+    }
+    split
+}
+
+fn results_as_user_turns(messages: Vec<Value>) -> Vec<Value> {
+    let (mut turns, mut follows_result) = (Vec::<Value>::new(), false);
+    for message in messages {
+        let is_result = is(&message, "tool");
+        let wrapped = || format!("<tool_response>\n{}\n</tool_response>", text(&message));
+        match turns.last_mut() {
+            Some(last) if is_result && follows_result => append(last, &wrapped()),
+            _ if is_result => turns.push(turn("user", wrapped())),
+            _ => turns.push(message),
+        }
+        follows_result = is_result;
+    }
+    turns
+}
+
+fn with_bridges(messages: Vec<Value>) -> Vec<Value> {
+    let mut bridged = Vec::<Value>::new();
+    for message in messages {
+        if is(&message, "user") && bridged.last().is_some_and(|last| is(last, "tool") || has_calls(last)) {
+            bridged.push(turn("assistant", BRIDGE.into()));
+        }
+        bridged.push(message);
+    }
+    bridged
+}

@@ -1,0 +1,149 @@
+//! Finding out what a template can't do, by rendering small chats and looking for their words in the prompt.
+
+use serde_json::{Map, Value, json};
+
+use super::fit::{CallStyle, Limits, turn};
+use super::template::Template;
+use super::{CallParser, Part, Parts, Tool, ToolFormat};
+
+/// The levels of `reasoning_effort`, from the least.
+const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+
+/// Every word that a probe puts in begins so, and ends with a letter of its own.
+const WORD: &str = "probeword";
+const TOOL: &str = "probetool";
+const SHORT_ID: &str = "a1b2c3d4";
+
+#[derive(Default)]
+pub struct Findings {
+    pub limits: Limits,
+    /// How the model calls tools. `None` if the template has a way that is none of those known.
+    pub format: Option<ToolFormat>,
+    /// Those of [`EFFORTS`] that it raises an error for.
+    refused_efforts: Vec<&'static str>,
+}
+
+struct Probe<'a> {
+    template: &'a Template,
+    limits: Limits,
+    tool: Tool,
+    /// How the ids of calls begin.
+    id: &'static str,
+}
+
+impl Findings {
+    pub fn of(template: &Template) -> Self {
+        let (source, written) = (&template.source, ToolFormat::of_template(&template.source));
+        let parameters = json!({"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}});
+        let function = json!({"name": TOOL, "description": "A tool", "parameters": parameters});
+        let tool =
+            Tool { name: TOOL.into(), definition: json!({"type": "function", "function": function}), strict: false };
+        let mut probe = Probe { template, limits: Limits::default(), tool, id: SHORT_ID };
+        let shows_tools = |prompt: String| prompt.contains(TOOL);
+        probe.limits.hides_tools = !["u", "su"].iter().any(|roles| probe.render(roles).is_some_and(shows_tools));
+        let built_in = Some(ToolFormat::SmolLm2).filter(|_| probe.limits.hides_tools);
+        if !probe.shows("u") {
+            // Nothing can be learned of a template that does something else with a message than show it.
+            return Self { limits: probe.limits, format: written.or(built_in), ..Self::default() };
+        }
+        probe.find_limits(source);
+        let format = written.filter(|&format| probe.limits.calls == CallStyle::Inline || probe.reads_back(format));
+        if format.is_none() && built_in.is_some() {
+            (probe.limits.calls, probe.limits.no_results) = (CallStyle::Inline, true);
+        }
+        let refuses = |effort: &&str| probe.render_with("u", json!({"reasoning_effort": effort})).is_none();
+        let refused_efforts = EFFORTS.into_iter().filter(refuses).collect();
+        Self { limits: probe.limits, format: format.or(built_in), refused_efforts }
+    }
+
+    /// The nearest level that the template takes, and the higher of two.
+    pub fn effort<'a>(&self, asked: &'a str) -> &'a str {
+        let Some(level) = EFFORTS.iter().position(|effort| *effort == asked) else { return asked };
+        let taken = EFFORTS.into_iter().enumerate().rev().filter(|(_, effort)| !self.refused_efforts.contains(effort));
+        taken.min_by_key(|(other, _)| other.abs_diff(level)).map_or(asked, |(_, effort)| effort)
+    }
+}
+
+impl Probe<'_> {
+    /// Each probe is fitted to the limits found before it.
+    fn find_limits(&mut self, source: &str) {
+        self.limits.no_system = !self.shows("su");
+        self.limits.one_leading_system = !self.shows("ssu");
+        self.limits.alternates = !self.shows("uu") || !self.shows("uaau");
+        self.limits.starts_with_user = !self.shows("au");
+        self.limits.needs_user = !self.render_with("s", json!({"tools": null})).is_some_and(|it| it.contains(&word(0)));
+        self.limits.no_empty_answer = !self.shows("ueu");
+        for style in [CallStyle::Objects, CallStyle::Strings, CallStyle::Inline] {
+            self.limits.calls = style;
+            // A template that prints an object as it is gives Python's quotes.
+            let shows_call = |prompt: String| prompt.contains(&word(1)) && !prompt.contains(&format!("'{}'", word(1)));
+            if ["ucr", "utr"].iter().all(|roles| self.render(roles).is_some_and(shows_call)) {
+                break;
+            }
+        }
+        // Many templates print any role, but a model that wasn't taught this one makes little of it.
+        let knows_role =
+            self.limits.calls != CallStyle::Inline || source.contains("'tool'") || source.contains("\"tool\"");
+        self.limits.no_results = !knows_role || !self.shows("ucr");
+        self.limits.one_call_a_turn = !self.shows("uprr");
+        self.id = "call_with_a_long_id_";
+        self.limits.short_ids = !self.shows("ucr");
+        self.limits.no_user_after_result = !self.shows("ucru");
+        self.limits.system_needs_user = !self.shows("sucr");
+        self.limits.no_late_system = !["sus", "suasu", "sucrs"].iter().all(|roles| self.shows(roles));
+    }
+
+    /// The chat has a turn for each letter: system, user, assistant, an empty answer, a call, a call after text, a pair
+    /// of calls, and a result.
+    fn render_with(&self, roles: &str, variables: Value) -> Option<String> {
+        let (mut calls, mut results) = (0.., 0..);
+        let mut call = |word: String| {
+            let id = format!("{}{}", self.id, calls.next().unwrap_or_default());
+            json!({"type": "function", "id": id, "function": {"name": TOOL, "arguments": {"key": word}}})
+        };
+        let message = |(place, role): (usize, char)| match role {
+            's' => turn("system", word(place)),
+            'u' => turn("user", word(place)),
+            'a' => turn("assistant", word(place)),
+            'e' => turn("assistant", String::new()),
+            'c' => json!({"role": "assistant", "content": "", "tool_calls": [call(word(place))]}),
+            't' => json!({"role": "assistant", "content": "So", "tool_calls": [call(word(place))]}),
+            'p' => json!({"role": "assistant", "content": "", "tool_calls": [call("x".into()), call(word(place))]}),
+            _ => {
+                let id = format!("{}{}", self.id, results.next().unwrap_or_default());
+                json!({"role": "tool", "content": word(place), "tool_call_id": id})
+            }
+        };
+        let messages =
+            self.limits.fit(roles.chars().enumerate().map(message).collect(), &[], ToolFormat::Hermes, false);
+        let tools = Vec::from_iter((!self.limits.hides_tools).then(|| self.tool.definition.clone()));
+        let variables: Map<_, _> = serde_json::from_value(variables).unwrap_or_default();
+        self.template.render(messages, tools, variables, false).ok()
+    }
+
+    fn render(&self, roles: &str) -> Option<String> {
+        self.render_with(roles, Value::Null)
+    }
+
+    fn shows(&self, roles: &str) -> bool {
+        let mut words = roles.chars().enumerate().filter(|(_, role)| *role != 'e').map(|(place, _)| word(place));
+        self.render(roles).is_some_and(|prompt| words.all(|word| prompt.contains(&word)))
+    }
+
+    /// Whether the parser for `format` finds the call that the template writes.
+    fn reads_back(&self, format: ToolFormat) -> bool {
+        let prompt = self.render("ucr").unwrap_or_default();
+        let answer = prompt.rsplit_once(&word(0)).map_or("", |(_, answer)| answer);
+        // Llama's calls have no opener, and count only at the start.
+        let start = if format == ToolFormat::Llama { answer.find('{').unwrap_or(0) } else { 0 };
+        let (mut parser, mut parts) = (CallParser::new(format, [self.tool.clone()].into(), true), Parts::default());
+        parser.push(&answer[start..], &mut parts);
+        parts.windows(2).any(
+            |pair| matches!(pair, [Part::Call(name), Part::Arguments(json)] if name == TOOL && json.contains(&word(1))),
+        )
+    }
+}
+
+fn word(place: usize) -> String {
+    format!("{WORD}{}", char::from(b'a' + place as u8))
+}
