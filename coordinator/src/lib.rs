@@ -35,6 +35,8 @@ pub use text::{ChatOptions, Part, Parts, Tool, ToolFormat};
 pub struct Options {
     /// Under another name, the same checkpoint is another model to clients.
     pub served_model_name: Option<String>,
+    /// A branch, tag or commit of a model on the hub.
+    pub revision: Option<String>,
     pub quantization: Quantization,
     pub speculate: scheduler::Speculate,
     pub draft_tokens: Option<u8>,

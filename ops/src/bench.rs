@@ -12,6 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::host::parse_count;
+use crate::remote::{ApiKey, base_url};
 
 /// Each is one token in common vocabularies.
 const WORDS: &str = "time year people way day man thing woman life child world school state family student group country \
@@ -24,14 +25,13 @@ const LEAD_IN_TOKENS: usize = 12;
 #[derive(clap::Args)]
 pub struct Args {
     /// The server
-    #[arg(default_value = "http://127.0.0.1:8000")]
+    #[arg(env = "BATON_URL", default_value = "http://127.0.0.1:8000")]
     url: String,
     /// [default: the first that the server lists]
     #[arg(long)]
     model: Option<String>,
-    /// The server's bearer token
-    #[arg(long, value_name = "KEY")]
-    api_key: Option<String>,
+    #[command(flatten)]
+    key: ApiKey,
     /// About how long each made-up prompt is. No two begin alike, so no prefix cache helps
     #[arg(long, value_name = "TOKENS", default_value_t = 16, value_parser = parse_count::<{ 1 << 24 }>)]
     prompt_tokens: usize,
@@ -83,11 +83,12 @@ struct Client {
 }
 
 pub fn main(args: Args) -> Result<()> {
-    let config = ureq::Agent::config_builder().tls_config(baton_topology::https()).http_status_as_error(false);
+    let (url, key) = (base_url(&args.url), args.key.first()?);
+    let config = baton_topology::http_client(&url);
     let client = Client {
         agent: config.timeout_connect(Some(Duration::from_secs(10))).build().into(),
-        url: format!("{}/v1", args.url.trim_end_matches('/').trim_end_matches("/v1")),
-        authorisation: format!("Bearer {}", args.api_key.as_deref().unwrap_or("none")),
+        url: format!("{}/v1", url.trim_end_matches("/v1")),
+        authorisation: format!("Bearer {}", key.as_deref().unwrap_or("none")),
     };
     let model = args.model.clone().map_or_else(|| client.first_model(), Ok)?;
     let read = |path: &PathBuf| -> Result<Vec<String>> { Ok(serde_json::from_str(&baton_topology::read_text(path)?)?) };
@@ -168,6 +169,13 @@ fn medians(reports: &[Value]) -> serde_json::Map<String, Value> {
     reports[0].as_object().into_iter().flat_map(|report| report.keys()).map(median).collect()
 }
 
+/// What an error's body says, without the JSON around it.
+fn message_of(body: &str) -> String {
+    let json: Value = serde_json::from_str(body).unwrap_or_default();
+    let places = [&json["error"]["message"], &json["error"], &json["message"], &json["detail"]];
+    places.into_iter().find_map(Value::as_str).unwrap_or(body).into()
+}
+
 impl Client {
     fn first_model(&self) -> Result<String> {
         let reply = self.agent.get(format!("{}/models", self.url)).header("authorization", &self.authorisation).call();
@@ -190,7 +198,7 @@ impl Client {
                 continue;
             };
             let mut chunk: Value = serde_json::from_str(data).context("the stream has a chunk that is not JSON")?;
-            ensure!(chunk.is_object() && chunk["error"].is_null(), "the stream failed: {chunk}");
+            ensure!(chunk.is_object() && chunk["error"].is_null(), "the stream failed: {:.300}", message_of(data));
             let choice = &chunk["choices"][0];
             let text = choice["text"].as_str().or(choice["delta"]["content"].as_str());
             if text.is_some_and(|text| !text.is_empty()) || choice["finish_reason"].is_string() {
@@ -214,7 +222,13 @@ impl Client {
     fn accepted(&self, reply: Result<ureq::http::Response<ureq::Body>, ureq::Error>) -> Result<ureq::Body> {
         let (head, mut body) = reply.with_context(|| format!("cannot reach {}", self.url))?.into_parts();
         if !head.status.is_success() {
-            bail!("the server answered {}: {:.300}", head.status, body.read_to_string().unwrap_or_default());
+            let (message, advice) =
+                (message_of(&body.read_to_string().unwrap_or_default()), "; give --api-key or set BATON_API_KEY");
+            bail!(
+                "the server answered {}: {message:.300}{}",
+                head.status,
+                if head.status == 401 { advice } else { "" }
+            );
         }
         Ok(body)
     }

@@ -66,8 +66,8 @@ fn main() -> ExitCode {
     log.start(level);
     let outcome = match command {
         Command::Run(args) => run::main(args),
-        Command::Serve(args) => serve::main(args),
-        Command::Stage(args) => stage::main(args),
+        Command::Serve(args) => supervise::outlive_hangups().and_then(|()| serve::main(args)),
+        Command::Stage(args) => supervise::outlive_hangups().and_then(|()| stage::main(args)),
         Command::Plan(args) => plan::main(args),
         Command::Status(args) => status::main(args),
         Command::Replan(args) => replan::main(args),

@@ -23,6 +23,9 @@ use crate::supervise::{CtrlC, Ended, Members, supervise};
 pub struct EngineArgs {
     #[arg(skip)]
     pub served_model_name: Option<String>,
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long)]
+    revision: Option<String>,
     /// Start this many stage processes on this machine [default: one for each GPU or --device; on the CPU, 2 for run]
     #[arg(long, value_name = "N", conflicts_with = "etcd", value_parser = parse_count::<4096>)]
     stages: Option<usize>,
@@ -195,6 +198,7 @@ impl EngineArgs {
     fn options(&self) -> Options {
         Options {
             served_model_name: self.served_model_name.clone(),
+            revision: self.revision.clone(),
             quantization: self.quantization,
             speculate: self.speculate,
             draft_tokens: self.num_speculative_tokens,

@@ -18,6 +18,9 @@ const USUAL_FLOP_PER_BYTE: f64 = 80.0;
 pub struct Args {
     /// A Hugging Face id, a folder, a GGUF file, or a config.json
     model: String,
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long)]
+    revision: Option<String>,
     /// [COUNTx]MEMORY[@BANDWIDTH[@FLOPS]], such as 24GiB or 4x80GiB@2TB/s@200TFLOPS; repeat it for each, in order
     /// [default speed: 900GB/s, and 80 FLOPS for each byte a second]
     #[arg(long, value_name = "HOST", required = true, value_parser = parse_hosts)]
@@ -75,9 +78,9 @@ fn parse_hosts(text: &str) -> Result<(usize, Host), String> {
 pub fn main(args: Args) -> Result<()> {
     let text = match Path::new(&args.model) {
         path if path.is_file() && path.extension().is_some_and(|extension| extension == "json") => {
-            baton_topology::read_text(path)?
+            ModelFiles::config_text_at(path)?
         }
-        _ => ModelFiles::find(&args.model)?.text("config.json")?,
+        _ => ModelFiles::find_at(&args.model, args.revision.as_deref())?.config_text()?,
     };
     let config = ModelConfig::parse(&text)?;
     let hosts: Vec<_> = args.host.iter().flat_map(|(count, host)| vec![host.clone(); *count]).collect();

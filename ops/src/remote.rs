@@ -20,7 +20,7 @@ pub struct Target {
 
 #[derive(clap::Args)]
 pub struct ApiKey {
-    /// The coordinator's API key, or its list of them with commas
+    /// The server's API key, or its list of them with commas
     #[arg(long, value_name = "KEY", env = "BATON_API_KEY", hide_env_values = true, value_delimiter = ',')]
     api_key: Vec<String>,
     /// A file of keys, one on each line, whose first is used
@@ -32,6 +32,18 @@ pub struct Remote {
     agent: ureq::Agent,
     url: String,
     key: Option<String>,
+}
+
+impl ApiKey {
+    pub fn first(&self) -> Result<Option<String>> {
+        let file = self.api_key_file.clone().filter(|_| self.api_key.is_empty());
+        Ok(crate::cli::secrets::keys("--api-key", self.api_key.clone(), file)?.into_iter().next())
+    }
+}
+
+/// With a scheme, and no final slash.
+pub fn base_url(url: &str) -> String {
+    format!("{}{}", if url.contains("://") { "" } else { "http://" }, url.trim_end_matches('/'))
 }
 
 impl Target {
@@ -47,10 +59,8 @@ impl Remote {
     }
 
     pub fn new(url: &str, key: &ApiKey) -> Result<Self> {
-        let file = key.api_key_file.clone().filter(|_| key.api_key.is_empty());
-        let key = crate::cli::secrets::keys("--api-key", key.api_key.clone(), file)?.into_iter().next();
-        let config = ureq::Agent::config_builder().tls_config(baton_topology::https()).http_status_as_error(false);
-        let url = format!("{}{}", if url.contains("://") { "" } else { "http://" }, url.trim_end_matches('/'));
+        let (url, key) = (base_url(url), key.first()?);
+        let config = baton_topology::http_client(&url);
         Ok(Self { agent: config.timeout_global(Some(PATIENCE)).build().into(), url, key })
     }
 

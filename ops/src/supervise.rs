@@ -71,6 +71,18 @@ impl Signals {
     }
 }
 
+/// Has a server carry on through SIGHUP, which comes from a terminal that closes and from tools that rotate logs.
+pub fn outlive_hangups() -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let mut hangups = runtime.block_on(async { signal(SignalKind::hangup()) })?;
+    std::thread::spawn(move || {
+        while runtime.block_on(hangups.recv()).is_some() {
+            tracing::info!("carrying on after SIGHUP; settings are read only at start-up, and SIGTERM stops Baton");
+        }
+    });
+    Ok(())
+}
+
 /// What keeps the roster up to date. With neither, it is fixed.
 pub struct Members {
     pub roster: watch::Sender<Roster>,

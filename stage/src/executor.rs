@@ -62,7 +62,7 @@ impl<B: Backend> Executor<B> {
         ledger: Ledger,
         pulse: Pulse,
     ) -> Result<Self, Error> {
-        let (Shards { mut all, identity }, config) = (shards, ModelConfig::parse(&assignment.config)?);
+        let (Shards { mut all, identity }, config) = (shards, ModelConfig::assigned(assignment)?);
         let (is_terminal, table_names) = (assignment.layers.end as usize == config.layers(), config.table_names());
         let drafts = mtp_head.is_some() || assignment.native_mtp;
         require(

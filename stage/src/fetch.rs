@@ -54,15 +54,15 @@ impl Coordinator {
 }
 
 impl Supplier for Coordinator {
-    fn read(&self, tensor: &str, from: u64, sink: Sink) -> Result<(), baton_topology::Error> {
-        self.ask(WeightRequest::Bytes { tensor: tensor.into(), from }, sink)
+    fn read(&self, file: u32, start: u64, bytes: u64, sink: Sink) -> Result<(), baton_topology::Error> {
+        self.ask(WeightRequest::Bytes { file, start, bytes }, sink)
     }
 
-    fn digest(&self, tensor: &str) -> Result<Vec<u8>, baton_topology::Error> {
+    fn digest(&self, tensor: &str) -> Result<Option<Vec<u8>>, baton_topology::Error> {
         let mut digest = Vec::new();
         self.ask(WeightRequest::Digest { tensor: tensor.into() }, &mut |piece| {
             std::io::Write::write_all(&mut digest, piece)
         })?;
-        Ok(digest)
+        Ok(Some(digest).filter(|digest| !digest.is_empty()))
     }
 }

@@ -40,7 +40,7 @@ impl<B: Backend> Shards<B> {
         weights: &Weights,
         go_on: &(dyn Fn() -> bool + Sync),
     ) -> Result<usize, Error> {
-        let config = &ModelConfig::parse(&assignment.config)?;
+        let config = &ModelConfig::assigned(assignment)?;
         let range = &(assignment.layers.start as usize..assignment.layers.end as usize);
         require(!range.is_empty() && range.end <= config.layers(), "layers that the model doesn't have")?;
         let Assignment { weights: manifest, quantization, .. } = assignment;

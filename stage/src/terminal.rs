@@ -90,7 +90,7 @@ impl<B: Backend> Terminal<B> {
     pub fn load(loader: &mut Loader<B>, capacity: usize) -> Result<Self, Error> {
         let config = loader.config;
         Ok(Self {
-            norm: loader.norm(&format!("{}.norm", config.prefix), config.hidden)?,
+            norm: loader.norm("model.norm", config.hidden)?,
             hidden: loader.backend.rows(capacity, config.hidden)?,
             picker: Picker::new(loader.backend, config.hidden, config.vocab)?,
             briefs: Briefs::new(config.vocab),

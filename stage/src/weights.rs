@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use baton_kernels::{Backend, Code, MatrixSpec, Norm, WeightSource};
-use baton_topology::{ModelConfig, Share, Tensor};
+use baton_kernels::{Backend, MatrixSpec, Norm, WeightSource};
+use baton_topology::{Dtype, ModelConfig, Share, Tensor};
 use baton_wire::{Assignment, Quantization};
 
 use crate::Error;
@@ -53,15 +53,26 @@ fn mismatch(problem: String) -> Error {
 impl<B: Backend> Loader<'_, B> {
     /// Linear layers that read the same `inputs`, as one matrix. `gated` is as in [`MatrixSpec`].
     pub fn linear(&mut self, parts: &[Part], inputs: usize, bias: bool, gated: bool) -> Result<B::Matrix, Error> {
-        let (mut sources, mut biases) = (Vec::new(), Vec::new());
-        for Part { name, outputs, only } in parts {
+        self.linear_of(parts, bias.then_some(parts), inputs, gated)
+    }
+
+    /// The same where weights and biases are stored apart, as when only the weights are fused.
+    pub fn linear_of(
+        &mut self,
+        weights: &[Part],
+        biases: Option<&[Part]>,
+        inputs: usize,
+        gated: bool,
+    ) -> Result<B::Matrix, Error> {
+        let (mut sources, mut bias) = (Vec::new(), Vec::new());
+        for Part { name, outputs, only } in weights {
             sources.push(self.source(&format!("{name}.weight"), &[*outputs, inputs])?.rows(only.iter().copied()));
-            if bias {
-                let all = self.floats(&format!("{name}.bias"), &[*outputs])?;
-                biases.extend(only.iter().map(|&row| all[row]));
-            }
         }
-        self.matrix(&sources, bias.then_some(biases), gated, self.quantizes())
+        for Part { name, outputs, only } in biases.unwrap_or_default() {
+            let all = self.floats(&format!("{name}.bias"), &[*outputs])?;
+            bias.extend(only.iter().map(|&row| all[row]));
+        }
+        self.matrix(&sources, biases.map(|_| bias), gated, self.quantizes())
     }
 
     /// Some `columns` of a linear layer that adds to the residual stream. Of several shards, the first adds its bias.
@@ -133,7 +144,7 @@ impl<B: Backend> Loader<'_, B> {
         };
         let tensor = tensor.shaped(shape)?;
         let height = shape.iter().rev().nth(1).copied().unwrap_or(1);
-        let scales = (tensor.dtype.name == Code::Fp8.name()).then(|| self.scales(&tensor, &name, height));
+        let scales = tensor.dtype.is_scaled().then(|| self.scales(&tensor, &name, height));
         Ok(Source::new(tensor, scales.transpose()?))
     }
 
@@ -141,7 +152,7 @@ impl<B: Backend> Loader<'_, B> {
     /// their names, weights are multiplied by them.
     fn scales(&mut self, weights: &Tensor, name: &str, height: usize) -> Result<Scales, Error> {
         let found =
-            ["_scale_inv", "_scale"].into_iter().find_map(|end| (self.lookup)(&format!("{name}{end}")).transpose());
+            Dtype::SCALE_SUFFIXES.into_iter().find_map(|end| (self.lookup)(&format!("{name}{end}")).transpose());
         let found = found.transpose()?.filter(|scales| scales.dtype.block_bytes > 1);
         let scales =
             found.ok_or_else(|| mismatch(format!("{} is FP8 and has no {name}_scale_inv or _scale", weights.label)))?;

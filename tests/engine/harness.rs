@@ -24,8 +24,8 @@ pub fn fixture(name: &str) -> PathBuf {
 
 fn open(model: &Path) -> (Checkpoint, String, ModelConfig) {
     let checkpoint = Checkpoint::open(ModelFiles::find(model.to_str().unwrap()).unwrap(), false).unwrap();
-    let text = checkpoint.files().text("config.json").unwrap();
-    let config = ModelConfig::parse(&text).unwrap();
+    let text = checkpoint.files().config_text().unwrap();
+    let config = checkpoint.resolve(&ModelConfig::parse(&text).unwrap());
     checkpoint
         .check(&config, if checkpoint.has_mtp_head(&config) { Drafting::Native } else { Drafting::None })
         .unwrap();

@@ -1,6 +1,7 @@
 //! The real scheduler and real stages in one process, on tiny checkpoints, with a seeded order of events.
 
 mod briefs;
+mod checkpoints;
 mod families;
 mod forced_drafts;
 #[cfg(target_arch = "x86_64")]

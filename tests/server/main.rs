@@ -4,6 +4,7 @@ mod access;
 mod agents;
 mod api;
 mod chat;
+mod downloads;
 #[cfg(feature = "etcd")]
 mod etcd;
 mod failover;
@@ -22,4 +23,5 @@ mod scoring;
 mod smollm2;
 mod startup;
 mod streams;
+mod surroundings;
 mod weights;

@@ -49,6 +49,22 @@ fn a_stage_with_other_weights_or_too_small_a_cache_is_refused() {
     }
 }
 
+#[test]
+fn a_damaged_cache_gives_the_same_answer() {
+    let (model, host) = (fixture("tiny/qwen2"), tempfile::tempdir().unwrap());
+    let answer = || {
+        let (_stage, address) = Process::stage_in(host.path(), "");
+        let mut command = Server::command(OWN_FOLDER, &format!("--stage {address}"));
+        let server = Server::listening(command.current_dir(&model)).ready();
+        server.post(TEXT, json!({"prompt": "Hi", "max_tokens": 8, "logprobs": 1}))["choices"].take()
+    };
+    let before = answer();
+    for file in fs::read_dir(host.path().join("cache/weights-1")).unwrap().flatten() {
+        fs::write(file.path(), vec![1; file.metadata().unwrap().len() as usize]).unwrap();
+    }
+    assert_eq!(answer(), before);
+}
+
 /// Against the real hub, with empty caches.
 #[test]
 fn stages_fetch_their_ranges_from_the_hub_and_survive_a_kill_in_mid_write() {

@@ -61,6 +61,14 @@ const OTHERS: [(u32, &str); 19] = [
 ];
 
 impl Dtype {
+    /// What follows the name of FP8 weights in that of their scales.
+    pub const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
+
+    /// Whether its scales are a tensor of their own.
+    pub fn is_scaled(self) -> bool {
+        self.ggml_id.is_none()
+    }
+
     /// `tensor` and `file` are for the refusal.
     pub(crate) fn named(name: &str, tensor: &str, file: &str) -> Result<Self, Error> {
         SUPPORTED.into_iter().find(|dtype| dtype.name == name).ok_or_else(|| Error::Unsupported {

@@ -4,12 +4,17 @@ use std::fs::File;
 use std::io::{BufReader, Write};
 use std::path::{Component, Path, PathBuf};
 
-use baton_wire::ModelSource;
+use baton_wire::{ModelSource, WeightFile};
+use serde_json::Value;
 
 use crate::gguf::{self, Gguf};
 use crate::hub::{self, Repository};
 use crate::tensors::Header;
 use crate::{Error, Sink};
+
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// Where NVIDIA's ModelOpt says how it quantised a model.
+const QUANT_CONFIG: &str = "hf_quant_config.json";
 
 pub struct ModelFiles {
     source: ModelSource,
@@ -26,12 +31,20 @@ impl ModelFiles {
     /// `model` is a folder, a GGUF file or, failing those, a Hugging Face id, whose current commit is looked up.
     /// An id that is followed by a type, as in `owner/name:Q4_K_M`, stands for that GGUF file.
     pub fn find(model: &str) -> Result<Self, Error> {
-        Self::find_with(model, hub::Settings::from_environment())
+        Self::find_at(model, None)
     }
 
-    pub(crate) fn find_with(model: &str, settings: hub::Settings) -> Result<Self, Error> {
+    /// The same at a branch, tag or commit of the hub.
+    pub fn find_at(model: &str, revision: Option<&str>) -> Result<Self, Error> {
+        Self::find_with(model, revision, hub::Settings::from_environment())
+    }
+
+    pub(crate) fn find_with(model: &str, revision: Option<&str>, settings: hub::Settings) -> Result<Self, Error> {
         let (path, unknown) = (Path::new(model), || Error::NoSuchModel(model.into()));
         let (mut files, name) = if path.exists() {
+            if revision.is_some() {
+                return Err(Error::Revision("is for a model on the hub, and this one is on disk"));
+            }
             let path = std::path::absolute(path).map_err(Error::io(path))?;
             let (folder, name) = match (path.parent(), path.file_name()) {
                 _ if path.is_dir() => (&*path, lone_gguf(&path)?),
@@ -40,12 +53,13 @@ impl ModelFiles {
             };
             (Self::at(ModelSource::Folder(folder.to_string_lossy().into_owned()), settings)?, name)
         } else {
+            let revision = revision.unwrap_or("main");
             let (repository, id, name) = match model.split_once(':') {
                 None if hub::is_id(model) && !model.ends_with(gguf::EXTENSION) => {
-                    (Repository::latest(settings, model)?, model, None)
+                    (Repository::latest(settings, model, revision)?, model, None)
                 }
                 Some((id, tag)) if hub::is_id(id) && !tag.is_empty() => {
-                    let (repository, names) = Repository::listed(settings, id)?;
+                    let (repository, names) = Repository::listed(settings, id, revision)?;
                     (repository, id, Some(gguf::tagged(id, &names, tag)?.clone()))
                 }
                 _ => return Err(unknown()),
@@ -68,6 +82,50 @@ impl ModelFiles {
 
     pub fn source(&self) -> &ModelSource {
         &self.source
+    }
+
+    /// The text of `config.json`, with what other files say of the arithmetic.
+    pub fn config_text(&self) -> Result<String, Error> {
+        if self.has_adapter()? {
+            let instead =
+                "merge it into the weights, as PEFT's merge_and_unload does, or move it away to serve the base model";
+            return Err(Error::Unsupported { what: format!("the adapter in {ADAPTER_CONFIG}"), instead });
+        }
+        with_quantisation(self.text("config.json")?, self.optional_text(QUANT_CONFIG)?)
+    }
+
+    /// The same for a config at `path`, under any name.
+    pub fn config_text_at(path: &Path) -> Result<String, Error> {
+        let beside =
+            Some(path.with_file_name(QUANT_CONFIG)).filter(|beside| beside.exists() && path.ends_with("config.json"));
+        with_quantisation(read_text(path)?, beside.as_deref().map(read_text).transpose()?)
+    }
+
+    fn has_adapter(&self) -> Result<bool, Error> {
+        Ok(self.gguf.is_none() && self.has(ADAPTER_CONFIG)?)
+    }
+
+    /// Downloads nothing.
+    pub(crate) fn has(&self, name: &str) -> Result<bool, Error> {
+        match &self.place {
+            Place::Folder(_) => Ok(self.on_disk(name).is_some()),
+            Place::Hub(repository) => repository.has(name),
+        }
+    }
+
+    /// What identifies the bytes of a file, which is `open` if this host has it.
+    pub(crate) fn version(&self, name: &str, open: Option<&File>) -> Result<String, Error> {
+        match (&self.place, open) {
+            (Place::Hub(repository), _) => repository.version(name),
+            (_, Some(file)) => crate::weights::version_of(file).map_err(Error::io(name.as_ref())),
+            (_, None) => Err(self.missing(name)),
+        }
+    }
+
+    /// Where this host has a file of that version, though perhaps from another commit.
+    pub(crate) fn copy_on_disk(&self, file: &WeightFile) -> Option<PathBuf> {
+        let Place::Hub(repository) = &self.place else { return self.on_disk(&file.name) };
+        self.on_disk(&file.name).or_else(|| repository.blob(&file.version))
     }
 
     /// The text of a file that the model need not have.
@@ -102,7 +160,10 @@ impl ModelFiles {
     }
 
     pub fn text(&self, name: &str) -> Result<String, Error> {
-        self.optional_text(name)?.ok_or_else(|| self.missing(name))
+        match &self.gguf {
+            Some(gguf) => gguf.texts.get(name).cloned().ok_or_else(|| self.missing(name)),
+            None => read_text(&self.fetch(name)?),
+        }
     }
 
     pub(crate) fn is_online(&self) -> bool {
@@ -122,12 +183,14 @@ impl ModelFiles {
     fn optional(&self, name: &str) -> Result<Option<PathBuf>, Error> {
         match &self.place {
             Place::Folder(_) => Ok(self.on_disk(name)),
+            Place::Hub(repository) if repository.is_down() => Ok(self.on_disk(name)),
             Place::Hub(repository) => repository.file(name),
         }
     }
 
     pub(crate) fn fetch(&self, name: &str) -> Result<PathBuf, Error> {
-        self.optional(name)?.ok_or_else(|| self.missing(name))
+        let Place::Hub(repository) = &self.place else { return self.on_disk(name).ok_or_else(|| self.missing(name)) };
+        repository.file(name)?.ok_or_else(|| self.missing(name))
     }
 
     /// Of a file that is not on this host.
@@ -150,6 +213,30 @@ impl ModelFiles {
                 Error::MissingFile { model: model.clone(), file: file.into() }
             }
         }
+    }
+}
+
+/// `config` with the scheme of a [`QUANT_CONFIG`], unless it has its own.
+fn with_quantisation(config: String, quant_config: Option<String>) -> Result<String, Error> {
+    let (Some(text), Ok(Value::Object(mut keys))) = (quant_config, serde_json::from_str(&config)) else {
+        return Ok(config);
+    };
+    let damaged = |reason: String| Error::Damaged { file: QUANT_CONFIG.into(), reason };
+    let file: Value = serde_json::from_str(&text).map_err(|error| damaged(error.to_string()))?;
+    let scheme = file.get("quantization").unwrap_or(&file);
+    if scheme.get("quant_algo").is_none() {
+        return Err(damaged("it has no quant_algo".into()));
+    }
+    if keys.get("quantization_config").is_some_and(Value::is_object) {
+        return Ok(config);
+    }
+    keys.insert("quantization_config".into(), scheme.clone());
+    let config = Value::Object(keys).to_string();
+    match crate::ModelConfig::parse(&config) {
+        Err(Error::Unsupported { what, instead }) => {
+            Err(Error::Unsupported { what: what.replace("quantization_config", QUANT_CONFIG), instead })
+        }
+        _ => Ok(config),
     }
 }
 

@@ -5,6 +5,7 @@ mod dtype;
 mod files;
 mod footprint;
 mod gguf;
+mod http;
 mod hub;
 pub mod membership;
 mod mtp;
@@ -25,7 +26,8 @@ pub use config::{
 pub use dtype::Dtype;
 pub use files::{ModelFiles, read_text};
 pub use footprint::{Drafting, Footprint, Room};
-pub use hub::{cache_folder, https};
+pub use http::http_client;
+pub use hub::cache_folder;
 pub use mtp::MtpHead;
 pub use parameters::Parameters;
 pub use share::Share;
@@ -53,6 +55,12 @@ pub enum Error {
     Mismatch(String),
     #[error("{0}")]
     Hub(String),
+    #[error(
+        "cannot fetch a part of {0}, since the server sends only whole files; download the model, or check HF_ENDPOINT"
+    )]
+    NoRanges(String),
+    #[error("--revision {0}")]
+    Revision(&'static str),
     #[error("{0}")]
     Head(String),
     #[error("cannot fetch the weights: {0}")]

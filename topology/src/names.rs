@@ -4,6 +4,22 @@
 
 use crate::ModelConfig;
 
+pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
+pub(crate) const LM_HEAD: &str = "lm_head.weight";
+
+/// What transformers takes before the names of a language model's tensors. It depends on the class that saved them.
+const PREFIXES: [&str; 5] = ["model.language_model.", "language_model.", "model.model.", "model.", ""];
+
+/// A tensor's name as a causal language model would have saved it.
+pub(crate) fn canonical_name(stored: &str) -> String {
+    let canonical = |rest: &str| match rest.split('.').next()? {
+        "layers" | "embed_tokens" | "norm" => Some(format!("model.{rest}")),
+        "lm_head" | "mtp" => Some(rest.into()),
+        _ => None,
+    };
+    PREFIXES.iter().find_map(|prefix| canonical(stored.strip_prefix(prefix)?)).unwrap_or(stored.into())
+}
+
 /// The MTP head's own tensors: Qwen's name, DeepSeek's, and GGUF's.
 const HEAD: [[&str; 3]; 4] = [
     ["fc", "eh_proj", "nextn.eh_proj"],
@@ -50,6 +66,7 @@ const GGUF: &[(&str, &str)] = &[
     ("mlp.experts.down_proj", "ffn_down_exps.weight"),
     ("mlp.experts.gate_proj", "ffn_gate_exps.weight"),
     ("mlp.experts.up_proj", "ffn_up_exps.weight"),
+    ("self_attn.qkv_proj", "attn_qkv"),
     ("self_attn.k_b_proj", "attn_k_b"),
     ("self_attn.v_b_proj", "attn_v_b"),
     ("linear_attn.in_proj_qkvz", "attn_qkv_gate"),
@@ -64,9 +81,9 @@ fn within<'a>(name: &'a str, module: &str) -> Option<&'a str> {
 impl ModelConfig {
     /// The stored names of the embedding and the LM head, which are the same if they are tied.
     pub fn table_names(&self) -> [String; 2] {
-        let [embedding, head] = match self.storage.is_gguf {
+        let [embedding, head]: [String; 2] = match self.storage.is_gguf {
             true => ["token_embd.weight".into(), "output.weight".into()],
-            false => [format!("{}.embed_tokens.weight", self.prefix), "lm_head.weight".into()],
+            false => [EMBEDDING.into(), LM_HEAD.into()],
         };
         [embedding.clone(), if self.tied { embedding } else { head }]
     }
@@ -76,7 +93,7 @@ impl ModelConfig {
         match self.storage.is_gguf {
             true => format!("blk.{layer}."),
             false if layer == self.layers() && !self.mtp_follows_layers => "mtp.".into(),
-            false => format!("{}.layers.{layer}.", self.prefix),
+            false => format!("model.layers.{layer}."),
         }
     }
 
@@ -91,7 +108,7 @@ impl ModelConfig {
                 return vec![HEAD.iter().find_map(stored).unwrap_or(name.into())];
             }
             _ => {
-                let in_trunk = name.strip_prefix(self.prefix).unwrap_or_default();
+                let in_trunk = name.strip_prefix("model").unwrap_or_default();
                 let layer = in_trunk.strip_prefix(".layers.").and_then(|rest| rest.split_once('.'));
                 match layer.and_then(|(layer, rest)| Some((layer.parse().ok()?, rest))) {
                     Some((layer, rest)) => (self.layer_prefix(layer), rest),

@@ -49,13 +49,13 @@ impl List {
 impl ModelConfig {
     /// What the names of a layer's tensors begin with. The one after the last is the MTP head's.
     pub fn layer_name(&self, layer: usize) -> String {
-        if layer == self.layers() { "mtp.layers.0".into() } else { format!("{}.layers.{layer}", self.prefix) }
+        if layer == self.layers() { "mtp.layers.0".into() } else { format!("model.layers.{layer}") }
     }
 
     /// The tensors outside the layers.
     pub(crate) fn outer_shapes(&self) -> Vec<Forms> {
         let tables = self.table_names().into_iter().take(if self.tied { 1 } else { 2 });
-        let norm = (format!("{}.norm.weight", self.prefix), vec![self.hidden]);
+        let norm = ("model.norm.weight".into(), vec![self.hidden]);
         tables
             .map(|name| (name, vec![self.vocab, self.hidden]))
             .chain([norm])
@@ -119,10 +119,14 @@ impl ModelConfig {
                 list.weight("self_attn.o_proj", &[hidden, heads * value]);
             }
             _ => {
-                for (kind, heads) in
-                    [("q", heads * (1 + usize::from(self.attention_gate))), ("k", kv_heads), ("v", kv_heads)]
-                {
-                    list.linear(&format!("self_attn.{kind}_proj"), [heads * head_dim, hidden], self.qkv_bias);
+                let [q, kv] = [heads * (1 + usize::from(self.attention_gate)), kv_heads].map(|heads| heads * head_dim);
+                for end in ["weight"].into_iter().chain(self.qkv_bias.then_some("bias")) {
+                    let names = ["q", "k", "v", "qkv"].map(|kind| format!("self_attn.{kind}_proj.{end}"));
+                    let shapes =
+                        [q, kv, kv, q + 2 * kv].map(|rows| if end == "bias" { vec![rows] } else { vec![rows, hidden] });
+                    let tensors: Vec<_> =
+                        names.iter().zip(&shapes).map(|(name, shape)| (&name[..], &shape[..])).collect();
+                    list.any_of(&[&tensors[..3], &tensors[3..]]);
                 }
                 list.linear("self_attn.o_proj", [hidden, heads * head_dim], self.output_bias);
                 if self.qk_norm {

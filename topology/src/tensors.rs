@@ -69,7 +69,18 @@ impl Index {
             let (start, bytes) =
                 (data_start + info.data_offsets.0 as u64, (info.data_offsets.1 - info.data_offsets.0) as u64);
             let shape = info.shape.iter().map(|&size| size as u64).collect();
-            (name.clone(), TensorEntry { name, dtype: info.dtype.to_string(), shape, file: 0, start, bytes })
+            (
+                name.clone(),
+                TensorEntry {
+                    stored_name: name.clone(),
+                    name,
+                    dtype: info.dtype.to_string(),
+                    shape,
+                    file: 0,
+                    start,
+                    bytes,
+                },
+            )
         };
         Ok(Self {
             tensors: index.tensors().into_iter().map(entry).collect(),
@@ -174,8 +185,10 @@ pub struct Tensor {
 impl Tensor {
     /// The weights that `entry` describes, which lie in `file` from `start`. Errors call that `file_name`.
     pub(crate) fn new(file: Arc<File>, file_name: &str, start: u64, entry: &TensorEntry) -> Result<Self, Error> {
-        let (dtype, label) =
-            (Dtype::named(&entry.dtype, &entry.name, file_name)?, format!("{} in {file_name}", entry.name));
+        let (dtype, label) = (
+            Dtype::named(&entry.dtype, &entry.stored_name, file_name)?,
+            format!("{} in {file_name}", entry.stored_name),
+        );
         let shape: Vec<_> = entry.shape.iter().map(|&size| size as usize).collect();
         let (columns, above) = shape.split_last().map_or((1, &[][..]), |(columns, above)| (*columns, above));
         Ok(Self {

@@ -236,10 +236,8 @@ mod tests {
         let (mut verdicts_out, mut steps_in) = channel.split::<Verdict, Step>();
         let steps = [1 << 20, 0, 3].map(|size| Step { activations: vec![0.5; size], ..Step::default() });
         for step in &steps {
-            steps_out.send(step).await.unwrap();
-        }
-        for step in &steps {
-            assert_eq!(&steps_in.receive().await.unwrap(), step);
+            let (sent, received) = tokio::join!(steps_out.send(step), steps_in.receive());
+            assert_eq!(&sent.and(received).unwrap(), step);
         }
         verdicts_out.send(&Verdict { step: StepId(9), ..Verdict::default() }).await.unwrap();
         assert_eq!(verdicts_in.receive().await.unwrap().step, StepId(9));

@@ -17,7 +17,11 @@ const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 /// quinn hands the kernel up to ten datagrams in one buffer of at most 64 KiB, so larger ones would cost that offload.
 const MAX_DATAGRAM_BYTES: u16 = 6400;
 
-const STREAM_WINDOW_BYTES: u32 = 32 << 20;
+/// quinn closes a connection once a stream's unread data has over 1,024 gaps, which it looks for when that is in over
+/// 2,048 pieces. This window holds fewer of the smallest packets, so losing every other one is survived.
+const STREAM_WINDOW_BYTES: u32 = 2 << 20;
+const SEND_WINDOW_BYTES: u64 = 32 << 20;
+
 pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
 /// A peer that is silent for this long is gone. Stages use it to notice a dead coordinator.
@@ -69,11 +73,77 @@ fn settings(granted_buffer_bytes: usize) -> TransportConfig {
         .mtu_discovery_config(Some(discovery))
         .initial_rtt(Duration::from_millis(50))
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
-        .send_window(STREAM_WINDOW_BYTES.into())
+        .send_window(SEND_WINDOW_BYTES)
         .max_concurrent_bidi_streams(32u32.into())
         .max_concurrent_uni_streams(0u32.into())
         .datagram_receive_buffer_size(None)
         .keep_alive_interval(Some(KEEP_ALIVE))
         .max_idle_timeout(Some(VarInt::from_u32(IDLE_TIMEOUT_MS).into()));
     transport
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::UdpSocket;
+
+    use super::*;
+    use crate::key::PEER_NAME;
+
+    /// Passes datagrams between a client and `server`. Of the client's first burst it drops every other one, and holds
+    /// the server's replies until that has ended, as a long link would.
+    async fn lossy_relay(socket: UdpSocket, server: SocketAddr) {
+        const HANDSHAKE: usize = 20;
+        let (mut buffer, mut client, mut count, mut held) = (vec![0; 1 << 16], server, 0, Some(Vec::<Vec<u8>>::new()));
+        loop {
+            let Ok(arrival) = tokio::time::timeout(Duration::from_millis(40), socket.recv_from(&mut buffer)).await
+            else {
+                for reply in held.take_if(|_| count > HANDSHAKE).unwrap_or_default() {
+                    _ = socket.send_to(&reply, client).await;
+                }
+                continue;
+            };
+            let (length, from) = arrival.unwrap();
+            let burst = held.as_mut().filter(|_| count > HANDSHAKE);
+            let to = if from == server { client } else { server };
+            if from != server {
+                (client, count) = (from, count + 1);
+            }
+            match burst {
+                Some(held) if from == server => held.push(buffer[..length].to_vec()),
+                Some(_) if count % 2 == 0 => {}
+                _ => _ = socket.send_to(&buffer[..length], to).await,
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_stream_survives_the_loss_of_every_other_packet_of_a_large_burst() {
+        const BYTES: usize = 8 << 20;
+        let (key, loopback) = (ClusterKey::new(&"k".repeat(32)).unwrap(), SocketAddr::from(([127, 0, 0, 1], 0)));
+        let ((server, _), (client, _)) = (bind(loopback, Some(&key)).unwrap(), bind(loopback, None).unwrap());
+        let relay = socket(Domain::IPV4).unwrap();
+        relay.bind(&loopback.into()).and_then(|()| relay.set_nonblocking(true)).unwrap();
+        let relay = UdpSocket::from_std(relay.into()).unwrap();
+        // The congestion window of a link that has been busy, and the packets of an ordinary network.
+        let (mut transport, mut config) = (settings(4 * BYTES), quinn::ClientConfig::new(key.client.clone()));
+        transport.mtu_discovery_config(None);
+        config.transport_config(Arc::new(transport));
+        let connecting = client.connect_with(config, relay.local_addr().unwrap(), PEER_NAME).unwrap();
+        tokio::spawn(lossy_relay(relay, server.local_addr().unwrap()));
+
+        let send = async {
+            let connection = connecting.await.unwrap();
+            let (mut stream, _) = connection.open_bi().await.unwrap();
+            stream.write_all(&vec![7; BYTES]).await.unwrap();
+            stream.finish().unwrap();
+            connection
+        };
+        let receive = async {
+            let connection = server.accept().await.unwrap().await.unwrap();
+            let (mut stream, mut bytes) = (connection.accept_bi().await.unwrap().1, vec![0; BYTES]);
+            stream.read_exact(&mut bytes).await.map(|()| bytes).unwrap()
+        };
+        let (connection, bytes) = tokio::join!(send, receive);
+        assert!(bytes.iter().all(|&byte| byte == 7) && connection.stats().path.lost_packets > 0);
+    }
 }

@@ -24,13 +24,15 @@ pub enum ModelSource {
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct WeightFile {
     pub name: String,
-    /// Changes whenever the bytes may have: a commit, or a local file's inode, size and time.
+    /// Changes whenever the bytes may have: the hub's hash of the file, or a local file's inode, size and time.
     pub version: String,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct TensorEntry {
+    /// With the usual prefix, and as its file has it.
     pub name: String,
+    pub stored_name: String,
     /// As safetensors names it.
     pub dtype: String,
     pub shape: Vec<u64>,
@@ -43,9 +45,9 @@ pub struct TensorEntry {
 /// The only message that a stage sends on a weights channel.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub enum WeightRequest {
-    /// A tensor's bytes, from an offset within it.
-    Bytes { tensor: String, from: u64 },
-    /// The SHA-256 of a tensor.
+    /// A range of one of the manifest's files.
+    Bytes { file: u32, start: u64, bytes: u64 },
+    /// The SHA-256 of a tensor. It is empty if the coordinator's own disk doesn't have that.
     Digest { tensor: String },
 }
 

@@ -9,19 +9,33 @@ const SATURATED: f64 = 0.85;
 /// A part stands out if it takes this many times as long as any other.
 const STANDS_OUT: f64 = 1.25;
 
-/// A process whose timers fire this many seconds late is being kept from running.
-const STALLING: f64 = 0.005;
+/// A process whose heartbeats are this many seconds late in all, over a window, is being kept from running.
+const STALLING: f64 = 0.125;
 
-/// `lateness` is each stage's. `None` if there were no steps.
-pub(super) fn find(trips: &Trips, route: &Route, lateness: &[f64]) -> Option<Bottleneck> {
+/// What tells a stage that was paused from a slow link.
+pub(super) struct Pauses {
+    /// For each stage, how late its heartbeats were while the steps ran, in all.
+    pub lateness: Vec<f64>,
+    /// For each link, its quickest crossing in a typical second of this plan.
+    pub usual_crossings: Vec<f64>,
+}
+
+/// `None` if there were no steps.
+pub(super) fn find(trips: &Trips, route: &Route, pauses: &Pauses) -> Option<Bottleneck> {
     let (first, last) = trips.span?;
     let mut stages: Vec<_> = trips.stages.iter().map(|work| work.compute.sum).collect();
     let mut links: Vec<_> = trips.links.iter().map(|times| times.sum).collect();
-    // A stage that isn't running can't note a step's arrival, so its delay looks like that of the link before it.
-    let stalls = |stage: usize| lateness.get(stage).is_some_and(|late| *late > STALLING);
-    for (index, (stage, link)) in stages.iter_mut().zip(&mut links).enumerate().filter(|(index, _)| stalls(*index)) {
-        let travel = trips.links[index].least * trips.links[index].count as f64;
-        (*stage, *link) = (*stage + *link - travel, travel);
+    // A stage that isn't running can't note a step's arrival or send it on, so its delay looks like that of its links.
+    let lateness = |stage: usize| pauses.lateness.get(stage).copied().unwrap_or(0.0);
+    let stalls = |stage: usize| lateness(stage) > STALLING;
+    for (index, (link, usual)) in links.iter_mut().zip(&pauses.usual_crossings).enumerate() {
+        let ends = [index.wrapping_sub(1), index].into_iter().filter(|&stage| stalls(stage));
+        if let Some(stage) =
+            ends.max_by(|&a, &b| lateness(a).total_cmp(&lateness(b))).and_then(|end| stages.get_mut(end))
+        {
+            let travel = trips.links[index].least.min(*usual) * trips.links[index].count as f64;
+            (*stage, *link) = (*stage + *link - travel, travel);
+        }
     }
     let total: f64 = stages.iter().chain(&links).sum();
     let busiest = trips.stages.iter().map(|work| work.compute.sum).fold(0.0, f64::max) / (last - first).as_secs_f64();
@@ -43,7 +57,7 @@ pub(super) fn find(trips: &Trips, route: &Route, lateness: &[f64]) -> Option<Bot
         reason += &format!(", busy {:.0}% of the time", 100.0 * busiest.min(1.0));
     }
     if part == Part::Stage && stalls(index) {
-        reason += "; its process is being paused, as by a CPU limit or an overloaded host";
+        reason += "; its process was being paused, as by a CPU limit or an overloaded host";
     }
     Some(Bottleneck { part, index, name, reason, stands_out, age_seconds: last.elapsed().as_secs() })
 }
@@ -64,7 +78,8 @@ mod tests {
             stages: stages.map(|millis| Work { compute: times(millis), ..Work::default() }).into(),
             links: links.map(times).into(),
         };
-        let found = find(&trips, &Route { addresses: vec!["a".into(), "b".into()], bytes: vec![] }, &lateness).unwrap();
+        let pauses = Pauses { lateness: lateness.into(), usual_crossings: vec![least_link / 1e3; 3] };
+        let found = find(&trips, &Route { addresses: vec!["a".into(), "b".into()], bytes: vec![] }, &pauses).unwrap();
         (found.name, found.stands_out)
     }
 
@@ -83,8 +98,9 @@ mod tests {
 
     #[test]
     fn a_paused_stage_is_not_taken_for_a_slow_link_nor_the_reverse() {
-        assert_eq!(named(20, [4.0, 4.0], [0.1, 30.0, 0.1], 0.1, [0.0, 0.02]).0, "stage b");
-        assert_eq!(named(20, [4.0, 4.0], [0.1, 30.0, 0.1], 29.0, [0.0, 0.02]).0, "link a → b");
+        assert_eq!(named(20, [4.0, 4.0], [0.1, 30.0, 0.1], 0.1, [0.0, 0.5]).0, "stage b");
+        assert_eq!(named(20, [4.0, 4.0], [0.1, 30.0, 0.1], 0.1, [0.5, 0.0]).0, "stage a");
+        assert_eq!(named(20, [4.0, 4.0], [0.1, 30.0, 0.1], 29.0, [0.0, 0.5]).0, "link a → b");
         assert_eq!(named(20, [4.0, 4.0], [0.1, 30.0, 0.1], 0.1, [0.0; 2]).0, "link a → b");
     }
 }

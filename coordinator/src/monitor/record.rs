@@ -17,6 +17,9 @@ pub const KEPT_SECONDS: u64 = 120;
 const KEPT_STEPS: usize = 128;
 const KEPT_EVENTS: usize = 50;
 
+/// Timers fire this late even on an idle host.
+const USUAL_LATENESS: Duration = Duration::from_millis(3);
+
 /// Clones share one record.
 #[derive(Clone, Default)]
 pub struct Record(Arc<Mutex<Past>>);
@@ -51,6 +54,8 @@ pub(super) struct Second {
     pub counts: Counts,
     /// Of the current plan only.
     pub trips: Trips,
+    /// For each of its stages that was kept from running, how late its heartbeats were in all, in seconds.
+    pub lateness: Vec<f64>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -174,7 +179,7 @@ impl Record {
         let transit = |(from, to): (&str, &str)| histogram!("baton_link_transit_seconds", "from" => label(from), "to" => label(to));
         let mut past = self.write();
         past.steps.clear();
-        past.seconds.iter_mut().for_each(|second| second.trips = Trips::default());
+        past.seconds.iter_mut().for_each(|second| (second.trips, second.lateness) = Default::default());
         past.transit_seconds = route.links().map(transit).collect();
         super::catalog::plan_changed(&past.route, &route);
         past.route = route;
@@ -235,6 +240,17 @@ impl Past {
         second.counts.prefill_tokens += u64::from(trace.prefill_rows);
         second.trips.add((trace.sent, now), work, trace.transits().map(Times::of));
         keep(&mut self.steps, trace, KEPT_STEPS);
+    }
+
+    /// A stage's heartbeat left this long after it was due.
+    pub fn late(&mut self, address: &str, lateness: Duration) {
+        let stages = self.route.addresses.len();
+        let Some(stage) = self.route.addresses.iter().position(|its| its == address) else { return };
+        if lateness > USUAL_LATENESS {
+            let sums = &mut self.second(Instant::now()).lateness;
+            sums.resize(stages, 0.0);
+            sums[stage] += lateness.as_secs_f64();
+        }
     }
 
     fn second(&mut self, now: Instant) -> &mut Second {

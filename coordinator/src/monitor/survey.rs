@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use baton_topology::ModelFiles;
 
-use super::bottleneck;
-use super::record::{Counts, KEPT_SECONDS, Past, Second, Trips, Work, second_number};
-use super::view::{Download, Link, Rates, Stage, Step, View, Visit};
+use super::bottleneck::{self, Pauses};
+use super::record::{Counts, KEPT_SECONDS, Past, Second, Times, Trips, Work, second_number};
+use super::view::{Bottleneck, Download, Link, Rates, Stage, Step, View, Visit};
 use crate::pipeline::Flow;
 use crate::{Engine, StageStatus, State};
 
@@ -28,10 +28,9 @@ impl View {
 
         // After the last request, the bottleneck is still worth showing for a while.
         let newest = past.seconds.iter().rfind(|second| second.trips.span.is_some()).map(|second| second.number);
-        let lateness: Vec<_> = status.stages.iter().map(|stage| stage.vitals.lateness).collect();
         let bottleneck = newest
             .filter(|newest| status.not_ready.is_none() && newest + KEPT_SECONDS > current)
-            .and_then(|newest| bottleneck::find(&window(&past, newest).1, &past.route, &lateness));
+            .and_then(|newest| bottleneck_until(&past, newest));
 
         let planned = |(index, stage)| {
             let (work, bytes) = (trips.stages.get(index).copied(), past.route.bytes.get(index).copied());
@@ -70,6 +69,25 @@ fn window(past: &Past, last: u64) -> (Counts, Trips) {
         }
     }
     (counts, sum)
+}
+
+/// Of the window that ends with the second `last`. Pauses count as they were then, however long ago that is.
+fn bottleneck_until(past: &Past, last: u64) -> Option<Bottleneck> {
+    // A step and the heartbeat that tells of its pause may fall on either side of a second's end.
+    let near = |second: &&Second| second.number <= last + 1 && second.number + WINDOW_SECONDS >= last;
+    let late = |stage| past.seconds.iter().filter(near).filter_map(|second| second.lateness.get(stage)).sum();
+    let usual_crossing = |link| {
+        let times = past.seconds.iter().filter_map(|second| second.trips.links.get(link));
+        let mut quickest: Vec<_> = times.map(|times: &Times| times.least).collect();
+        quickest.sort_by(f64::total_cmp);
+        quickest.get(quickest.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
+    };
+    let stages = past.route.addresses.len();
+    let pauses = Pauses {
+        lateness: (0..stages).map(late).collect(),
+        usual_crossings: (0..=stages).map(usual_crossing).collect(),
+    };
+    bottleneck::find(&window(past, last).1, &past.route, &pauses)
 }
 
 fn millis(seconds: f64) -> f64 {
@@ -173,6 +191,32 @@ fn steps(past: &Past) -> Vec<Step> {
 mod tests {
     use super::super::Route;
     use super::*;
+
+    /// A second with one step, which took `to_b` seconds to reach the second stage.
+    fn second(number: u64, to_b: f64) -> Second {
+        let (times, now) = (|seconds| Times::of(Duration::from_secs_f64(seconds)), Instant::now());
+        let work = Work { compute: times(0.004), ..Work::default() };
+        let mut trips = Trips::default();
+        trips.add(
+            (now, now + Duration::from_secs(1)),
+            [work; 2].into_iter(),
+            [1e-4, to_b, 1e-4].map(times).into_iter(),
+        );
+        Second { number, trips, ..Second::default() }
+    }
+
+    #[test]
+    fn steps_are_judged_by_the_pauses_of_their_own_time() {
+        let named = |late_in: u64| {
+            let mut past = Past::default();
+            past.route = Route { addresses: ["a", "b"].map(String::from).into(), bytes: Vec::new() };
+            let late = Second { number: late_in, lateness: vec![0.0, 0.9], ..Second::default() };
+            past.seconds = [second(1, 1e-4), second(20, 1.0), late].into();
+            bottleneck_until(&past, 20).unwrap().name
+        };
+        assert_eq!([20, 21].map(named), ["stage b"; 2]);
+        assert_eq!([10, 60].map(named), ["link a → b"; 2]);
+    }
 
     #[test]
     fn the_links_on_both_sides_of_an_absent_stage_are_down() {

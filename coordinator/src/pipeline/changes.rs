@@ -56,7 +56,10 @@ impl Supervisor {
                 Err(Obstacle::TooSmall(reason)) if self.is_fatal_now() && self.placement.is_none() => {
                     return Err(Error::Options(reason));
                 }
-                Err(Obstacle::TooSmall(reason) | Obstacle::Waiting(reason)) => self.note_trouble(reason, End::Unblamed),
+                // After a loss, that loss is still the reason.
+                Err(Obstacle::Connecting) if self.placement.is_some() => {}
+                Err(obstacle @ Obstacle::Connecting) => self.trouble = obstacle.to_string(),
+                Err(obstacle) => self.note_trouble(obstacle.to_string(), End::Unblamed),
             }
         }
         self.tend_spares();
@@ -73,8 +76,7 @@ impl Supervisor {
         if self.outage.is_some() {
             return Err(self.trouble.clone());
         }
-        let placement =
-            self.place(keep_answers).map_err(|(Obstacle::TooSmall(reason) | Obstacle::Waiting(reason))| reason)?;
+        let placement = self.place(keep_answers).map_err(|obstacle| obstacle.to_string())?;
         let is_new = self.placement.as_ref().is_none_or(|current| current.stages != placement.stages);
         let task = if is_new { State::Loading } else { State::Serving };
         let shown = placement
@@ -157,7 +159,7 @@ impl Supervisor {
     fn note_trouble(&mut self, reason: String, end: End) {
         match end {
             End::Crash => self.record.event(Level::Error, reason.clone()),
-            _ if reason == self.trouble || reason.starts_with("connecting") => {}
+            _ if reason == self.trouble => {}
             End::Unblamed => self.record.event(Level::Warning, reason.clone()),
             End::Planned => self.record.event(Level::Info, reason.clone()),
         }

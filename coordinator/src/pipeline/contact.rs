@@ -18,6 +18,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::Model;
+use super::aliases::Aliases;
 
 const HEAD_PIECE_BYTES: usize = 1 << 20;
 const QUEUE_ORDERS: usize = 4096;
@@ -38,6 +39,17 @@ pub struct Dialer {
     pub patience: Duration,
     /// Each item has the number of the contact that it is from.
     pub news: mpsc::Sender<(u64, News)>,
+    pub aliases: Aliases,
+}
+
+/// What came of asking a stage to obey.
+enum Claim {
+    /// The last part keeps its other addresses from being used.
+    Welcome(Link, StageInfo, Duration, Control, Arc<str>),
+    Busy,
+    OtherModel,
+    /// It is in use under this other address.
+    Alias(Arc<str>),
 }
 
 pub enum News {
@@ -46,7 +58,7 @@ pub enum News {
     Absent(String),
     /// It obeys a live coordinator of another model.
     OtherModel,
-    /// It has another key or version.
+    /// It has another key or version, or is in use under another address.
     Refused(String),
     Said(FromStage),
 }
@@ -76,7 +88,7 @@ impl Dialer {
     pub async fn keep_in_touch(self: Arc<Self>, number: u64, address: String) {
         loop {
             let news = match self.claim(&address).await {
-                Ok((link, FromStage::Welcome(info), round_trip, (orders, reports))) => {
+                Ok(Claim::Welcome(link, info, round_trip, (orders, reports), _reserved)) => {
                     let ((queue, queued), clock_lead) = (mpsc::channel(QUEUE_ORDERS), Arc::<AtomicI64>::default());
                     let contact =
                         Contact { link: link.clone(), orders: queue, round_trip, clock_lead: clock_lead.clone() };
@@ -89,8 +101,11 @@ impl Dialer {
                     };
                     News::Absent(reason)
                 }
-                Ok((_, FromStage::OtherModel, ..)) => News::OtherModel,
-                Ok(_) => News::Absent("it is serving another coordinator, or is listed twice".into()),
+                Ok(Claim::OtherModel) => News::OtherModel,
+                Ok(Claim::Busy) => News::Absent("it is serving another coordinator".into()),
+                Ok(Claim::Alias(other)) => {
+                    News::Refused(format!("it is the same stage as {other}; name each stage once"))
+                }
                 Err(error @ (baton_wire::Error::WrongKey | baton_wire::Error::WrongVersion { .. })) => {
                     News::Refused(error.to_string())
                 }
@@ -107,17 +122,28 @@ impl Dialer {
         _ = self.news.send((number, news)).await;
     }
 
-    /// Gives the stage's first reply.
-    async fn claim(&self, address: &str) -> Result<(Link, FromStage, Duration, Control), baton_wire::Error> {
+    async fn claim(&self, address: &str) -> Result<Claim, baton_wire::Error> {
         let (link, claimant) = (
             Link::dial(address, &self.key).await?,
             Claimant { incarnation: self.incarnation, term: self.term.load(Ordering::Relaxed), model: self.model.id },
         );
         let round_trip = link.round_trip().await?;
-        let (orders, mut reports) = link.open(Purpose::Control(claimant)).await?;
         let silent = |_| baton_wire::Error::Unreachable("it doesn't answer".into());
-        let reply = timeout(WELCOME_TIMEOUT, reports.receive()).await.map_err(silent)??;
-        Ok((link, reply, round_trip, (orders, reports)))
+        let Finding::Setup { info, .. } =
+            timeout(WELCOME_TIMEOUT, link.ask(&Question::Setup)).await.map_err(silent)??
+        else {
+            return Err(baton_wire::Error::Unreachable("it doesn't describe itself".into()));
+        };
+        let reserved = match self.aliases.reserve(info.incarnation, address) {
+            Ok(reserved) => reserved,
+            Err(other) => return Ok(Claim::Alias(other)),
+        };
+        let (orders, mut reports) = link.open(Purpose::Control(claimant)).await?;
+        Ok(match timeout(WELCOME_TIMEOUT, reports.receive()).await.map_err(silent)?? {
+            FromStage::Welcome(info) => Claim::Welcome(link, info, round_trip, (orders, reports), reserved),
+            FromStage::OtherModel => Claim::OtherModel,
+            _ => Claim::Busy,
+        })
     }
 
     async fn listen(&self, number: u64, mut reports: Receiver<FromStage>) -> Result<Infallible, String> {
@@ -191,8 +217,10 @@ async fn answer(model: Arc<Model>, channel: Channel) -> Result<(), baton_wire::E
         let mut send =
             |piece: &[u8]| pieces.blocking_send(WeightReply::Piece(piece.to_vec())).map_err(std::io::Error::other);
         let outcome = match request {
-            WeightRequest::Bytes { tensor, from } => model.checkpoint.read(&tensor, from, &mut send),
-            WeightRequest::Digest { tensor } => model.checkpoint.digest(&tensor).map(|digest| _ = send(&digest)),
+            WeightRequest::Bytes { file, start, bytes } => model.checkpoint.read(file, start, bytes, &mut send),
+            WeightRequest::Digest { tensor } => {
+                model.checkpoint.digest(&tensor).map(|digest| _ = send(&digest.unwrap_or_default()))
+            }
         };
         _ = pieces
             .blocking_send(outcome.map_or_else(|error| WeightReply::Failed(error.to_string()), |()| WeightReply::End));

@@ -28,8 +28,10 @@ pub fn model_id(name: Option<&str>, text: &str, config: &ModelConfig, weights: &
         sample.extend(id.bytes());
     } else {
         for tensor in tensors.iter().take(SAMPLED_TENSORS) {
-            let from = tensor.bytes.saturating_sub(SAMPLE_BYTES);
-            weights.read(&tensor.name, from, &mut |piece| std::io::Write::write_all(&mut sample, piece))?;
+            let bytes = tensor.bytes.min(SAMPLE_BYTES);
+            weights.read(tensor.file, tensor.start + tensor.bytes - bytes, bytes, &mut |piece| {
+                std::io::Write::write_all(&mut sample, piece)
+            })?;
         }
     }
     Ok(ModelId(digest([name.unwrap_or_default().as_bytes(), text.as_bytes(), &sample])))

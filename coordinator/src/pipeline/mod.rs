@@ -3,6 +3,7 @@
 //! This file has its loop. What it does about the stages' `news`, how it `changes` the pipeline, and the `status` that
 //! it publishes have their own.
 
+mod aliases;
 mod changes;
 mod contact;
 mod hosts;
@@ -86,7 +87,15 @@ impl Supervisor {
     pub(crate) fn new(model: Arc<Model>, cluster: Cluster, commands: mpsc::Receiver<Command>) -> Self {
         let (tell, news) = mpsc::channel(QUEUE_NEWS);
         let (key, patience, term) = (cluster.key.clone(), cluster.stage_timeout, AtomicU64::new(0));
-        let dialer = Dialer { model: model.clone(), key, incarnation: rand::random(), term, patience, news: tell };
+        let dialer = Dialer {
+            model: model.clone(),
+            key,
+            incarnation: rand::random(),
+            term,
+            patience,
+            news: tell,
+            aliases: Default::default(),
+        };
         let record = Record::default();
         let supervisor = Self {
             jobs: Jobs::new(Scheduler::new(model.settings(Default::default())), record.clone()),

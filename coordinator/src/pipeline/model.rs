@@ -53,8 +53,9 @@ impl Model {
     /// Reads the config, tokenizer and index of `name`, a folder, GGUF file or hub id, and checks that `stages` can run it.
     /// For local stages it also downloads the weights. Blocks.
     pub fn open(name: &str, source: Source, stages: usize, options: Options) -> Result<Self, Error> {
-        let files = ModelFiles::find(name)?;
-        let config_text = files.text("config.json")?;
+        let find = || ModelFiles::find_at(name, options.revision.as_deref());
+        let files = find()?;
+        let config_text = files.config_text()?;
         let config = ModelConfig::parse(&config_text)?;
         if !(1..=config.layers()).contains(&stages) {
             return Err(baton_topology::Error::StageCount { layers: config.layers(), stages }.into());
@@ -67,9 +68,7 @@ impl Model {
         let (head, text) = (head.transpose()?, Text::load(&files, &config_text, config.vocab, &options.chat)?);
         let checkpoint = match Checkpoint::open(files, false) {
             // A mirror may serve only whole files.
-            Err(baton_topology::Error::Hub(_)) if source == Source::Local => {
-                Checkpoint::open(ModelFiles::find(name)?, true)?
-            }
+            Err(baton_topology::Error::NoRanges(_)) if source == Source::Local => Checkpoint::open(find()?, true)?,
             opened => opened?,
         };
         let head_file = head.as_ref().map(|head| head.tensors.file.clone());
@@ -81,8 +80,9 @@ impl Model {
         };
         let head_file = head_file.filter(|_| drafting != Drafting::None);
         check(&options, &config, drafting != Drafting::None)?;
-        checkpoint.check(&config, drafting)?;
+        checkpoint.check(&checkpoint.resolve(&config), drafting)?;
         let checkpoint = if source == Source::Local { checkpoint.downloaded()? } else { checkpoint };
+        let config = checkpoint.resolve(&config);
         let id = model_id(options.served_model_name.as_deref(), &config_text, &config, &checkpoint)?;
         Ok(Self { id, options, text, config, checkpoint, split, head_file, config_text, drafting })
     }

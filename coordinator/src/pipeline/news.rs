@@ -48,7 +48,11 @@ impl Supervisor {
             Ok(term) => {
                 self.hosts.dialer.term.store(term, Ordering::Relaxed);
                 for address in self.hosts.follow(&roster.members) {
-                    self.lose(&address, format!("stage {address} was lost: it has been started again"));
+                    let reason = format!("stage {address} was lost: its process ended, and another has been started");
+                    if self.line.is_none() && self.placement.as_ref().is_some_and(|placement| placement.has(&address)) {
+                        self.record.event(Level::Warning, format!("stage {address} has been started again"));
+                    }
+                    self.lose(&address, reason);
                 }
             }
             Err(reason) => self.stand_by(reason),
@@ -104,11 +108,20 @@ impl Supervisor {
                 if !was_there && host.problem == problem {
                     return Ok(());
                 }
-                (host.problem, host.heartbeat.draining) = (problem, false);
+                let was_draining = std::mem::take(&mut host.heartbeat.draining);
+                host.problem = problem;
                 self.hosts.forget_links(&address);
                 if was_there && self.line.as_ref().is_none_or(|line| !line.plan.placement.has(&address)) {
-                    self.record
-                        .event(Level::Info, format!("stage {address}, which was not serving, has gone: {reason}"));
+                    // Another stage's loss may have ended the plan a moment before.
+                    let was_planned = self.placement.as_ref().is_some_and(|placement| placement.has(&address));
+                    match (was_draining, was_planned) {
+                        (true, _) => self.record.event(Level::Info, format!("stage {address} has drained and gone")),
+                        (_, true) => self.record.event(Level::Error, format!("stage {address} was lost: {reason}")),
+                        _ => self.record.event(
+                            Level::Info,
+                            format!("stage {address}, which is not in the plan, has gone: {reason}"),
+                        ),
+                    }
                 }
                 self.lose(&address, format!("stage {address} was lost: {reason}"));
             }
@@ -121,6 +134,7 @@ impl Supervisor {
         let is_hung = Duration::from_millis(heartbeat.overdue_millis.into()) >= self.cluster.stage_timeout;
         let Some(host) = self.hosts.get_mut(address) else { return };
         self.needs_review |= (is_hung, heartbeat.draining) != (host.is_hung, host.heartbeat.draining);
+        self.record.write().late(address, Duration::from_micros(heartbeat.late_micros.into()));
         host.beat(heartbeat);
         if !std::mem::replace(&mut host.is_hung, is_hung) && is_hung {
             let reason = host.problem.insert("its compute thread or its disk hangs".into()).clone();

@@ -40,9 +40,15 @@ impl Placement {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
 pub enum Obstacle {
+    /// Nothing is known to be wrong.
+    #[error("connecting to the stages")]
+    Connecting,
     /// Time alone may remove it.
+    #[error("{0}")]
     Waiting(String),
+    #[error("{0}")]
     TooSmall(String),
 }
 
@@ -57,7 +63,7 @@ pub struct Demand<'a> {
 
 pub fn place(hosts: &Hosts, demand: Demand) -> Result<Placement, Obstacle> {
     let Demand { model, source, generation, previous, keep_answers } = demand;
-    let usable = candidates(hosts, source, previous).map_err(Obstacle::Waiting)?;
+    let usable = candidates(hosts, source, previous)?;
     let links = Links {
         to_coordinator: usable
             .iter()
@@ -109,12 +115,12 @@ pub fn place(hosts: &Hosts, demand: Demand) -> Result<Placement, Obstacle> {
 }
 
 /// The stages to plan over, in the order to prefer, or what is still awaited.
-fn candidates<'a>(hosts: &'a Hosts, source: Source, previous: Option<&Placement>) -> Result<Vec<&'a Host>, String> {
+fn candidates<'a>(hosts: &'a Hosts, source: Source, previous: Option<&Placement>) -> Result<Vec<&'a Host>, Obstacle> {
     let (mut usable, others): (Vec<_>, Vec<_>) = hosts.all.iter().partition(|host| host.is_usable());
     let awaited = |host: &Host| {
         let problem = if host.heartbeat.draining { Some("it is draining") } else { host.problem.as_deref() };
-        problem.map_or("connecting to the stages".into(), |problem| {
-            format!("waiting for stage {}: {problem}", host.address())
+        problem.map_or(Obstacle::Connecting, |problem| {
+            Obstacle::Waiting(format!("waiting for stage {}: {problem}", host.address()))
         })
     };
     let Source::Discovered { min_stages } = source else {
@@ -125,13 +131,13 @@ fn candidates<'a>(hosts: &'a Hosts, source: Source, previous: Option<&Placement>
     let is_early = others.iter().any(|host| host.contact.is_none() && host.problem.is_none()) || hosts.is_measuring();
     let wanted = if previous.is_none() { min_stages } else { 1 };
     if previous.is_none() && is_early {
-        return Err("connecting to the stages".into());
+        return Err(Obstacle::Connecting);
     } else if usable.len() < wanted {
         let others: String = others.iter().take(3).map(|host| format!("; {}", awaited(host))).collect();
-        return Err(format!(
+        return Err(Obstacle::Waiting(format!(
             "waiting for stages to register in etcd: {} of {wanted} can be used{others}",
             usable.len()
-        ));
+        )));
     }
     // The others go where the first lost stage was, so that those that remain can keep their layers.
     let stages = previous.map_or(&[][..], |previous| &previous.stages);

@@ -18,8 +18,6 @@ pub struct Vitals {
     pub metrics: Option<SocketAddr>,
     pub memory_bytes: u64,
     pub progress: Option<f32>,
-    /// How late its timers fire, in seconds.
-    pub lateness: f64,
     /// On the coordinator's link to it, on that link's way back, and on its own to the next stage.
     pub control: Flow,
     pub back: Flow,
@@ -63,7 +61,6 @@ impl Vitals {
     pub fn update(&mut self, address: &str, last: &Heartbeat, heartbeat: &Heartbeat, elapsed: Duration) {
         let seconds = elapsed.as_secs_f64().max(1e-6);
         self.progress = heartbeat.progress;
-        smooth(&mut self.lateness, f64::from(heartbeat.late_micros) / 1e6, seconds);
         self.next = heartbeat.next_link.map(|traffic| {
             let mut flow = self.next.unwrap_or_default();
             flow.update(traffic, seconds);

@@ -12,6 +12,7 @@ mod python;
 mod reader;
 mod stops;
 mod template;
+mod tokenizer;
 mod tools;
 mod trial;
 mod vocabulary;
@@ -31,6 +32,7 @@ pub use reader::Reader;
 use serde_json::Value;
 pub use stops::Stops;
 use template::Template;
+use tokenizer::TokenizerFiles;
 use tokenizers::Tokenizer;
 pub use tools::{CallParser, Tool, ToolFormat, mend_json};
 use trial::Trials;
@@ -72,18 +74,14 @@ pub struct Text {
 impl Text {
     pub fn load(files: &ModelFiles, config: &str, vocab: usize, options: &ChatOptions) -> Result<Self, Error> {
         let damaged = |file: &str, reason: String| Error::Damaged { file: file.into(), reason };
-        let mut texts = vec![("tokenizer.json", files.text("tokenizer.json")?), ("config.json", config.into())];
-        let mut json = |file: &'static str| {
-            let Some(text) = files.optional_text(file)? else { return Ok::<Value, Error>(Value::Null) };
-            let value = serde_json::from_str(&text).map_err(|error| damaged(file, error.to_string()));
-            texts.push((file, text));
-            value
-        };
-        let (settings, generation) = (json("tokenizer_config.json")?, json("generation_config.json")?);
-        let broken = |error: tokenizers::Error| damaged("tokenizer.json", error.to_string());
-        let mut tokenizer = Tokenizer::from_bytes(&texts[0].1).map_err(broken)?;
-        // Some files keep these from training. They would cut or pad a prompt without a word.
-        tokenizer.with_padding(None).with_truncation(None).map_err(broken)?;
+        let TokenizerFiles { tokenizer, settings, mut texts } = TokenizerFiles::load(files, vocab)?;
+        texts.push(("config.json", config.into()));
+        let mut generation = Value::Null;
+        if let Some(text) = files.optional_text("generation_config.json")? {
+            generation =
+                serde_json::from_str(&text).map_err(|error| damaged("generation_config.json", error.to_string()))?;
+            texts.push(("generation_config.json", text));
+        }
 
         let (config, defaults): (Value, _) =
             (serde_json::from_str(config).unwrap_or_default(), Sampler::of_model(&generation));

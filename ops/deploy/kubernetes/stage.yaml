@@ -26,7 +26,7 @@ spec:
     metadata:
       labels: {app: baton-stage}
     spec:
-      # Kubernetes would set variables such as BATON_PORT for a service of that name.
+      # Baton has no use for the variables that describe other services.
       enableServiceLinks: false
       automountServiceAccountToken: false
       # Longer than --drain-timeout.

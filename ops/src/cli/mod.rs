@@ -25,9 +25,18 @@ fn with_variable(arg: Arg) -> Arg {
         return arg;
     }
     let name = format!("BATON_{}", arg.get_long().unwrap_or(arg.get_id().as_str()).to_uppercase().replace('-', "_"));
+    if is_service_link(&name) {
+        return arg;
+    }
     let is_switch = matches!(arg.get_action(), ArgAction::SetTrue);
     let arg = arg.env(name).hide_env_values(true);
     if is_switch { arg.value_parser(BoolishValueParser::new()) } else { arg }
+}
+
+/// For a service called `baton`, Kubernetes gives every pod `BATON_PORT=tcp://ADDRESS:PORT`, which is no setting of ours.
+fn is_service_link(variable: &str) -> bool {
+    let value = std::env::var(variable).unwrap_or_default();
+    variable.ends_with("_PORT") && ["tcp://", "udp://", "sctp://"].iter().any(|scheme| value.starts_with(scheme))
 }
 
 #[derive(clap::Args)]
@@ -62,7 +71,9 @@ impl LogArgs {
         };
         let log = tracing_subscriber::fmt()
             .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| level.into()))
-            .with_writer(std::io::stderr);
+            .with_writer(std::io::stderr)
+            // Reporting that the log can't be written, as after its terminal has closed, would panic.
+            .log_internal_errors(false);
         match self.log_format {
             Format::Text => log.with_ansi(std::io::stderr().is_terminal()).with_target(false).init(),
             Format::Json => log.json().flatten_event(true).init(),

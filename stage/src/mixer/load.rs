@@ -47,15 +47,25 @@ impl<B: Backend> Mixer<B> {
         let turned = |column: usize| column / head_dim * head_dim + rotary_column(rope, column % head_dim);
         // With gates, the checkpoint follows each head's queries with that head's gates.
         let kinds = 1 + usize::from(gated);
-        let of_q = |kind: usize| {
-            let columns = queries.clone().map(|column| if kind == 0 { turned(column) } else { column });
-            let rows = columns.map(|column| (column / head_dim * kinds + kind) * head_dim + column % head_dim);
-            Part::new(name("q"), kinds * heads * head_dim, rows)
+        let heights = [kinds * heads, kv_heads, kv_heads].map(|heads| heads * head_dim);
+        let parts = |is_fused: bool| -> Vec<_> {
+            let part = |index: usize, rows: &mut dyn Iterator<Item = usize>| {
+                let start: usize = heights[..index].iter().sum();
+                match is_fused {
+                    true => Part::new(name("qkv"), heights.iter().sum(), rows.map(|row| start + row)),
+                    false => Part::new(name(["q", "k", "v"][index]), heights[index], rows),
+                }
+            };
+            let of_q = |kind: usize| {
+                let columns = queries.clone().map(|column| if kind == 0 { turned(column) } else { column });
+                part(0, &mut columns.map(|column| (column / head_dim * kinds + kind) * head_dim + column % head_dim))
+            };
+            let [k, v] = [part(1, &mut keys.clone().map(turned)), part(2, &mut keys.clone())];
+            [of_q(0), k, v].into_iter().chain(gated.then(|| of_q(1))).collect()
         };
-        let k = Part::new(name("k"), kv_heads * head_dim, keys.clone().map(turned));
-        let v = Part::new(name("v"), kv_heads * head_dim, keys);
-        let parts: Vec<_> = [of_q(0), k, v].into_iter().chain(gated.then(|| of_q(1))).collect();
-        let input = loader.linear(&parts, hidden, qkv_bias, false)?;
+        let mut stored = |kind: &str| loader.has(&format!("{}.{kind}", name("q"))).map(|is_apart| parts(!is_apart));
+        let (weights, biases) = (stored("weight")?, qkv_bias.then(|| stored("bias")).transpose()?);
+        let input = loader.linear_of(&weights, biases.as_deref(), hidden, false)?;
         let output = loader.output(&name("o"), heads * head_dim, [queries], output_bias)?;
         let has_norms = loader.config.qk_norm;
         let mut norm = |name: &str| loader.norm(&format!("{prefix}.self_attn.{name}_norm"), head_dim);

@@ -5,6 +5,7 @@ mod keys;
 mod rope;
 mod storage;
 
+use baton_wire::Assignment;
 use keys::invalid;
 pub use rope::Rope;
 pub use storage::Storage;
@@ -35,8 +36,6 @@ pub struct ModelConfig {
     /// Attention is latent.
     pub latent: Option<LatentConfig>,
     pub experts: Option<ExpertConfig>,
-    /// What the names of the trunk's tensors begin with.
-    pub prefix: &'static str,
     /// The config says that there is an MTP head. Only the tensors can say for sure.
     pub claims_mtp: bool,
     /// It is stored as one more layer, rather than under `mtp.`.
@@ -115,6 +114,13 @@ impl ModelConfig {
         let config = families::parse(&serde_json::from_str(text).map_err(invalid)?)?;
         config.check()?;
         Ok(config)
+    }
+
+    /// The config that a stage is given. A stored LM head counts, as in transformers, even if the text says "tied".
+    pub fn assigned(assignment: &Assignment) -> Result<Self, Error> {
+        let config = Self::parse(&assignment.config)?;
+        let has_head = assignment.weights.tensors.iter().any(|entry| entry.name == crate::names::LM_HEAD);
+        Ok(Self { tied: config.tied && !has_head, ..config })
     }
 
     /// If that layer has any. The one after the last is the MTP head, which does in any model with experts.

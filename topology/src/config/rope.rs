@@ -41,7 +41,9 @@ pub(super) enum Scaling {
 pub(super) struct Yarn {
     factor: f64,
     original_max_position_embeddings: f64,
+    /// The first replaces the usual amplitude. The second, which vLLM and llama.cpp read, multiplies it.
     attention_factor: Option<f64>,
+    attn_factor: Option<f64>,
     beta_fast: Option<f64>,
     beta_slow: Option<f64>,
     mscale: Option<f64>,
@@ -83,7 +85,17 @@ impl Rope {
                 options.insert("rope_type".into(), kind);
             }
         }
+        // transformers lets this one win from outside the group.
+        if let Some(original) = keys.get::<Value>("original_max_position_embeddings")? {
+            options.insert("original_max_position_embeddings".into(), original);
+        }
         let options = Keys(&Value::Object(options));
+        for (name, neutral) in [("extrapolation_factor", 1.0), ("alpha", 1.0), ("llama_4_scaling_beta", 0.0)] {
+            if options.or(name, neutral)? != neutral {
+                options.only(name, neutral, "use a model without it")?;
+            }
+        }
+        options.only("apply_yarn_scaling", true, "set attention_factor to 1 instead")?;
         if usual_share.is_none() && options.or("partial_rotary_factor", 1.0)? != 1.0 {
             options.only("partial_rotary_factor", 1.0, "this model_type turns whole heads")?;
         }
@@ -124,7 +136,8 @@ impl Rope {
             (Some(rotated), Some(all)) => yarn.growth(rotated) / yarn.growth(all),
             _ => yarn.growth(1.0),
         };
-        self.yarn().map_or(1.0, |yarn| yarn.attention_factor.unwrap_or(of_yarn(yarn))) as f32
+        self.yarn().map_or(1.0, |yarn| yarn.attention_factor.unwrap_or(of_yarn(yarn) * yarn.attn_factor.unwrap_or(1.0)))
+            as f32
     }
 
     /// What multiplies all the columns of queries and keys, in DeepSeek's use of YaRN.

@@ -9,6 +9,8 @@ use crate::Error;
 /// The bytes of an FP8 weight in memory, with its share of the scales.
 const FP8_BYTES: f64 = 1.0 + 4.0 / 128.0;
 
+const INSTEAD: &str = "FP8, GGUF files and unquantised checkpoints are";
+
 /// The key under which a config made from a GGUF file has its [`Widths`].
 pub(crate) const GGUF_KEY: &str = "baton_gguf";
 
@@ -25,6 +27,8 @@ pub(crate) struct Widths {
 pub struct Storage {
     /// Tensors have llama.cpp's names and layouts.
     pub is_gguf: bool,
+    /// The config names a quantisation scheme.
+    pub(crate) is_quantised: bool,
     /// The rows and columns that share a scale, if FP8 weights are scaled by blocks.
     pub fp8_block: Option<[usize; 2]>,
     pub(crate) widths: Widths,
@@ -35,17 +39,23 @@ impl Storage {
     pub(super) fn parse(outer: &Keys, text: &Keys, layers: usize) -> Result<Self, Error> {
         if let Some(widths) = outer.get::<Widths>(GGUF_KEY)? {
             let is_whole = widths.layers.len() == layers + 1;
-            return is_whole.then_some(Self { is_gguf: true, fp8_block: None, widths }).ok_or(invalid(GGUF_KEY));
+            return is_whole
+                .then_some(Self { is_gguf: true, is_quantised: false, fp8_block: None, widths })
+                .ok_or(invalid(GGUF_KEY));
         }
         let plain = if text.0["dtype"] == "float32" || text.0["torch_dtype"] == "float32" { 4.0 } else { 2.0 };
         let mut widths = Widths { layers: vec![[plain; 2]; layers + 1], tables: [plain; 2] };
-        let Some(scheme) = outer.get::<Value>("quantization_config")?.or(text.get("quantization_config")?) else {
-            return Ok(Self { is_gguf: false, fp8_block: None, widths });
+        outer.only("quantization", (), INSTEAD)?;
+        let names = "quantization_config|compression_config";
+        let Some(scheme) = outer.get::<Value>(names)?.or(text.get(names)?).filter(names_a_scheme) else {
+            return Ok(Self { is_gguf: false, is_quantised: false, fp8_block: None, widths });
         };
         let (scheme, mut left_plain) = (Keys(&scheme), vec![false; layers]);
         let fp8_block = fp8_block(&scheme)?;
         // Some checkpoints quantise only their experts.
-        for name in scheme.or::<Vec<String>>("modules_to_not_convert|ignored_layers|ignore", Vec::new())? {
+        for name in
+            scheme.or::<Vec<String>>("modules_to_not_convert|ignored_layers|ignore|exclude_modules", Vec::new())?
+        {
             let mixer = name.strip_suffix(".self_attn.o_proj").or(name.strip_suffix(".linear_attn.out_proj"));
             let layer = mixer
                 .filter(|_| !name.starts_with("mtp."))
@@ -55,20 +65,33 @@ impl Storage {
         for (layer, widths) in widths.layers.iter_mut().enumerate() {
             *widths = [if left_plain[layer.min(layers - 1)] { plain } else { FP8_BYTES }, FP8_BYTES];
         }
-        Ok(Self { is_gguf: false, fp8_block, widths })
+        Ok(Self { is_gguf: false, is_quantised: true, fp8_block, widths })
     }
+}
+
+/// ModelOpt writes a null algorithm where it quantised only the KV cache.
+fn names_a_scheme(scheme: &Value) -> bool {
+    scheme.get("quant_algo") != Some(&Value::Null)
 }
 
 /// Refuses every scheme but FP8 weights. Activations are never quantised, whatever it says of them.
 fn fp8_block(scheme: &Keys) -> Result<Option<[usize; 2]>, Error> {
-    let instead = "FP8, GGUF files and unquantised checkpoints are";
-    let refuse = |what: String| Err(Error::Unsupported { what: format!("quantization_config with {what}"), instead });
+    let refuse =
+        |what: String| Err(Error::Unsupported { what: format!("quantization_config with {what}"), instead: INSTEAD });
     let block: Option<[usize; 2]> = match scheme.0["quant_method"].as_str() {
         Some("fp8" | "fbgemm_fp8") if scheme.or("fmt", "e4m3".to_owned())? == "e4m3" => {
             scheme.get("weight_block_size")?
         }
         Some("fp8") => return refuse(format!("fmt {}", scheme.0["fmt"])),
+        // NVIDIA's ModelOpt.
+        _ if let Some(algorithm) = scheme.0["quant_algo"].as_str() => match algorithm {
+            "FP8" | "FP8_PER_CHANNEL_PER_TOKEN" => None,
+            _ => return refuse(format!("quant_algo {algorithm}")),
+        },
         Some("compressed-tensors") => {
+            if scheme.0["transform_config"].as_object().is_some_and(|transforms| !transforms.is_empty()) {
+                return refuse("a transform_config".into());
+            }
             let groups = scheme.0["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
             let mut block: Option<[usize; 2]> = None;
             for weights in groups.map(|group| &group["weights"]) {

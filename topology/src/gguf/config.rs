@@ -46,6 +46,24 @@ const KEYS: [(&str, &str); 21] = [
     ("ssm.group_count", "linear_num_key_heads"),
 ];
 
+/// Keys that change the arithmetic in ways that no supported family has, each with the value that changes nothing.
+const NEUTRAL: [(&str, f64); 14] = [
+    ("attention.causal", 1.0),
+    ("attention.scale", 0.0),
+    ("attention.clamp_kqv", 0.0),
+    ("attention.max_alibi_bias", 0.0),
+    ("attention.temperature_scale", 0.0),
+    ("attn_logit_softcapping", 0.0),
+    ("final_logit_softcapping", 0.0),
+    ("embedding_scale", 1.0),
+    ("residual_scale", 1.0),
+    ("logit_scale", 1.0),
+    ("swiglu_clamp_exp", 0.0),
+    ("swiglu_clamp_shexp", 0.0),
+    ("rope.scaling.alpha", 0.0),
+    ("rope.scaling.yarn_ext_factor", 1.0),
+];
+
 /// Whole numbers are written as such, which a float's key takes too.
 pub(super) fn number(value: f64) -> Value {
     if value.fract() == 0.0 && value.abs() < 1e15 { (value as i64).into() } else { value.into() }
@@ -59,6 +77,9 @@ pub(super) fn config(
     floats: impl Fn(&TensorEntry) -> Result<Vec<f32>, Error>,
 ) -> Result<Value, Error> {
     let refuse = |what: String, instead| Err(Error::Unsupported { what: format!("{what} of {file}"), instead });
+    if metadata.text("general.type") == Some("adapter") {
+        return refuse("the adapter".into(), "merge it into its model with llama-export-lora");
+    }
     let architecture = metadata.text("general.architecture").unwrap_or_default();
     let Some((_, model_type)) = ARCHITECTURES.iter().find(|(name, _)| *name == architecture) else {
         let instead = "llama, qwen2, qwen3, qwen3moe, qwen35, qwen35moe, glm4moe and deepseek2 are";
@@ -76,8 +97,19 @@ pub(super) fn config(
     if architecture == "llama" && get("expert_count") > Some(0.0) {
         return refuse("the llama architecture with experts".into(), "it is without them");
     }
-    if get("rope.scaling.attn_factor").is_some_and(|factor| factor != 1.0) {
-        return refuse(full("rope.scaling.attn_factor"), "use a model without it");
+    for (key, neutral) in NEUTRAL {
+        let values = get(key).into_iter().chain(metadata.numbers(&full(key)).iter().copied());
+        if let Some(value) = { values }.find(|&value| value != neutral) {
+            return refuse(format!("{} = {value}", full(key)), "use a model without it");
+        }
+    }
+    // A window that holds the whole context never slides.
+    let window = get("attention.sliding_window")
+        .filter(|&window| window > 0.0 && get("context_length").is_none_or(|context| window < context));
+    if window.is_some()
+        && (architecture != "llama" || metadata.0.contains_key(&full("attention.sliding_window_pattern")))
+    {
+        return refuse(full("attention.sliding_window"), "it is in the llama architecture, for all layers alike");
     }
     let embedding = tensors.get("token_embd.weight").ok_or_else(|| lacks("token_embd.weight".into()))?;
     let heads = get("nextn_predict_layers").unwrap_or(0.0);
@@ -96,9 +128,10 @@ pub(super) fn config(
         "num_key_value_heads": null,
         "head_dim": number(head_dim),
         "partial_rotary_factor": rotary_dim / head_dim,
-        "rope_scaling": rope_scaling(metadata, architecture, tensors.get("rope_freqs.weight"), floats)?,
+        "rope_scaling": rope_scaling(file, metadata, architecture, tensors.get("rope_freqs.weight"), floats)?,
+        "sliding_window": window.map(number),
         "tie_word_embeddings": !has("output.weight"),
-        "attention_bias": in_any_layer("attn_q.bias"),
+        "attention_bias": in_any_layer("attn_q.bias") || in_any_layer("attn_qkv.bias"),
         "mlp_bias": in_any_layer("ffn_up.bias"),
         "use_qk_norm": in_any_layer("attn_q_norm.weight"),
         "mtp_num_hidden_layers": number(heads),
@@ -141,6 +174,7 @@ pub(super) fn config(
 }
 
 fn rope_scaling(
+    file: &str,
     metadata: &Metadata,
     architecture: &str,
     divisors: Option<&TensorEntry>,
@@ -149,19 +183,38 @@ fn rope_scaling(
     let get = |key: &str| metadata.number(&format!("{architecture}.rope.scaling.{key}"));
     let old_factor = metadata.number(&format!("{architecture}.rope.scale_linear"));
     let factor = get("factor").or(old_factor).filter(|&factor| factor != 0.0);
-    Ok(match (metadata.text(&format!("{architecture}.rope.scaling.type")), divisors) {
-        (None | Some("none"), Some(entry)) => {
+    let kind = metadata.text(&format!("{architecture}.rope.scaling.type")).or(factor.map(|_| "linear"));
+    let (kind, factor) = (kind.filter(|&kind| kind != "none"), factor.unwrap_or(1.0));
+    let refuse = |what: &str| {
+        let what = format!("{architecture}.rope.scaling.{what} of {file}");
+        Err(Error::Unsupported { what, instead: "use the model's safetensors" })
+    };
+    let mut multiplier = get("attn_factor").unwrap_or(1.0);
+    if multiplier != 1.0 && kind != Some("yarn") {
+        return refuse("attn_factor without YaRN");
+    }
+    // The converter writes a config's `attention_factor` and its `attn_factor` under this one name, though they mean
+    // different things. Two values can be told apart: the usual amplitude, and the multiplier that cancels it.
+    let usual = 1.0 + 0.1 * libm::log(factor.max(1.0));
+    match get("yarn_attn_factor").filter(|_| kind == Some("yarn")) {
+        Some(value) if (value * usual - 1.0).abs() < 1e-3 => multiplier *= value,
+        Some(value) if (value - usual).abs() >= 1e-3 => return refuse(&format!("yarn_attn_factor = {value}")),
+        _ => {}
+    }
+    Ok(match (kind, divisors) {
+        (Some(_), Some(_)) if factor != 1.0 || multiplier != 1.0 => return refuse("factor beside rope_freqs.weight"),
+        (_, Some(entry)) => {
             let is_small = entry.dtype == "F32" && entry.bytes <= 4096;
             json!({"rope_type": "divisors", "divisors": if is_small { floats(entry)? } else { Vec::new() }})
         }
-        (Some("none"), _) => Value::Null,
-        (None, _) if factor.is_none() => Value::Null,
-        (kind, _) => {
+        (None, None) => Value::Null,
+        (Some(kind), None) => {
             let weight = get("yarn_log_multiplier").map(|tenth| 10.0 * tenth);
             json!({
-                "rope_type": kind.unwrap_or("linear"),
-                "factor": factor.unwrap_or(1.0),
+                "rope_type": kind,
+                "factor": factor,
                 "original_max_position_embeddings": get("original_context_length"),
+                "attn_factor": multiplier,
                 "beta_fast": get("yarn_beta_fast"),
                 "beta_slow": get("yarn_beta_slow"),
                 "mscale": weight,

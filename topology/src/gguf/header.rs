@@ -189,6 +189,14 @@ impl<R: Read> Reader<'_, R> {
         shape.reverse();
         let bytes =
             bytes.ok_or_else(|| self.damaged(format!("{name:?} can't have the shape {shape:?} in {}", dtype.name)))?;
-        Ok(TensorEntry { name, dtype: dtype.name.into(), shape, file: 0, start, bytes: bytes / block })
+        Ok(TensorEntry {
+            stored_name: name.clone(),
+            name,
+            dtype: dtype.name.into(),
+            shape,
+            file: 0,
+            start,
+            bytes: bytes / block,
+        })
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::header::Value;
+use super::header::{Metadata, Value};
 use super::*;
 use crate::hub::tests::{server, settings};
 use crate::{Checkpoint, ModelConfig, Supplier};
@@ -148,6 +148,9 @@ fn a_split_model_on_the_hub_is_opened_from_its_headers_and_again_offline() {
             let list = serde_json::json!({"sha": "c0ffee", "siblings": names.map(|name| serde_json::json!({"rfilename": stored(name)}))});
             return format!("200 OK\r\n\r\n{list}").into_bytes();
         };
+        if head.starts_with("head") {
+            return b"200 OK\r\nx-repo-commit: c0ffee\r\netag: abc\r\n\r\n".to_vec();
+        }
         let (bytes, range) = (
             std::fs::read(fixture(name)).unwrap(),
             head.split("range: bytes=").nth(1).unwrap().lines().next().unwrap(),
@@ -157,7 +160,7 @@ fn a_split_model_on_the_hub_is_opened_from_its_headers_and_again_offline() {
         [head.as_bytes(), &bytes[first.parse().unwrap()..=last.parse().unwrap()]].concat()
     });
     let (home, local) = (tempfile::tempdir().unwrap(), ModelFiles::find(fixture(names[1]).to_str().unwrap()).unwrap());
-    let open = |variables| ModelFiles::find_with("o/m:BF16", settings(home.path(), variables)).unwrap();
+    let open = |variables| ModelFiles::find_with("o/m:BF16", None, settings(home.path(), variables)).unwrap();
     let variables = [("HF_ENDPOINT", &url[..]), ("HF_HUB_OFFLINE", "1")];
     let (online, offline) = (open(&variables[..1]), open(&variables));
     for name in ["config.json", "tokenizer.json"] {
@@ -166,7 +169,10 @@ fn a_split_model_on_the_hub_is_opened_from_its_headers_and_again_offline() {
             [(); 2].map(|()| local.text(name).unwrap())
         );
     }
-    let digest = |files| Checkpoint::open(files, false).unwrap().digest("blk.3.nextn.eh_proj.weight").unwrap();
+    let digest = |files| {
+        let checkpoint = Checkpoint::open(files, false).unwrap();
+        crate::weights::digest_of(|sink| checkpoint.read(2, 5000, 999, sink)).unwrap()
+    };
     assert_eq!(digest(online), digest(local));
 }
 
@@ -182,4 +188,48 @@ fn every_kind_of_tokenizer_gives_the_ids_that_llama_cpp_does() {
         let got = tokenizers::Tokenizer::from_bytes(json).unwrap().encode(text, true).unwrap();
         assert_eq!(serde_json::json!(got.get_ids()), *ids, "{name}");
     }
+}
+
+#[test]
+fn glm_takes_a_word_of_its_vocabulary_whole_and_adds_no_first_token() {
+    let ids = |pre: &str| {
+        let mut metadata = Metadata::default();
+        let texts = |all: &[&str]| Value::Texts(all.iter().map(|text| text.to_string()).collect());
+        metadata.0.extend([
+            ("tokenizer.ggml.model".into(), Value::Text("gpt2".into())),
+            ("tokenizer.ggml.pre".into(), Value::Text(pre.into())),
+            ("tokenizer.ggml.tokens".into(), texts(&["a", "b", "c", "ab", "bc", "abc"])),
+            ("tokenizer.ggml.merges".into(), texts(&["a b", "b c", "a bc"])),
+            ("tokenizer.ggml.bos_token_id".into(), Value::Number(0.0)),
+        ]);
+        let [(_, json), ..] = tokenizer::files("the.gguf", &metadata).unwrap();
+        tokenizers::Tokenizer::from_bytes(json).unwrap().encode("abc", true).unwrap().get_ids().to_vec()
+    };
+    assert_eq!(["glm4", "qwen2", "llama-bpe"].map(ids), [vec![5], vec![3, 2], vec![0, 5]]);
+}
+
+#[test]
+fn metadata_that_changes_the_arithmetic_is_honoured_or_refused_by_name() {
+    let config = |architecture: &str, file: &str, changes: &[(&str, f64)]| {
+        let Header { mut metadata, tensors, .. } = read(&std::fs::read(fixture(file)).unwrap()).unwrap();
+        metadata.0.extend(changes.iter().map(|(key, value)| (format!("{architecture}.{key}"), Value::Number(*value))));
+        ModelConfig::parse(&config::config(file, &metadata, &tensors, |_| Ok(vec![1.0; 5]))?.to_string())
+    };
+    let (llama, yarn) =
+        (|changes| config("llama", "llama.gguf", changes), |changes| config("qwen3moe", "qwen3_moe.gguf", changes));
+    for (outcome, words) in [
+        (llama(&[("attention.causal", 0.0)]), "llama.attention.causal = 0"),
+        (llama(&[("final_logit_softcapping", 30.0)]), "final_logit_softcapping"),
+        (llama(&[("rope.scaling.factor", 2.0)]), "rope_freqs.weight"),
+        (llama(&[("attention.sliding_window", 8.0), ("attention.sliding_window_pattern", 2.0)]), "sliding_window"),
+        (yarn(&[("attention.sliding_window", 8.0)]), "qwen3moe.attention.sliding_window"),
+        (yarn(&[("rope.scaling.yarn_attn_factor", 0.5)]), "yarn_attn_factor"),
+    ] {
+        let refusal = outcome.unwrap_err().to_string();
+        assert!(refusal.contains(words), "{refusal}");
+    }
+    assert_eq!(yarn(&[("attention.causal", 1.0), ("attention.sliding_window", 1e6)]).unwrap(), yarn(&[]).unwrap());
+    let amplitude = |changes| yarn(changes).unwrap().rope.amplitude();
+    assert_eq!(amplitude(&[("rope.scaling.attn_factor", 0.5)]), amplitude(&[]) / 2.0);
+    assert_eq!(amplitude(&[("rope.scaling.factor", 4.0), ("rope.scaling.yarn_attn_factor", 0.878_248_856)]), 1.0);
 }

@@ -18,8 +18,8 @@ const UNUSED: f64 = 5.0;
 /// Files mark only some of the control tokens that end an answer. llama.cpp knows these by their spelling.
 const ENDINGS: [&str; 6] = ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"];
 
-/// How a family's `tokenizer.json` cuts text into words, and whether it is one of those that take a word that is in the
-/// vocabulary as it is, and begin with a token of their own. A GGUF file gives only a name for all this.
+/// How a family's `tokenizer.json` cuts text into words, and whether it is one of those that begin with a token of
+/// their own. A GGUF file gives only a name for all this.
 fn word_patterns(name: &str) -> Option<(Vec<String>, bool)> {
     const GPT_2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
     const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -97,11 +97,11 @@ pub(super) fn files(file: &str, metadata: &Metadata) -> Result<[(&'static str, S
     let refuse = |what: String, instead| Error::Unsupported { what: format!("{what} of {file}"), instead };
 
     let kind = metadata.text("tokenizer.ggml.model").unwrap_or_default();
-    let (mut rest, mut merges, ignore_merges) = match kind {
+    let name = metadata.text("tokenizer.ggml.pre").unwrap_or("default");
+    let (mut rest, mut merges, adds_bos) = match kind {
         "gpt2" => {
-            let name = metadata.text("tokenizer.ggml.pre").unwrap_or("default");
             let instead = "those of Llama 3, Mistral, SmolLM, GPT-2, Qwen, GLM-4 and DeepSeek-V3 are";
-            let (patterns, takes_words) =
+            let (patterns, adds_bos) =
                 word_patterns(name).ok_or_else(|| refuse(format!("the pre-tokenizer {name:?}"), instead))?;
             let split = |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
             let steps: Vec<_> = patterns.into_iter().map(split).chain([byte_level.clone()]).collect();
@@ -109,7 +109,7 @@ pub(super) fn files(file: &str, metadata: &Metadata) -> Result<[(&'static str, S
             (
                 json!({"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": byte_level}),
                 merges.collect(),
-                takes_words,
+                adds_bos,
             )
         }
         "llama" => {
@@ -123,7 +123,7 @@ pub(super) fn files(file: &str, metadata: &Metadata) -> Result<[(&'static str, S
                 "normalizer": {"type": "Sequence", "normalizers": normalizers},
                 "decoder": {"type": "Sequence", "decoders": decoders},
             });
-            (rest, merges_by_score(tokens, metadata.numbers("tokenizer.ggml.scores")), false)
+            (rest, merges_by_score(tokens, metadata.numbers("tokenizer.ggml.scores")), true)
         }
         _ => return Err(refuse(format!("the tokenizer {kind:?}"), "gpt2 and llama are")),
     };
@@ -132,6 +132,8 @@ pub(super) fn files(file: &str, metadata: &Metadata) -> Result<[(&'static str, S
     });
 
     let is_pieces = kind == "llama";
+    // These take a word that is in the vocabulary as it is.
+    let ignore_merges = !is_pieces && (adds_bos || ["glm4", "chatglm-bpe"].contains(&name));
     let id = |role: &str| {
         let usual = ["unknown", "bos", "eos"].iter().position(|usual| is_pieces && *usual == role);
         get(&format!("{role}_token_id")).map(|id| id as usize).or(usual).filter(|&id| id < tokens.len())
@@ -153,7 +155,7 @@ pub(super) fn files(file: &str, metadata: &Metadata) -> Result<[(&'static str, S
         let is_added = get(&format!("add_{role}_token")).map_or(usual, |flag| flag != 0.0);
         id(role).filter(|_| is_added).map(|id| (role, json!({"id": role, "ids": [id], "tokens": [tokens[id]]})))
     };
-    let [first, last] = [around("bos", is_pieces || ignore_merges), around("eos", false)];
+    let [first, last] = [around("bos", adds_bos), around("eos", false)];
     let piece = |token: &Option<(&str, Value)>| {
         token.as_ref().map(|(role, _)| json!({"SpecialToken": {"id": role, "type_id": 0}}))
     };

@@ -1,10 +1,12 @@
 //! Models on the Hugging Face hub, kept in the cache that its own tools use.
 //!
-//! A repository's folder there holds `blobs/ETAG`, links to them under `snapshots/COMMIT/`, the commit of `refs/main`,
-//! and an empty file under `.no_exist/COMMIT/` for each name that the hub doesn't have.
+//! A repository's folder there holds `blobs/ETAG`, links to them under `snapshots/COMMIT/`, the commit of each
+//! branch or tag under `refs/`, and an empty file under `.no_exist/COMMIT/` for each name that the hub doesn't have.
 
 mod client;
 mod progress;
+mod retry;
+mod settings;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -12,55 +14,13 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-pub use client::https;
-use client::{Client, Failure};
+use client::{Client, RemoteFile};
 pub use progress::progress_bar;
+use retry::Failure;
+pub use settings::{Settings, cache_folder};
 
 use crate::tensors::{Header, Index};
 use crate::{Error, Sink, gguf};
-
-#[derive(Clone)]
-pub struct Settings {
-    endpoint: String,
-    cache: PathBuf,
-    /// Baton's own cache.
-    own: PathBuf,
-    token: Option<String>,
-    offline: bool,
-}
-
-impl Settings {
-    pub fn from_environment() -> Self {
-        Self::from_variables(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
-    }
-
-    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Self {
-        let user = PathBuf::from(variable("HOME").unwrap_or_default());
-        let path =
-            |name| variable(name).map(|path| path.strip_prefix("~/").map_or((&path).into(), |rest| user.join(rest)));
-        let caches = path("XDG_CACHE_HOME").unwrap_or(user.join(".cache"));
-        let home = path("HF_HOME").unwrap_or(caches.join("huggingface"));
-        let token = variable("HF_TOKEN")
-            .or_else(|| fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token"))).ok());
-        let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
-        Self {
-            endpoint: variable("HF_ENDPOINT")
-                .as_deref()
-                .unwrap_or("https://huggingface.co")
-                .trim_end_matches('/')
-                .into(),
-            cache: path("HF_HUB_CACHE").unwrap_or(home.join("hub")),
-            own: path("BATON_CACHE").unwrap_or(caches.join("baton")),
-            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
-            offline: ["1", "on", "yes", "true"].contains(&offline.as_str()),
-        }
-    }
-}
-
-/// Where Baton keeps what doesn't belong in the hub's own cache.
-pub fn cache_folder() -> PathBuf {
-    Settings::from_environment().own
-}
 
 pub fn is_id(text: &str) -> bool {
     text.split('/').count() <= 2 && text.split('/').all(is_name)
@@ -80,8 +40,12 @@ pub struct Repository {
     locks: PathBuf,
     /// By commit and file: the file's size as eight little-endian bytes, then its header. The number is that format's.
     headers: PathBuf,
+    /// By commit and file: the hub's hash of the file.
+    versions: PathBuf,
     /// Absent when the hub is not to be asked.
     client: Option<Client>,
+    /// It failed to say what the commit is, so it is asked only for what can't be done without.
+    is_down: bool,
 }
 
 impl Repository {
@@ -91,58 +55,71 @@ impl Repository {
         }
         let name = format!("models--{}", id.replace('/', "--"));
         let (folder, locks) = (settings.cache.join(&name), settings.cache.join(".locks").join(&name));
-        let client = (!settings.offline).then(|| Client::new(settings.endpoint, settings.token));
-        let headers = settings.own.join("headers-1").join(&name);
-        Ok(Self { id: id.into(), commit: commit.into(), folder, locks, headers, client })
+        let client = (!settings.offline).then(|| Client::new(&settings));
+        let [headers, versions] = ["headers-1", "versions-1"].map(|folder| settings.own.join(folder).join(&name));
+        Ok(Self { id: id.into(), commit: commit.into(), folder, locks, headers, versions, client, is_down: false })
     }
 
-    /// The head of the main branch, or the cached one when the hub can't or mustn't be asked.
-    pub fn latest(settings: Settings, id: &str) -> Result<Self, Error> {
-        Self::head(settings, id, "config.json", |client| Ok(client.describe(id, "main", "config.json")?.commit))
+    /// The commit that `revision` stands for, or the cached one when the hub can't or mustn't be asked.
+    pub fn latest(settings: Settings, id: &str, revision: &str) -> Result<Self, Error> {
+        let ask = |client: &Client| Ok((client.describe(id, revision, "config.json")?.commit, Vec::new()));
+        Ok(Self::resolve(settings, id, revision, "config.json", ask)?.0)
     }
 
     /// The same, with the names of its files. Without the hub, they are those that this host has seen.
-    pub fn listed(settings: Settings, id: &str) -> Result<(Self, Vec<String>), Error> {
-        let mut names = Vec::new();
-        let list = |client: &Client| client.list(id).map(|(commit, listed)| (names = listed, commit).1);
-        let repository = Self::head(settings, id, "list of files", list)?;
-        if repository.is_offline() {
-            [repository.cached(""), repository.headers.join(&repository.commit)]
-                .iter()
-                .for_each(|root| walk(root, "", &mut names));
-        }
-        Ok((repository, names))
+    pub fn listed(settings: Settings, id: &str, revision: &str) -> Result<(Self, Vec<String>), Error> {
+        Self::resolve(settings, id, revision, "list of files", |client| client.list(id, revision))
     }
 
-    /// `ask` finds the commit, by way of `what`.
-    fn head(
+    /// `ask` finds the commit and any names of files, by way of `what`.
+    fn resolve(
         settings: Settings,
         id: &str,
+        revision: &str,
         what: &str,
-        ask: impl FnOnce(&Client) -> Result<String, Failure>,
-    ) -> Result<Self, Error> {
+        ask: impl Fn(&Client) -> Result<(String, Vec<String>), Failure>,
+    ) -> Result<(Self, Vec<String>), Error> {
+        if revision.is_empty() || !crate::files::stays_inside(revision) {
+            return Err(Error::Revision("must be a branch, a tag or a commit"));
+        }
         let mut repository = Self::at(settings, id, "main")?;
-        let reference = repository.folder.join("refs/main");
-        let cached =
-            fs::read_to_string(&reference).ok().map(|text| text.trim().to_owned()).filter(|text| is_name(text));
-        let asked = repository.client.as_ref().map(ask);
-        repository.commit = match (asked, cached) {
-            (Some(Ok(commit)), cached) => {
-                if cached.as_ref() != Some(&commit) {
+        let (reference, what) = (repository.folder.join("refs").join(revision), &format!("{what} at {revision}"));
+        let is_commit = revision.len() == 40 && revision.chars().all(|c| c.is_ascii_hexdigit());
+        let cached = if is_commit { Some(revision.into()) } else { fs::read_to_string(&reference).ok() };
+        let cached = cached.map(|text| text.trim().to_owned()).filter(|text| is_name(text));
+        let seen = cached.as_ref().map(|commit| repository.seen_files(commit)).unwrap_or_default();
+        // A cached model that has been opened before is better than a wait.
+        let has_weights = seen.iter().any(|name| name.ends_with(".safetensors") || name.ends_with(gguf::EXTENSION));
+        let asked = repository
+            .client
+            .as_ref()
+            .map(|client| if has_weights { ask(client) } else { client.retry(|| ask(client)) });
+        let (commit, names) = match (asked, cached) {
+            (Some(Ok((commit, names))), cached) => {
+                if !is_commit && cached.as_ref() != Some(&commit) {
                     replace(&reference, |temporary| fs::write(temporary, &commit))?;
                 }
-                commit
+                (commit, names)
             }
-            (None, Some(commit)) => commit,
+            (None, Some(commit)) => (commit, seen),
             (None, None) => return Err(repository.not_cached(what)),
-            (Some(Err(failure)), Some(commit)) => {
+            (Some(Err(failure)), Some(commit)) if !seen.is_empty() => {
                 tracing::warn!("using the cached copy: {}", repository.explain(what, failure));
-                repository.client = None;
-                commit
+                repository.is_down = true;
+                (commit, seen)
             }
-            (Some(Err(failure)), None) => return Err(repository.explain(what, failure)),
+            (Some(Err(failure)), _) => return Err(repository.explain(what, failure)),
         };
-        Ok(repository)
+        Ok((Self { commit, ..repository }, names))
+    }
+
+    /// The names of the files that this host has, whole or as headers.
+    fn seen_files(&self, commit: &str) -> Vec<String> {
+        let mut names = Vec::new();
+        [&self.folder.join("snapshots"), &self.headers]
+            .iter()
+            .for_each(|root| walk(&root.join(commit), "", &mut names));
+        names
     }
 
     pub fn commit(&self) -> &str {
@@ -153,6 +130,50 @@ impl Repository {
         self.client.is_none()
     }
 
+    pub fn is_down(&self) -> bool {
+        self.is_down
+    }
+
+    /// The cached file of that version, from whichever commit.
+    pub fn blob(&self, version: &str) -> Option<PathBuf> {
+        Some(self.folder.join("blobs").join(version)).filter(|blob| is_name(version) && blob.exists())
+    }
+
+    pub fn has(&self, name: &str) -> Result<bool, Error> {
+        let is_seen = self.cached(name).exists() || self.headers.join(&self.commit).join(name).exists();
+        Ok(is_seen || (!self.is_down && self.describe(name)?.is_some()))
+    }
+
+    /// The hub's hash of a file, which other commits leave alone. If that can't be asked for, the commit stands in.
+    pub fn version(&self, name: &str) -> Result<String, Error> {
+        let path = self.versions.join(&self.commit).join(name);
+        let linked =
+            fs::read_link(self.cached(name)).ok().and_then(|blob| Some(blob.file_name()?.to_str()?.to_owned()));
+        if let Some(version) = linked.or_else(|| fs::read_to_string(&path).ok()).filter(|version| is_name(version)) {
+            return Ok(version);
+        }
+        let Some(file) = (if self.is_down { None } else { self.describe(name)? }) else {
+            return Ok(self.commit.clone());
+        };
+        _ = replace(&path, |temporary| fs::write(temporary, &file.etag));
+        Ok(file.etag)
+    }
+
+    /// `None` if there is no such file to be had.
+    fn describe(&self, name: &str) -> Result<Option<RemoteFile>, Error> {
+        let absent = self.folder.join(".no_exist").join(&self.commit).join(name);
+        let Some(client) = self.client.as_ref().filter(|_| !absent.exists()) else { return Ok(None) };
+        match client.retry(|| client.describe(&self.id, &self.commit, name)) {
+            Ok(file) => Ok(Some(file)),
+            Err(Failure::NotFound { is_certain }) => {
+                // The marker only saves a request, and a cache may be read-only.
+                _ = is_certain.then(|| replace(&absent, |temporary| fs::write(temporary, "")));
+                Ok(None)
+            }
+            Err(failure) => Err(self.explain(name, failure)),
+        }
+    }
+
     /// Where the file would be in the cache.
     pub fn cached(&self, name: &str) -> PathBuf {
         self.folder.join("snapshots").join(&self.commit).join(name)
@@ -161,7 +182,7 @@ impl Repository {
     /// Gives `sink` a part of a file, and returns the whole file's size. `None` if there is no such file to be had.
     pub fn range(&self, name: &str, start: u64, bytes: u64, sink: Sink) -> Result<Option<u64>, Error> {
         match self.client.as_ref().map(|client| client.range([&self.id, &self.commit, name], start, bytes, sink)) {
-            None | Some(Err(Failure::NotFound)) => Ok(None),
+            None | Some(Err(Failure::NotFound { .. })) => Ok(None),
             Some(outcome) => outcome.map(Some).map_err(|failure| self.explain(name, failure)),
         }
     }
@@ -193,20 +214,10 @@ impl Repository {
     /// The cached file, after downloading it if need be. `None` if there is no such file to be had.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Error> {
         let link = self.cached(name);
-        let absent = self.folder.join(".no_exist").join(&self.commit).join(name);
         if link.exists() {
             return Ok(Some(link));
         }
-        let Some(client) = self.client.as_ref().filter(|_| !absent.exists()) else { return Ok(None) };
-        let file = match client.describe(&self.id, &self.commit, name) {
-            Ok(file) => file,
-            Err(Failure::NotFound) => {
-                // The marker only saves a request, and a cache may be read-only.
-                _ = replace(&absent, |temporary| fs::write(temporary, ""));
-                return Ok(None);
-            }
-            Err(failure) => return Err(self.explain(name, failure)),
-        };
+        let Some((client, file)) = self.client.as_ref().zip(self.describe(name)?) else { return Ok(None) };
 
         let (blobs, lock) = (self.folder.join("blobs"), self.locks.join(format!("{}.lock", file.etag)));
         [&blobs, &self.locks]
@@ -232,7 +243,8 @@ impl Repository {
     fn explain(&self, name: &str, failure: Failure) -> Error {
         let id = &self.id;
         Error::Hub(match failure {
-            Failure::NotFound => {
+            Failure::NoRanges => return Error::NoRanges(format!("{name} of {id}")),
+            Failure::NotFound { .. } => {
                 format!(
                     "there is no folder {id}, and the hub has no such model with a {name}; check the name, and for GGUF files add their type, as in {id}:Q4_K_M"
                 )
@@ -242,14 +254,15 @@ impl Repository {
                     "the hub refused {id} ({status}); check the name, and set HF_TOKEN if the model is private or gated"
                 )
             }
-            Failure::Limited(seconds) => {
-                format!("the hub has had too many requests; try again in {seconds} s, or set HF_TOKEN")
+            Failure::Busy(429, _) => {
+                "the hub keeps answering that it has had too many requests; try later, or set HF_TOKEN".into()
             }
+            Failure::Busy(status, _) => format!("cannot fetch {name} of {id}: the hub answers {status}; try later"),
             Failure::Disk(reason) => {
                 format!("cannot store {name} in {}: {reason}; make room or set HF_HOME", self.folder.display())
             }
-            Failure::Transfer(reason) => {
-                format!("cannot fetch {name} of {id}: {reason}; check the network and HF_ENDPOINT")
+            Failure::Unreachable(reason) | Failure::Transfer(reason) | Failure::Invalid(reason) => {
+                format!("cannot fetch {name} of {id}: {reason}; check the network, any proxy and HF_ENDPOINT")
             }
         })
     }

@@ -4,7 +4,10 @@
 //! finds each on its own disk, or fetches it into its cache from the hub or else from the coordinator.
 
 mod cache;
+mod check;
 mod checkpoint;
+mod fetch;
+mod shards;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -20,18 +23,21 @@ pub use store::{Need, Store, Weights};
 use crate::Error;
 
 const PIECE_BYTES: u64 = 1 << 20;
+const THREADS: usize = 4;
 
 /// Takes a tensor's bytes in order. An error stops the transfer.
 pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> io::Result<()>;
 
 /// The coordinator's copy of the tensors. Both calls block.
 pub trait Supplier: Sync {
-    fn read(&self, tensor: &str, from: u64, sink: Sink) -> Result<(), Error>;
-    fn digest(&self, tensor: &str) -> Result<Vec<u8>, Error>;
+    /// A range of one of the manifest's files.
+    fn read(&self, file: u32, start: u64, bytes: u64, sink: Sink) -> Result<(), Error>;
+    /// A tensor's SHA-256, unless the coordinator would have to download the tensor for it.
+    fn digest(&self, tensor: &str) -> Result<Option<Vec<u8>>, Error>;
 }
 
 /// Two processes that find the same version have the same file, also over a network file system.
-fn version_of(file: &File) -> io::Result<String> {
+pub(crate) fn version_of(file: &File) -> io::Result<String> {
     let about = file.metadata()?;
     Ok(format!("{}-{}-{}.{}", about.ino(), about.size(), about.mtime(), about.mtime_nsec()))
 }
@@ -59,7 +65,6 @@ pub(crate) fn each_in_parallel<T: Sync, R: Send>(
     items: &[T],
     work: impl Fn(&T) -> Result<R, Error> + Sync,
 ) -> Result<Vec<R>, Error> {
-    const THREADS: usize = 4;
     let queue = std::sync::Mutex::new(items.iter().enumerate());
     let take = |skip: usize| queue.lock().unwrap_or_else(std::sync::PoisonError::into_inner).nth(skip);
     let worker = || -> Vec<_> {

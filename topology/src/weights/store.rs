@@ -4,15 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use baton_wire::{Manifest, ModelSource, TensorEntry, WeightFile};
 use indicatif::ProgressBar;
 
-use super::cache::Cache;
-use super::{Sink, Supplier, digest_of, each_in_parallel, read_range, version_of};
+use super::cache::{Cache, Checksum};
+use super::fetch::{Run, runs};
+use super::{Supplier, digest_of, each_in_parallel, read_range, version_of};
 use crate::{Error, ModelFiles, Tensor, TensorFile, hub};
 
 /// After the hub has failed, no fetch waits for it again for this long.
@@ -43,11 +43,39 @@ enum Place {
     Cached,
 }
 
-struct Found {
-    entry: TensorEntry,
+pub(super) struct Found {
+    pub entry: TensorEntry,
     place: Place,
     /// Its name in the cache, which also identifies its bytes.
-    path: PathBuf,
+    pub path: PathBuf,
+    /// Whether its cached file matches its checksum, once that has been worked out for this plan.
+    is_sound: OnceLock<bool>,
+}
+
+impl Found {
+    fn new(entry: &TensorEntry, place: Place, path: PathBuf) -> Self {
+        Self { entry: entry.clone(), place, path, is_sound: OnceLock::new() }
+    }
+
+    pub fn end(&self) -> u64 {
+        self.entry.start.saturating_add(self.entry.bytes)
+    }
+
+    fn is_cached(&self) -> bool {
+        matches!(self.place, Place::Cached)
+    }
+
+    fn has_checksum_of(&self, file: &File) -> bool {
+        Checksum::of(&self.path).is_some_and(|checksum| checksum.is_whole(self.entry.bytes) && checksum.matches(file))
+    }
+
+    /// Also says so in the log.
+    fn discard(&self) -> String {
+        Cache::remove(&self.path);
+        let problem = format!("the cached copy of {} in {} is damaged", self.entry.stored_name, self.path.display());
+        tracing::warn!("{problem}, and will be fetched again");
+        problem
+    }
 }
 
 /// Tensors that are all on this host.
@@ -62,7 +90,14 @@ impl Weights {
         let Some(found) = self.tensors.get(name) else { return Ok(None) };
         let (file, start) = match &found.place {
             Place::Local { file, start, .. } => (file.clone(), *start),
-            Place::Cached => (Arc::new(File::open(&found.path).map_err(Error::io(&found.path))?), 0),
+            Place::Cached => {
+                let file = File::open(&found.path).map_err(Error::io(&found.path))?;
+                // A disk can decay with no write to show for it, so an earlier plan's check doesn't count.
+                if !found.is_sound.get_or_init(|| found.has_checksum_of(&file)) {
+                    return Err(Error::Cache(found.discard()));
+                }
+                (Arc::new(file), 0)
+            }
         };
         Tensor::new(file, &self.files[found.entry.file as usize].name, start, &found.entry).map(Some)
     }
@@ -104,7 +139,7 @@ impl Store {
         let spare_bytes = || self.cache.spare_bytes(&found.iter().map(|found| &*found.path).collect());
         let (mut total, limit) = (0u64, if need == Need::All { self.cache.limit } else { spare_bytes() });
         found.retain(|found| {
-            total = total.saturating_add(if matches!(found.place, Place::Cached) { found.entry.bytes } else { 0 });
+            total = total.saturating_add(if found.is_cached() { found.entry.bytes } else { 0 });
             need == Need::All || total <= limit
         });
         if need == Need::All && total > limit {
@@ -118,11 +153,11 @@ impl Store {
             Place::Local { copy, .. } => {
                 copy.clone().is_none_or(|version| compared.contains(&(version, found.path.clone())))
             }
-            Place::Cached => Cache::holds(&found.path, found.entry.bytes),
+            Place::Cached => self.cache.still_holds(&found.path),
         };
         let work: Vec<_> = found.iter().filter(|found| !is_settled(found)).collect();
-        if work.iter().any(|found| matches!(found.place, Place::Cached)) {
-            let cached = found.iter().filter(|found| matches!(found.place, Place::Cached));
+        if work.iter().any(|found| found.is_cached()) {
+            let cached = found.iter().filter(|found| found.is_cached());
             self.cache.make_room(
                 &cached.clone().map(|found| &*found.path).collect(),
                 cached.map(|found| found.entry.bytes).sum(),
@@ -132,7 +167,10 @@ impl Store {
             let bytes = work.iter().map(|found| found.entry.bytes).fold(0, u64::saturating_add);
             gathering.bar = hub::progress_bar(&format!("{} tensors", work.len()), bytes);
         }
-        each_in_parallel(&work, |found| gathering.settle(found))?;
+        let held = each_in_parallel(&work, |found| gathering.verify(found))?;
+        let mut lacking: Vec<_> =
+            work.iter().zip(held).filter(|(_, is_held)| !is_held).map(|(found, _)| *found).collect();
+        each_in_parallel(&runs(&mut lacking), |run| gathering.fetch(run))?;
         let tensors = found.into_iter().map(|found| (found.entry.name.clone(), found)).collect();
         Ok(Weights { tensors, files: manifest.files.clone() })
     }
@@ -146,8 +184,9 @@ impl Gathering<'_> {
             let shard =
                 self.manifest.files.get(entry.file as usize).filter(|shard| crate::files::stays_inside(&shard.name));
             let shard = shard.ok_or_else(|| Error::Fetch("the coordinator named a file outside the model".into()))?;
-            let path = self.store.cache.path(&[model, &shard.name, &shard.version, &entry.name]);
-            if let Some(local) = self.files.on_disk(&shard.name).filter(|_| !opened.contains_key(&entry.file)) {
+            let path_at = |version: &str| self.store.cache.path(&[model, &shard.name, version, &entry.stored_name]);
+            let path = path_at(&shard.version);
+            if let Some(local) = (!opened.contains_key(&entry.file)).then(|| self.files.copy_on_disk(shard)).flatten() {
                 let file = TensorFile::open(&local)?;
                 let version = version_of(&file.file).map_err(Error::io(&local))?;
                 // A commit settles what a file in the hub's cache holds.
@@ -155,19 +194,21 @@ impl Gathering<'_> {
                 opened.insert(entry.file, (file, is_copy.then_some(version)));
             }
             let Some((local, copy)) = opened.get(&entry.file) else {
-                return Ok(Found { entry: entry.clone(), place: Place::Cached, path });
+                // A tensor that was cached without its file's hash is named for the commit.
+                if let ModelSource::Hub { commit, .. } = &self.manifest.model
+                    && !path.exists()
+                {
+                    Cache::rename(&path_at(commit), &path);
+                }
+                return Ok(Found::new(entry, Place::Cached, path));
             };
             let ours = local
                 .index
                 .tensors
-                .get(&entry.name)
+                .get(&entry.stored_name)
                 .filter(|ours| (&ours.dtype, &ours.shape) == (&entry.dtype, &entry.shape));
             let start = ours.ok_or_else(|| self.different(entry))?.start;
-            Ok(Found {
-                entry: entry.clone(),
-                place: Place::Local { file: local.file.clone(), start, copy: copy.clone() },
-                path,
-            })
+            Ok(Found::new(entry, Place::Local { file: local.file.clone(), start, copy: copy.clone() }, path))
         };
         self.manifest.tensors.iter().map(locate).collect()
     }
@@ -179,26 +220,29 @@ impl Gathering<'_> {
     fn different(&self, entry: &TensorEntry) -> Error {
         let path = self.files.on_disk(self.shard(entry)).unwrap_or_default();
         let advice = "copy the coordinator's file there, or remove it and the stage will fetch what it needs";
-        Error::Different(format!("{} in {} is not the same as the coordinator's; {advice}", entry.name, path.display()))
+        Error::Different(format!(
+            "{} in {} is not the same as the coordinator's; {advice}",
+            entry.stored_name,
+            path.display()
+        ))
     }
 
-    fn advance(&self, bytes: u64) -> io::Result<()> {
+    fn advance(&self, bytes: u64) -> Result<(), Error> {
         self.bar.inc(bytes);
         let left = self.bar.length().unwrap_or(0).saturating_sub(self.bar.position());
-        if (self.progress)(left) { Ok(()) } else { Err(io::Error::other("it is no longer wanted")) }
+        if (self.progress)(left) { Ok(()) } else { Err(Error::Fetch("they are no longer wanted".into())) }
     }
 
-    /// Compares a local copy with the coordinator's, or fetches what has none.
-    fn settle(&self, Found { entry, place, path }: &Found) -> Result<(), Error> {
-        let Place::Local { file, start, copy } = place else {
-            return self.store.cache.fill(path, entry.bytes, |from, sink| self.fetch(entry, from, sink));
-        };
+    /// Whether this host has the tensor. A local copy that differs from the coordinator's is an error.
+    fn verify(&self, found: &Found) -> Result<bool, Error> {
+        let Found { entry, place, path, .. } = found;
+        let Place::Local { file, start, copy } = place else { return self.verify_cached(found) };
         let ours = digest_of(|sink| {
             read_range(file, *start, entry.bytes, &mut |piece| {
-                self.advance(piece.len() as u64).and_then(|()| sink(piece))
+                self.advance(piece.len() as u64).map_err(io::Error::other).and_then(|()| sink(piece))
             })
         });
-        if ours.map_err(Error::io(self.shard(entry).as_ref()))? != self.coordinator.digest(&entry.name)? {
+        if Some(ours.map_err(Error::io(self.shard(entry).as_ref()))?) != self.coordinator.digest(&entry.name)? {
             return Err(self.different(entry));
         }
         self.store
@@ -206,33 +250,48 @@ impl Gathering<'_> {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .extend(copy.clone().map(|version| (version, path.clone())));
-        Ok(())
+        Ok(true)
     }
 
-    fn fetch(&self, entry: &TensorEntry, from: u64, sink: Sink) -> Result<(), Error> {
-        self.advance(from).map_err(|error| Error::Fetch(error.to_string()))?;
-        let (reached, stopped) = (AtomicU64::new(from), AtomicBool::new(false));
-        let mut sink = |piece: &[u8]| {
-            let taken = self.advance(piece.len() as u64).and_then(|()| sink(piece));
-            reached.fetch_add(piece.len() as u64, Relaxed);
-            taken.inspect_err(|_| stopped.store(true, Relaxed))
-        };
-        let hub_failed = || self.store.hub_failed.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.files.is_online() && hub_failed().is_none_or(|when| when.elapsed() > HUB_REST) {
-            match self.files.read_remote(
-                self.shard(entry),
-                entry.start.saturating_add(from),
-                entry.bytes - from,
-                &mut sink,
-            ) {
-                Err(error) if !stopped.load(Relaxed) => {
-                    if hub_failed().replace(Instant::now()).is_none_or(|when| when.elapsed() > HUB_REST) {
-                        tracing::warn!("asking the coordinator for the weights instead: {error}");
-                    }
-                }
-                outcome => return outcome,
-            }
+    fn verify_cached(&self, found: &Found) -> Result<bool, Error> {
+        let (Found { entry, path, .. }, cache) = (found, &self.store.cache);
+        let Ok(file) = File::open(path) else { return Ok(false) };
+        let is_sound = file.metadata().is_ok_and(|about| about.len() == entry.bytes)
+            && if Checksum::exists(path) { found.has_checksum_of(&file) } else { self.adopt(found, &file)? };
+        if !is_sound {
+            found.discard();
+            return Ok(false);
         }
-        self.coordinator.read(&entry.name, reached.load(Relaxed), &mut sink)
+        cache.note_use(path, &file);
+        _ = found.is_sound.set(true);
+        self.advance(entry.bytes).map(|()| true)
+    }
+
+    /// Gives a checksum to a cached file that has none, unless the coordinator knows that its bytes are wrong.
+    fn adopt(&self, Found { entry, path, .. }: &Found, file: &File) -> Result<bool, Error> {
+        let mut checksum = Checksum::default();
+        let ours =
+            digest_of(|sink| read_range(file, 0, entry.bytes, &mut |piece| sink(piece).map(|()| checksum.add(piece))));
+        let Ok(ours) = ours else { return Ok(false) };
+        if self.coordinator.digest(&entry.name)?.is_some_and(|theirs| theirs != ours) {
+            return Ok(false);
+        }
+        checksum.save(path).map(|()| true).map_err(|error| self.store.cache.failure(error))
+    }
+
+    /// Of `tensors` that lie together in one file.
+    fn fetch(&self, tensors: &[&Found]) -> Result<(), Error> {
+        let (first, advance) = (&tensors[0].entry, |bytes| self.advance(bytes));
+        let mut run = Run::new(&self.store.cache, tensors, &advance)?;
+        let hub_failed = || self.store.hub_failed.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.files.is_online()
+            && hub_failed().is_none_or(|when| when.elapsed() > HUB_REST)
+            && let Err(error) =
+                run.fill_from(|start, bytes, sink| self.files.read_remote(self.shard(first), start, bytes, sink))?
+            && hub_failed().replace(Instant::now()).is_none_or(|when| when.elapsed() > HUB_REST)
+        {
+            tracing::warn!("asking the coordinator for the weights instead: {error}");
+        }
+        run.fill_from(|start, bytes, sink| self.coordinator.read(first.file, start, bytes, sink))?
     }
 }

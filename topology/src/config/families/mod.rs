@@ -60,14 +60,17 @@ pub(super) fn parse(json: &serde_json::Value) -> Result<ModelConfig, Error> {
         return Err(Error::Unsupported { what: format!("model_type {}", json["model_type"]), instead });
     };
     let is_nested = matches!(*name, "qwen3_5" | "qwen3_5_moe");
-    let runs =
-        |class: &str| class.ends_with("ForCausalLM") || (is_nested && class.ends_with("ForConditionalGeneration"));
+    let runs = |class: &str| {
+        // A bare decoder, such as LlamaModel, is whole if its LM head is tied.
+        let is_bare = class.replace('_', "").eq_ignore_ascii_case(&format!("{}model", name.replace('_', "")));
+        is_bare || class.ends_with("ForCausalLM") || (is_nested && class.ends_with("ForConditionalGeneration"))
+    };
     if let Some(class) = json["architectures"][0].as_str().filter(|class| !runs(class)) {
         return Err(Error::Unsupported { what: format!("{class:?}"), instead });
     }
     let source = Source { outer: Keys(json), text: Keys(if is_nested { &json["text_config"] } else { json }) };
     [&source.outer, &source.text].into_iter().try_for_each(refuse_other_arithmetic)?;
-    Ok(ModelConfig { prefix: if is_nested { "model.language_model" } else { "model" }, ..family(&source)? })
+    family(&source)
 }
 
 fn refuse_other_arithmetic(keys: &Keys) -> Result<(), Error> {
@@ -77,6 +80,7 @@ fn refuse_other_arithmetic(keys: &Keys) -> Result<(), Error> {
     keys.only("output_gate_type", "swish", "only swish is")?;
     keys.only("mtp_use_dedicated_embeddings", false, "only an MTP head that shares the trunk's is")?;
     keys.only("is_causal", true, "only causal attention is")?;
+    keys.only("use_bidirectional_attention", false, "only causal attention is")?;
     ["attn_logit_softcapping", "final_logit_softcapping", "dual_chunk_attention_config", "llama_4_scaling"]
         .into_iter()
         .try_for_each(|name| keys.only(name, (), "use a model without it"))
@@ -107,7 +111,6 @@ impl Source<'_> {
             delta: None,
             latent: None,
             experts: None,
-            prefix: "model",
             claims_mtp: false,
             mtp_follows_layers: false,
             attention_gate: false,
