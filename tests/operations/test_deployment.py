@@ -120,3 +120,13 @@ def test_the_settings_form_a_cluster(cluster: Cluster, settings: Callable[[str],
     assert len(cluster.status()["stages"]) == 2
     assert "layers" in run(BATON, "replan", "--admin-key-file", cluster.folder / "admin-key", cluster.url)
     assert run(BATON, "doctor", "--etcd", etcd).count("\nLink ") == 2
+
+
+@pytest.mark.parametrize("role", ["stage", "coordinator"])
+def test_a_unit_is_always_restarted_and_has_root_make_the_gpus_device_files(role: str) -> None:
+    unit, service = (DEPLOY / f"systemd/baton-{role}.service").read_text().split("[Service]")
+    assert "\nStartLimitIntervalSec=0\n" in unit and "\nRestart=always\n" in service
+    # With these prefixes they run outside the sandbox, and may fail on a host that has no GPU.
+    assert re.findall(r"(?m)^ExecStartPre=-\+\S*/(\S+)", service) == ["nvidia-smi", "nvidia-modprobe"]
+    [status] = re.findall(r"RestartPreventExitStatus=(\d+)", service)
+    assert subprocess.run([BATON, "stage", "--no-such-flag"], capture_output=True).returncode == int(status)

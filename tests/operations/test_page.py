@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from harness import API_KEY, BATON, ROOT, TINY, Cluster, eventually, repeating, run
@@ -57,6 +58,13 @@ def screenshot(page: Page, name: str) -> None:
     page.screenshot(path=ROOT / f"target/screenshots/{name}.png", full_page=True)
 
 
+def assert_legible(page: Page) -> None:
+    """In both themes, all text is whole, within the page's width, and has the contrast of WCAG's level AA."""
+    for theme in ["dark", "light"]:
+        page.emulate_media(color_scheme=theme)
+        assert page.evaluate(Path(__file__).with_name("illegible.js").read_text()) == []
+
+
 def assert_blamed(page: Page, cluster: Cluster, name: str, mark: str) -> None:
     expect(page.locator("#bottleneck strong")).to_have_text(f"Bottleneck: {name}")
     expect(page.locator(f"#pipeline .bottleneck{mark}")).to_be_visible()
@@ -85,8 +93,15 @@ def test_an_answer_goes_on_while_a_killed_stage_goes_and_the_pipeline_recovers(p
     expect(page.locator("#events")).to_contain_text(re.compile(f"serving again.*stage {stages[1]} was lost"))
     screenshot(page, "recovered")
 
+    # It is in sight even at the foot of the page.
+    page.locator("#events").scroll_into_view_if_needed()
     cluster.processes[-1].kill()
     expect(page.locator("#state")).to_have_text("unreachable")
+    expect(page.get_by_role("alert")).to_contain_text("No connection to the coordinator: the connection failed")
+    expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+    expect(page).to_have_title(re.compile(r"^\(unreachable\)"))
+    assert_legible(page)
+    screenshot(page, "unreachable")
 
 
 def test_a_delayed_link_is_named(page: Page, cluster: Cluster) -> None:
@@ -128,6 +143,17 @@ def test_a_stage_that_keeps_being_paused_is_named_and_not_its_link(page: Page, c
         expect(page.locator("#bottleneck")).to_contain_text("being paused")
 
 
+def test_a_pause_is_still_blamed_on_its_stage_after_it_has_passed(page: Page, cluster: Cluster) -> None:
+    stages = [cluster.stage() for _ in range(2)]
+    cluster.serve(TINY, stages, "--speculate=off")
+    cluster.stages[stages[1]].send_signal(signal.SIGSTOP)
+    threading.Timer(2.5, cluster.stages[stages[1]].send_signal, [signal.SIGCONT]).start()
+    cluster.complete(1)
+    log_in(page, cluster)
+    expect(page.locator("#bottleneck")).to_contain_text(re.compile(r"1\d s ago"))
+    assert page.locator("#bottleneck strong").text_content() == f"Bottleneck: stage {stages[1]}"
+
+
 def test_the_page_needs_the_key_and_keeps_names_and_answers_as_text(page: Page, cluster: Cluster) -> None:
     # With a space in it, the name is refused without a look-up.
     cluster.serve(TINY, [cluster.stage(), f"{MARKUP}:7000"], f"--served-model-name={MARKUP}", wait=False)
@@ -135,7 +161,10 @@ def test_the_page_needs_the_key_and_keeps_names_and_answers_as_text(page: Page, 
     page.goto(cluster.url)
     page.get_by_label("API key").fill("wrong")
     page.get_by_role("button", name="Open").click()
-    expect(page.locator("#login")).to_contain_text("refused")
+    expect(page.get_by_role("alert")).to_contain_text("refused")
+    expect(page.get_by_label("API key")).to_have_attribute("aria-invalid", "true")
+    assert_legible(page)
+    screenshot(page, "refused")
     log_in(page, cluster)
     for place in ["#model", "#spares", "#notice", "#events"]:
         expect(page.locator(place)).to_contain_text(MARKUP)
@@ -234,3 +263,36 @@ def test_a_window_with_no_room_for_the_charts_breaks_nothing(page: Page, cluster
     page.set_viewport_size({"width": 40, "height": 740})
     expect(lane).not_to_have_attribute("width", wide)
     assert float(lane.get_attribute("width")) > 0
+
+
+@pytest.mark.parametrize("width", [320, 390, 1000, 1280])
+def test_five_stages_and_all_their_labels_are_in_view(page: Page, cluster: Cluster, width: int) -> None:
+    cluster.serve(TINY, [cluster.stage() for _ in range(5)])
+    page.set_viewport_size({"width": width, "height": 800})
+    log_in(page, cluster)
+    with repeating(cluster.complete):
+        expect(page.locator("#trip li").first).to_be_visible()
+        expect(page.locator("#pipeline .host")).to_contain_text([re.compile(r"planned memory.*B of .*B")] * 5)
+        assert_legible(page)
+        screenshot(page, f"five-stages-{width}")
+
+
+def test_stop_works_while_the_box_is_empty(page: Page, cluster: Cluster) -> None:
+    cluster.serve(TINY, [cluster.stage()])
+    log_in(page, cluster)
+    page.route("**/v1/chat/completions", lambda _: None)
+    send(page, "Hi", 4)
+    page.get_by_label("Prompt").fill("")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#outcome")).to_have_text("stopped")
+
+
+def test_errors_are_sentences(page: Page, cluster: Cluster) -> None:
+    cluster.serve(TINY, [cluster.stage()])
+    log_in(page, cluster)
+    send(page, "word " * 3000, 4)
+    expect(page.locator("#outcome.failed")).to_contain_text(re.compile(r"^this model's maximum context length"))
+    page.route("**/cluster/status", lambda route: route.fulfill(body="<html>Sign in</html>"))
+    expect(page.get_by_role("alert")).to_contain_text("the reply is not Baton's")
+    page.goto(f"{cluster.url}/cluster")
+    expect(page.locator("body")).to_have_text(re.compile(r"^401 Unauthorized: send one of[^{]*$"))

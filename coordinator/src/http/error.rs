@@ -37,6 +37,11 @@ impl ApiError {
         json!({"error": {"message": shortened(&self.message), "type": kind, "param": param, "code": self.code}})
     }
 
+    /// For someone who opened the address in a browser.
+    pub fn sentence(&self) -> String {
+        format!("{}: {}\n", self.status, shortened(&self.message))
+    }
+
     pub fn anthropic_body(&self) -> Value {
         let kind = match self.status.as_u16() {
             401 => "authentication_error",

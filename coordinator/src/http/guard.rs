@@ -62,6 +62,7 @@ fn caller(access: &Access, request: &Request) -> Result<Caller, ApiError> {
 pub(super) async fn guard(State(api): Shared, mut request: Request, next: Next) -> Response {
     let headers = request.headers();
     let is_anthropic = request.uri().path().starts_with("/v1/messages") || headers.contains_key("anthropic-version");
+    let is_for_a_person = headers.get(header::ACCEPT).is_some_and(|accept| accept.as_bytes().starts_with(b"text/html"));
     let id = headers.get("x-request-id").cloned();
     let mut response = match caller(&api.access, &request) {
         Ok(caller) => {
@@ -72,8 +73,13 @@ pub(super) async fn guard(State(api): Shared, mut request: Request, next: Next) 
         }
         Err(error) => error.into_response(),
     };
-    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
-        *response.body_mut() = error.anthropic_body().to_string().into();
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic || is_for_a_person) {
+        let (kind, body) = match is_anthropic {
+            true => ("application/json", error.anthropic_body().to_string()),
+            false => ("text/plain; charset=utf-8", error.sentence()),
+        };
+        *response.body_mut() = body.into();
+        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
         response.headers_mut().remove(header::CONTENT_LENGTH);
     }
     response

@@ -57,9 +57,11 @@ function drawTimeline(view) {
     visitMarks(step, visit, x, y(index), lane),
     step.visits[index + 1] && hop(visit, step.visits[index + 1], index),
   ]));
-  const interval = roundUp(((end - start || 1) * 90) / width);
-  const ticks = Array.from({ length: Math.ceil((end - start) / interval - 0.4) }, (_, index) =>
-    label(x(start + index * interval), y(view.stages.length) + 1, index ? "middle" : "start", `${+(index * interval).toFixed(3)} ms`));
+  const interval = roundUp(((end - start || 1) * 90) / (width - left));
+  // Each is centred on its time, so the last needs room for half of itself.
+  const times = Array.from({ length: Math.ceil((end - start) / interval) }, (_, index) => index * interval);
+  const ticks = times.filter((time) => x(start + time) < width - 32).map((time) =>
+    label(x(start + time), y(view.stages.length) + 1, time ? "middle" : "start", `${+time.toFixed(3)} ms`));
   show(chart, [lanes, marks, ticks]);
 }
 
@@ -82,7 +84,7 @@ function drawChart(chart, series, ceiling) {
       : svg("circle", { class: kind, cx: run[0][0], cy: run[0][1], r: 2 }));
   });
   chart.setAttribute("height", height);
-  show(chart, [grid, lines, label(left, height - 2, "start", "2 min ago"), label(width, height - 2, "end", "now")]);
+  show(chart, [grid, lines, label(left, height - 4, "start", "2 min ago"), label(width, height - 4, "end", "now")]);
 }
 
 function drawCharts({ history }) {

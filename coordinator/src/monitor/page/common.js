@@ -36,6 +36,18 @@ function bytes(count) {
   return `${number(count / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+/** What a reply that failed has to say, whether it is Baton's or that of a proxy in between. */
+async function problemOf(reply) {
+  const message = (await reply.json().catch(() => null))?.error?.message;
+  return message ?? `the server answered with status ${reply.status}`;
+}
+
+/** The browser's own errors speak of fetches, signals and JSON. */
+function explain(error) {
+  const known = { TimeoutError: "no answer came in time", TypeError: "the connection failed", SyntaxError: "the reply is not Baton's" };
+  return known[error.name] ?? error.message;
+}
+
 /** Paths are relative, so that the page also works under a proxy's prefix. */
 function ask(path, options = {}) {
   const key = sessionStorage.getItem("baton-key");

@@ -5,10 +5,16 @@ const PATIENCE_MS = 5000;
 
 /** The newest state, and the one whose steps the timeline shows while it is paused. */
 let [latest, paused, timer] = [null, null, null];
+let latestTime = null;
+
+const clock = (time) => new Date(time).toLocaleTimeString([], { hourCycle: "h23" });
 
 function setState(kind, text, notice) {
   Object.assign(byId("state"), { className: `pill ${kind}`, textContent: text });
-  Object.assign(byId("notice"), { hidden: !notice, textContent: notice ?? "" });
+  Object.assign(byId("notice"), { hidden: !notice, className: `notice${kind === "unreachable" ? " alarm" : ""}` });
+  // A screen reader repeats an alert whenever it is written.
+  if (byId("notice").textContent !== (notice ?? "")) byId("notice").textContent = notice ?? "";
+  document.title = [kind !== "ready" && `(${text})`, latest && `${latest.model} ·`, "Baton"].filter(Boolean).join(" ");
   byId("main").classList.toggle("stale", kind === "unreachable");
 }
 
@@ -26,21 +32,24 @@ function drawFigures({ rates, occupancy }) {
 }
 
 function drawEvents({ events }) {
-  const time = (event) => html("time", {}, new Date(event.unix_millis).toLocaleTimeString([], { hourCycle: "h23" }));
+  const time = (event) => html("time", {}, clock(event.unix_millis));
   show(byId("events"), events.toReversed().map((event) => html("li", {}, time(event), html("span", { class: event.level }, event.text))));
 }
 
 function draw() {
   if (!latest) return;
-  document.title = `${latest.model} · Baton`;
   byId("model").textContent = latest.model;
   byId("about").textContent = `plan ${latest.generation} · version ${latest.version}`;
   [drawFigures, drawPipeline, drawCharts, drawEvents].forEach((part) => part(latest));
   drawTimeline(paused ?? latest);
 }
 
+function showRefusal(isRefused) {
+  [byId("refusal").hidden, byId("key").ariaInvalid] = [!isRefused, String(isRefused)];
+}
+
 function askForKey() {
-  if (sessionStorage.getItem("baton-key")) byId("login-note").textContent = "The server refused that key.";
+  if (sessionStorage.getItem("baton-key")) showRefusal(true);
   sessionStorage.removeItem("baton-key");
   [byId("login").hidden, byId("main").hidden] = [false, true];
   setState("waiting", "locked");
@@ -52,16 +61,18 @@ async function refresh() {
   try {
     const reply = await ask("cluster/status", { signal: AbortSignal.timeout(PATIENCE_MS) });
     if (reply.status === 401) return askForKey();
-    if (!reply.ok) throw new Error(`status ${reply.status}`);
+    if (!reply.ok) throw new Error(await problemOf(reply));
     view = await reply.json();
   } catch (error) {
-    setState("unreachable", "unreachable", `The coordinator doesn't answer (${error.message}). Trying again.`);
+    const age = latest ? ` The figures below are from ${clock(latestTime)}.` : "";
+    setState("unreachable", "unreachable", `No connection to the coordinator: ${explain(error)}. Trying again.${age}`);
   }
   clearTimeout(timer);
   // A tab that nobody looks at costs the server nothing.
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
   if (!view) return;
   [latest, byId("login").hidden, byId("main").hidden] = [view, true, false];
+  latestTime = Date.now();
   setState(...(view.ready ? ["ready", "ready"] : ["waiting", "not ready", `Not ready: ${view.reason}`]));
   draw();
 }
@@ -71,6 +82,7 @@ byId("login").addEventListener("submit", (event) => {
   // A header holds bytes, and the server compares the key's UTF-8.
   sessionStorage.setItem("baton-key", String.fromCharCode(...new TextEncoder().encode(byId("key").value.trim())));
   byId("key").value = "";
+  showRefusal(false);
   refresh();
 });
 byId("try").addEventListener("submit", (event) => {

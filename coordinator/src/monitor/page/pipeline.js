@@ -27,15 +27,16 @@ function stageCard(view, index) {
   const stage = view.stages[index];
   const [[first, end], total] = [stage.layers, view.stages.at(-1).layers[1]];
   const figures = { step: millis(stage.step_ms), queued: millis(stage.wait_ms), rows: number(stage.rows_per_step) };
-  const memory = html("span", { title: `Planned, of ${bytes(stage.memory_bytes)}` }, bytes(stage.planned_bytes));
+  const memory = `${bytes(stage.planned_bytes)}${stage.memory_bytes ? ` of ${bytes(stage.memory_bytes)}` : ""}`;
   const load = [
     caption("busy", percent(stage.busy)),
     bar("busy", stage.busy),
     html("dl", {}, ...Object.entries(figures).map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
   ];
   const details = [
-    caption(`layers ${first}–${end - 1}`, memory),
+    caption("layers", `${first}–${end - 1}`),
     bar("layers", (end - first) / total, first / total),
+    caption("planned memory", memory),
     ...(["serving", "draining"].includes(stage.state) ? load : []),
   ];
   return hostCard(stage, { place: `stage ${index + 1}`, mark: isMarked(view, "stage", index) && flag(view), details });
@@ -66,19 +67,20 @@ function linkArrow(view, index) {
   );
 }
 
-/** One bar, divided as a step's time is. */
+/** One bar, divided as a step's time is. Its parts are named below it, where there is room at any width. */
 function tripBar(view) {
+  const linkName = (index) => (index < view.stages.length ? `link to stage ${index + 1}` : "link back");
   const parts = view.links.flatMap((link, index) => [
-    ["transit", "link", link.transit_ms, isMarked(view, "link", index)],
-    ["compute", `stage ${index + 1}`, view.stages[index]?.step_ms, isMarked(view, "stage", index)],
+    [isMarked(view, "link", index) ? "marked" : "transit", linkName(index), link.transit_ms],
+    [isMarked(view, "stage", index) ? "marked" : "compute", `stage ${index + 1}`, view.stages[index]?.step_ms],
   ]).filter(([, , time]) => time != null);
   const total = parts.reduce((sum, [, , time]) => sum + time, 0);
-  const piece = ([kind, name, time, marked]) => {
-    const text = `${name}, ${percent(time / total)}`;
-    const style = { flex: `${(100 * time) / total} 1 0` };
-    return html("div", { class: marked ? "marked" : kind, title: text, style }, time > total / 10 && text);
-  };
-  return total ? [html("span", { class: "quiet" }, `A step's trip, less queues: ${millis(total)}`), parts.map(piece)] : [];
+  const text = (name, time) => `${name}, ${percent(time / total)}`;
+  const piece = ([kind, name, time]) =>
+    html("div", { class: kind, title: text(name, time), style: { flex: `${(100 * time) / total} 1 0` } });
+  const named = parts.filter(([, , time]) => time > total / 20).map(([kind, name, time]) => html("li", { class: kind }, text(name, time)));
+  const heading = html("p", { class: "quiet" }, `A step's trip, less queues: ${millis(total)}`);
+  return total ? [heading, html("div", { class: "pieces" }, parts.map(piece)), html("ul", { class: "legend" }, named)] : [];
 }
 
 function verdict({ bottleneck: found, ready }) {

@@ -26,7 +26,7 @@ async function streamAnswer(canChat, signal) {
   });
   const headers = { "content-type": "application/json" };
   const reply = await ask(canChat ? "v1/chat/completions" : "v1/completions", { method: "POST", headers, body, signal });
-  if (!reply.ok) throw new Error((await reply.json().catch(() => null))?.error?.message ?? `status ${reply.status}`);
+  if (!reply.ok) throw new Error(await problemOf(reply));
   let [first, tokens] = [null, 0];
   for await (const data of eventsOf(reply)) {
     if (data === "[DONE]") return `${tokens} tokens in ${millis(performance.now() - start)}, the first after ${millis(first)}`;
@@ -46,12 +46,14 @@ async function tryPrompt(canChat) {
   const [send, outcome] = [byId("send"), byId("outcome")];
   stopper = new AbortController();
   [send.textContent, outcome.textContent, byId("answer").textContent] = ["Stop", "", ""];
+  // Stop must work whatever the boxes hold by then.
+  send.formNoValidate = true;
   outcome.classList.remove("failed");
   try {
     outcome.textContent = await streamAnswer(canChat, stopper.signal);
   } catch (error) {
-    outcome.textContent = stopper.signal.aborted ? "stopped" : error.message;
+    outcome.textContent = stopper.signal.aborted ? "stopped" : explain(error);
     outcome.classList.toggle("failed", !stopper.signal.aborted);
   }
-  [stopper, send.textContent] = [null, "Send"];
+  [stopper, send.textContent, send.formNoValidate] = [null, "Send", false];
 }
