@@ -9,7 +9,20 @@ from typing import Literal
 import openai
 import pydantic
 from openai.types.responses import Response, ResponseStreamEvent
-from servers import CITY, FORECAST, KEY, MODEL, PUPPET, QUESTION, REPORT, WEATHER_QUESTION, Server, smollm2, thinker
+from servers import (
+    CITY,
+    FORECAST,
+    KEY,
+    MODEL,
+    PUPPET,
+    QUESTION,
+    REPORT,
+    WEATHER_QUESTION,
+    Server,
+    serve,
+    smollm2,
+    thinker,
+)
 
 GREEDY = {"model": MODEL, "temperature": 0}
 WEATHER = {"name": "get_weather", "description": "The weather in a city", "parameters": CITY}
@@ -59,6 +72,16 @@ class Chat(unittest.TestCase):
         # Having seen one call, this small model makes the next unforced.
         again = self.chat.create(messages=[*turns, {"role": "user", "content": "And in Rome?"}], **ask).choices[0]
         self.assertEqual(json.loads(again.message.tool_calls[0].function.arguments), {"city": "Rome"})
+
+    def test_a_tool_round_trip_with_the_model_s_own_template(self):
+        chat = client(serve("HuggingFaceTB/SmolLM2-135M-Instruct")).chat.completions
+        ask = {"tools": [{"type": "function", "function": WEATHER}], "max_tokens": 60, **GREEDY}
+        called = chat.create(messages=WEATHER_QUESTION, tool_choice="required", **ask).choices[0].message
+        [call] = called.tool_calls
+        self.assertEqual(json.loads(call.function.arguments), {"city": "Oslo"})
+        turns = [*WEATHER_QUESTION, called, {"role": "tool", "tool_call_id": call.id, "content": FORECAST}]
+        answer = chat.create(messages=turns, tool_choice="none", extra_body=REPORT, **ask).choices[0].message
+        self.assertIn("17", answer.content)
 
     def test_a_parsed_schema(self):
         parsed = self.chat.parse(messages=QUESTION, response_format=Capital, **GREEDY).choices[0].message.parsed

@@ -120,7 +120,7 @@ fn every_item_of_a_response_s_history_is_taken() {
         {"type": "local_shell_call", "call_id": "c", "action": {"command": ["ls"]}},
         {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image", "image_url": "data:,"}]},
         {"type": "custom_tool_call_output", "call_id": "b", "output": "Done"},
-        {"type": "shell_call_output", "call_id": "c", "output": [{"stdout": "a"}]},
+        {"type": "shell_call_output", "call_id": "c", "output": [{"type": "log", "stdout": "a"}]},
         {"type": "mcp_list_tools", "id": "m", "server_label": "l", "tools": []},
     ]);
     let calls = [
@@ -138,7 +138,7 @@ fn every_item_of_a_response_s_history_is_taken() {
         {"role": "assistant", "tool_calls": calls.map(|(name, arguments)| call("a", name, arguments))},
         {"role": "tool", "content": "[image left out: this model reads only text]"},
         {"role": "tool", "content": "Done"},
-        {"role": "tool", "content": r#"{"stdout":"a"}"#},
+        {"role": "tool", "content": r#"{"type":"log","stdout":"a"}"#},
     ]);
     let ask = json!({
         "input": input, "tools": [{"type": "web_search"}, {"type": "tool_search"}], "store": true, "truncation": "auto",
@@ -148,6 +148,8 @@ fn every_item_of_a_response_s_history_is_taken() {
         json!({"messages": messages, "tools": [function("first", json!({})), function("files.read", json!({}))]});
     assert_prompt(&server, RESPONSES, ask, like);
     assert_eq!(server.refusal(RESPONSES, json!({"input": [{"type": "item_reference", "id": "a"}]})), "input[0]");
+    let misspelt = json!([{"type": "mesage", "role": "user", "content": "Hi"}]);
+    assert_eq!(server.refusal(RESPONSES, json!({"input": misspelt})), "input[0]");
     let hosted = json!({"input": "Hi", "tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}});
     assert_eq!(server.refusal(RESPONSES, hosted), "tool_choice");
 }

@@ -100,6 +100,7 @@ fn histories_are_fitted_to_a_strict_template() {
         (&[("system", "a"), ("user", "b"), ("system", "c")], "(system a)(user b\n\nc)"),
         (&[("user", "a"), ("assistant", "b"), ("system", "c"), ("user", "d")], "(user a)(assistant b)(user c\n\nd)"),
         (&[("assistant", "a"), ("assistant", "b"), ("user", "c")], "(user )(assistant a\n\nb)(user c)"),
+        (&[("system", "a")], "(system a)"),
         (&[("user", "a"), ("assistant", ""), ("user", "b")], "(user a\n\nb)"),
     ] {
         assert_eq!(prompt(&server, json!({"messages": turns(given)})), want);
@@ -126,6 +127,29 @@ fn histories_are_fitted_to_a_strict_template() {
 }
 
 #[test]
+fn what_a_template_would_drop_without_a_word_reaches_the_model() {
+    let each = |body: &str| format!("{{% for m in messages %}}{body}{{% endfor %}}");
+    let without_system =
+        with_template(&each("{% if m.role != 'system' %}({{ m.role }} {{ m.content }}){% endif %}"), "");
+    let messages = turns(&[("system", "a"), ("user", "b"), ("system", "c")]);
+    assert_eq!(prompt(&without_system, json!({"messages": messages})), "(user a\n\nb\n\nc)");
+
+    // As Mistral Nemo's does with the system turn, and DeepSeek-R1's with the text before all calls but the first.
+    let forgetful = each(
+        "{% if m.role == 'system' and messages[-1].role != 'user' %}{% elif m.tool_calls and loop.index > 3 %}{% else %}\
+         ({{ m.content }}){% endif %}{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[ARGS]\
+         {{ c.function.arguments | tojson }}{% endfor %}{# 'tool' #}",
+    );
+    let round = [
+        json!({"role": "assistant", "content": "c", "tool_calls": [call("1", "{}")]}),
+        turns(&[("tool", "d")])[0].take(),
+    ];
+    let messages = [list(&turns(&[("system", "a"), ("user", "b")])), &round, &round].concat();
+    let want = format!("(a\n\nb){}", "(c\n\n[TOOL_CALLS]f[ARGS]{})(d)".repeat(2));
+    assert_eq!(prompt(&with_template(&forgetful, ""), json!({"messages": messages})), want);
+}
+
+#[test]
 fn a_template_without_tools_gets_the_built_in_prompt() {
     let server = with_template("{% for m in messages %}({{ m.role }} {{ m.content }}){% endfor %}", "");
     let messages = json!([
@@ -143,8 +167,8 @@ fn a_template_without_tools_gets_the_built_in_prompt() {
         "{system}"
     );
     let want = "(assistant <tool_call>[{\"name\": \"f\", \"arguments\": {}}, {\"name\": \"f\", \"arguments\": {\"n\": 2}}]</tool_call>)\
-                (user <tool_response>\none\n</tool_response>\n\n<tool_response>\ntwo\n</tool_response>)";
-    assert_eq!(rest, want);
+                (user <tool_response>\none\n</tool_response>\n\n<tool_response>\ntwo\n</tool_response>\n\n";
+    assert!(rest.starts_with(want), "{rest}");
     let forced = json!({"tools": tools, "tool_choice": {"function": {"name": "f"}}});
     assert_eq!(said(&server, forced), json!(["", "", [["f", {}]], "tool_calls"]));
 }

@@ -6,6 +6,10 @@ use serde_json::Value;
 
 use super::body::TextOr;
 
+/// What tells a block, in a tool's result, from the tool's own data.
+const BLOCKS: [&str; 6] = ["text", "image", "document", "search_result", "tool_reference", "encrypted_content"];
+const BLOCK_ENDINGS: [&str; 6] = ["_text", "_image", "_file", "_audio", "_video", "_screenshot"];
+
 /// It has the fields that its `type` has in OpenAI's or Anthropic's API.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -56,7 +60,7 @@ impl Words {
             Value::String(text) => Ok(text.into()),
             Value::Array(items) => items.into_iter().map(Self::of).collect(),
             mut report => match report["type"].as_str() {
-                Some(kind) if !kind.ends_with("_error") && (kind == "search_result" || !kind.ends_with("_result")) => {
+                Some(kind) if BLOCKS.contains(&kind) || BLOCK_ENDINGS.iter().any(|end| kind.ends_with(end)) => {
                     serde_json::from_value::<Block>(report).map_err(|error| error.to_string())?.words()
                 }
                 _ => {

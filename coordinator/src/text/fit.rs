@@ -12,6 +12,9 @@ use super::python::dumps;
 /// What the assistant says between a tool's result and the user, for templates that need it to speak there.
 const BRIDGE: &str = "OK.";
 
+/// Follows results that come as the user's turn. Without it, SmolLM2-1.7B often repeats its call.
+const AFTER_RESULTS: &str = "Use this result to answer in plain words, unless you need another function.";
+
 /// What a template can't do. By default, nothing.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
@@ -71,7 +74,8 @@ impl Limits {
         let drops_system =
             self.no_system || (self.system_needs_user && messages.last().is_some_and(|last| !is(last, "user")));
         let lacks_user = self.needs_user && !messages.iter().any(|turn| is(turn, "user"));
-        if (self.starts_with_user || drops_system || lacks_user)
+        let starts_otherwise = self.starts_with_user && start < messages.len();
+        if (starts_otherwise || drops_system || lacks_user)
             && messages.get(start).is_none_or(|first| !is(first, "user"))
         {
             messages.insert(start, turn("user", String::new()));
@@ -201,16 +205,15 @@ fn one_call_a_turn(messages: Vec<Value>) -> Vec<Value> {
 }
 
 fn results_as_user_turns(messages: Vec<Value>) -> Vec<Value> {
-    let (mut turns, mut follows_result) = (Vec::<Value>::new(), false);
-    for message in messages {
-        let is_result = is(&message, "tool");
-        let wrapped = || format!("<tool_response>\n{}\n</tool_response>", text(&message));
-        match turns.last_mut() {
-            Some(last) if is_result && follows_result => append(last, &wrapped()),
-            _ if is_result => turns.push(turn("user", wrapped())),
-            _ => turns.push(message),
+    let (mut turns, mut rest) = (Vec::new(), messages.into_iter().peekable());
+    while let Some(first) = rest.next() {
+        if !is(&first, "tool") {
+            turns.push(first);
+            continue;
         }
-        follows_result = is_result;
+        let results = [first].into_iter().chain(std::iter::from_fn(|| rest.next_if(|next| is(next, "tool"))));
+        let wrapped = results.map(|result| format!("<tool_response>\n{}\n</tool_response>\n\n", text(&result)));
+        turns.push(turn("user", wrapped.collect::<String>() + AFTER_RESULTS));
     }
     turns
 }

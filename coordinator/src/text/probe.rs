@@ -11,6 +11,7 @@ const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh",
 
 /// Every word that a probe puts in begins so, and ends with a letter of its own.
 const WORD: &str = "probeword";
+const PREAMBLE: &str = "probepreamble";
 const TOOL: &str = "probetool";
 const SHORT_ID: &str = "a1b2c3d4";
 
@@ -77,7 +78,11 @@ impl Probe<'_> {
             self.limits.calls = style;
             // A template that prints an object as it is gives Python's quotes.
             let shows_call = |prompt: String| prompt.contains(&word(1)) && !prompt.contains(&format!("'{}'", word(1)));
-            if ["ucr", "utr"].iter().all(|roles| self.render(roles).is_some_and(shows_call)) {
+            // DeepSeek-R1's writes only a chat's first call in full.
+            let is_even = |prompt: String| prompt.matches(PREAMBLE).count() != 1;
+            if ["ucr", "utr"].iter().all(|roles| self.render(roles).is_some_and(shows_call))
+                && self.render("utrtr").is_some_and(is_even)
+            {
                 break;
             }
         }
@@ -107,7 +112,7 @@ impl Probe<'_> {
             'a' => turn("assistant", word(place)),
             'e' => turn("assistant", String::new()),
             'c' => json!({"role": "assistant", "content": "", "tool_calls": [call(word(place))]}),
-            't' => json!({"role": "assistant", "content": "So", "tool_calls": [call(word(place))]}),
+            't' => json!({"role": "assistant", "content": PREAMBLE, "tool_calls": [call(word(place))]}),
             'p' => json!({"role": "assistant", "content": "", "tool_calls": [call("x".into()), call(word(place))]}),
             _ => {
                 let id = format!("{}{}", self.id, results.next().unwrap_or_default());

@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::http::content::Words;
+use crate::http::body::TextOr;
+use crate::http::content::{Block, Words};
 use crate::http::history::{History, Role};
 use crate::http::toolbox::{ToolSpec, Toolbox, custom_arguments, full_name};
 use crate::http::turns::Effort;
@@ -62,7 +63,9 @@ impl InputItem {
                 if matches!(role, Role::User | Role::Tool) {
                     history.close();
                 }
-                history.say(role, "\n\n", Words::of(self.content)?);
+                let content =
+                    TextOr::<Block>::deserialize(self.content).map_err(|error| format!("content: {error}"))?;
+                history.say(role, "\n\n", content.words()?);
             }
             "reasoning" => {
                 let texts = [Words::of(self.content)?.text, Words::of(self.summary)?.text];
@@ -105,6 +108,7 @@ impl InputItem {
                 history.result(id, Words::of(report.ok_or("an output item needs its output")?)?);
             }
             _ if kind.ends_with("_call") || kind == "program" => self.add_standard_call(&kind, id, history)?,
+            _ if self.role.is_some() && !self.content.is_null() => return Err(format!("the type {kind:?} is unknown")),
             // Approvals, listings and other notes between a client and another server.
             _ => {}
         }
