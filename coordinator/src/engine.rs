@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use baton_wire::{Labels, Sampling, Token};
+use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::answer::Answer;
@@ -108,12 +109,14 @@ impl Engine {
         bytes: usize,
         work: impl FnOnce(&Model) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        self.in_turn(self.lanes.enter(caller.client, &caller.ticket, bytes).await, work).await
+        let permit = self.lanes.enter(caller.client, &caller.ticket, bytes).await;
+        self.in_turn(permit.threads(), permit, work).await
     }
 
     /// The turn lasts until the work ends, even if the client has gone.
     async fn in_turn<T: Send + 'static>(
         &self,
+        threads: Handle,
         turn: impl Send + 'static,
         work: impl FnOnce(&Model) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
@@ -122,7 +125,7 @@ impl Engine {
             let _turn = turn;
             work(&model)
         };
-        tokio::task::spawn_blocking(work).await.map_err(|_| Refusal::Internal("the tokenizer failed".into()))?
+        threads.spawn_blocking(work).await.map_err(|_| Refusal::Internal("the tokenizer failed".into()))?
     }
 
     /// The tokens that a prompt would be run as, even if they don't fit the context.
@@ -174,7 +177,9 @@ impl Engine {
             .await?;
         if prompts.iter().any(|prepared| prepared.untried.is_some()) {
             prompts = self
-                .in_turn(self.trials.enter(caller.client).await, move |model| prepare::try_grammars(model, prompts))
+                .in_turn(Handle::current(), self.trials.enter(caller.client).await, move |model| {
+                    prepare::try_grammars(model, prompts)
+                })
                 .await?;
         }
         prepare::check_lengths(&request, &prompts, context)?;

@@ -2,8 +2,10 @@
 //! requests do it at once. Each size has a lane of its own, so that a short request never waits for a long one.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::time::Duration;
 
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::scheduler::ClientId;
@@ -39,6 +41,18 @@ pub struct Permit {
     /// The most bytes that it is good for.
     bytes: usize,
     _turn: Option<OwnedSemaphorePermit>,
+}
+
+impl Permit {
+    /// Where to do the work. That of the last lane stays on one thread, since the allocator keeps what a thread has
+    /// freed for that thread.
+    pub fn threads(&self) -> Handle {
+        const A_YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+        static SINGLE: LazyLock<std::io::Result<Runtime>> =
+            LazyLock::new(|| Builder::new_current_thread().max_blocking_threads(1).thread_keep_alive(A_YEAR).build());
+        let single = (self.bytes == usize::MAX).then(|| SINGLE.as_ref().ok()).flatten();
+        single.map_or_else(Handle::current, |runtime| runtime.handle().clone())
+    }
 }
 
 /// The permit with which a request was parsed. It keeps that until it is tokenized, so that those who wait hold only

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from servers import SMALL, Server, peak_megabytes
+from servers import HERE, SMALL, Server, peak_megabytes
 
 TEXT = "/v1/completions"
 SHORT = {"prompt": "The capital of France is", "max_tokens": 4, "ignore_eos": True}
@@ -43,7 +43,9 @@ def post(server: Server, path: str, body: object, key: str = "") -> int:
     """The status, or 0 if there was no reply."""
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     try:
-        with urllib.request.urlopen(urllib.request.Request(server.url + path, data, {"x-api-key": key}), None, GIVE_UP_S) as reply:
+        with urllib.request.urlopen(
+            urllib.request.Request(server.url + path, data, {"x-api-key": key}), None, GIVE_UP_S
+        ) as reply:
             reply.read()
             return int(reply.status)
     except urllib.error.HTTPError as error:
@@ -112,7 +114,13 @@ def bodies(baton: Path) -> Rows:
 
 
 def grammar(baton: Path) -> Rows:
-    ambiguous = {"prompt": "Hi", "grammar": "start: e\ne: e e | /./", "max_tokens": 500, "min_tokens": 500, "timeout": 40}
+    ambiguous = {
+        "prompt": "Hi",
+        "grammar": "start: e\ne: e e | /./",
+        "max_tokens": 500,
+        "min_tokens": 500,
+        "timeout": 40,
+    }
     with serving(baton) as server:
         pause = longest_pause(server, lambda: post(server, TEXT, ambiguous))
     yield "An ambiguous grammar: another stream's longest pause", pause, "1 s"
@@ -137,7 +145,11 @@ def prompt(baton: Path) -> Rows:
             tokens = [1000 + case + index % 997 for index in range(3000)]
             long = pool.submit(post, server, TEXT, {"prompt": tokens, "max_tokens": 1})
             time.sleep(delay)
-            yield f"A prompt of 3,000 tokens: the time of a short request {delay} s later", wait_for_service(server), "4 s"
+            yield (
+                f"A prompt of 3,000 tokens: the time of a short request {delay} s later",
+                wait_for_service(server),
+                "4 s",
+            )
             long.result()
         start = time.monotonic()
         post(server, TEXT, {"prompt": [2000 + index % 997 for index in range(3000)], "max_tokens": 1})
@@ -164,7 +176,11 @@ def flood(baton: Path) -> Rows:
         for _ in range(600):
             unread(server, LONG | {"n": 4, "max_tokens": 200}, "first")
         time.sleep(5)
-        yield "One key fills the queue, with 16 sequences: another key's short request", wait_for_service(server, "second"), ""
+        yield (
+            "One key fills the queue, with 16 sequences: another key's short request",
+            wait_for_service(server, "second"),
+            "",
+        )
 
 
 CASES = {case.__name__: case for case in [bodies, grammar, tokenize, prompt, streams, connections, flood]}
@@ -172,7 +188,7 @@ CASES = {case.__name__: case for case in [bodies, grammar, tokenize, prompt, str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--baton", type=Path, default=Path("target/release/baton"))
+    parser.add_argument("--baton", type=Path, default=HERE.parents[1] / "target/release/baton")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; all by default")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):

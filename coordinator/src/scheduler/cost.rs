@@ -36,6 +36,9 @@ const CHUNK_SECONDS_PER_ROW: f64 = 0.5 / 512.0;
 /// That never makes a chunk smaller than this, since smaller ones compute each token more slowly.
 const EFFICIENT_CHUNK: usize = 128;
 
+/// Of a step's time.
+const NEGLIGIBLE_GAP: f64 = 0.03;
+
 /// Seconds by rows: linear between knots and beyond the last.
 #[derive(Clone, Copy)]
 struct Curve {
@@ -145,6 +148,16 @@ impl Costs {
         (self.latency(rows) / self.period(rows)).max(1.0)
     }
 
+    /// How many chunks of this size to have in flight. A long one is not queued only to fill a gap of a few percent.
+    pub fn chunks_in_flight(&self, rows: usize) -> f64 {
+        let is_long = 2.0 * self.period(rows) > self.longest_chunk();
+        (self.depth(rows) - if is_long { NEGLIGIBLE_GAP } else { 0.0 }).max(1.0)
+    }
+
+    fn longest_chunk(&self) -> f64 {
+        CHUNK_SECONDS_PER_ROW * self.max_rows as f64
+    }
+
     /// How many steps to spread decoding sequences over, and the seconds in which each then gets one window through.
     /// Each step also takes the terminal stage `drafting` seconds.
     pub fn decode_groups(&self, sequences: usize, window: usize, drafting: f64) -> (usize, f64) {
@@ -160,7 +173,7 @@ impl Costs {
     pub fn chunk_size(&self, backlog: usize, streaming: bool) -> usize {
         let time = |size: usize| (backlog as f64 / size as f64 - 1.0) * self.period(size) + self.latency(size);
         let allowed = |&size: &usize| {
-            let is_brief = size <= EFFICIENT_CHUNK || self.period(size) <= CHUNK_SECONDS_PER_ROW * self.max_rows as f64;
+            let is_brief = size <= EFFICIENT_CHUNK || self.period(size) <= self.longest_chunk();
             is_brief && (!streaming || self.period(size) <= STALL_LIMIT * self.period(1))
         };
         let larger = (2..).map(|step| step * MIN_CHUNK).take_while(|&size| size < self.max_rows.min(backlog));
@@ -224,8 +237,12 @@ pub(super) mod tests {
 
     #[test]
     fn a_slow_cpu_gets_short_chunks_and_a_slow_gpu_keeps_its_large_ones() {
-        assert_eq!(probed(Costs::new(512), 1, 4000, |_| 100).chunk_size(3000, false), EFFICIENT_CHUNK);
-        assert_eq!(probed(Costs::new(4096), 1, 400, |_| 100).chunk_size(8000, false), 4096);
+        let chunks = |costs: Costs| {
+            let size = costs.chunk_size(8000, false);
+            (size, costs.chunks_in_flight(size).ceil())
+        };
+        assert_eq!(chunks(probed(Costs::new(512), 1, 4000, |_| 100)), (EFFICIENT_CHUNK, 1.0));
+        assert_eq!(chunks(probed(Costs::new(4096), 1, 400, |_| 100)), (4096, 2.0));
     }
 
     #[test]

@@ -144,7 +144,7 @@ impl Scheduler {
         let streaming = self.running.values().any(Sequence::is_decoding);
         let size = self.costs.chunk_size(backlog, streaming);
         let in_flight = self.flights.iter().filter(|flight| flight.prefills).count();
-        if in_flight as f64 >= self.costs.depth(size) {
+        if in_flight as f64 >= self.costs.chunks_in_flight(size) {
             return false;
         }
         let (before, limit) = (batch.rows, self.settings.max_step_tokens.min(batch.rows + size));
