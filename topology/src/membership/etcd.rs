@@ -284,7 +284,7 @@ async fn is_kept_alive(client: &mut Client, lease: i64) -> Result<bool, Trouble>
         let left = promptly(client.lease_time_to_live(lease, None)).await?.ttl();
         if left < 0 {
             return Ok(last > 1);
-        } else if asked + Duration::from_secs(left as u64) > Duration::from_secs(LEASE_SECONDS as u64) {
+        } else if left > 0 && asked + Duration::from_secs(left as u64) > Duration::from_secs(LEASE_SECONDS as u64) {
             return Ok(true);
         }
         last = left;
