@@ -26,6 +26,9 @@ const SINGLES: usize = 256;
 /// Grammars that are tried at once. They take turns of their own, so that a slow one holds up no plain request.
 const TRIALS: usize = 2;
 
+/// The same, with those that were given up and are still compiling.
+const TRIAL_THREADS: usize = 4;
+
 #[derive(Clone)]
 pub struct Engine {
     pub(crate) model: Arc<Model>,
@@ -36,6 +39,7 @@ pub struct Engine {
     places: Quota,
     pub(crate) lanes: Arc<Lanes>,
     trials: Arc<Lane>,
+    trial_threads: Quota,
 }
 
 impl Engine {
@@ -45,8 +49,9 @@ impl Engine {
         let (commands, queue) = mpsc::channel(2 * places);
         let supervisor = Supervisor::new(model.clone(), cluster, queue);
         let (places, lanes, trials) = (Quota::new(places, MAX_CHOICES), Arc::default(), Lane::new(TRIALS).into());
+        let trial_threads = Quota::new(TRIAL_THREADS, TRIALS);
         let (status, record) = (supervisor.status(), supervisor.record());
-        (Self { model, status, record, commands, places, lanes, trials }, supervisor)
+        (Self { model, status, record, commands, places, lanes, trials, trial_threads }, supervisor)
     }
 
     pub fn status(&self) -> Status {
@@ -176,11 +181,10 @@ impl Engine {
             .off_thread(&caller, bytes, move |model| Ok((prepare(model, &request, prompts, context)?, request)))
             .await?;
         if prompts.iter().any(|prepared| prepared.untried.is_some()) {
-            prompts = self
-                .in_turn(Handle::current(), self.trials.enter(caller.client).await, move |model| {
-                    prepare::try_grammars(model, prompts)
-                })
-                .await?;
+            let (turn, threads) = (self.trials.enter(caller.client).await, self.trial_threads.clone());
+            let slot = move || threads.take(caller.client, 1);
+            let trial = move |model: &Model| prepare::try_grammars(model, prompts, slot);
+            prompts = self.in_turn(Handle::current(), turn, trial).await?;
         }
         prepare::check_lengths(&request, &prompts, context)?;
         Ok((prompts, request))

@@ -5,6 +5,7 @@ use std::sync::{Arc, PoisonError};
 use baton_wire::{Brief, Lexicon, Phase, Sampling, Steering, Thinking, Token};
 
 use crate::monitor::count;
+use crate::quota::Lease;
 use crate::scheduler::Job;
 use crate::text::grammar::{self, Calls, Rigour};
 use crate::text::{CallParser, Decoder, Reader, Stops, Text};
@@ -112,15 +113,19 @@ pub fn check_lengths(request: &Request, prompts: &[Prepared], context: usize) ->
 }
 
 /// Blocks, for seconds if a grammar is slow.
-pub fn try_grammars(model: &Model, mut prompts: Vec<Prepared>) -> Result<Vec<Prepared>, Refusal> {
+pub fn try_grammars(
+    model: &Model,
+    mut prompts: Vec<Prepared>,
+    slot: impl Fn() -> Result<Lease, Refusal>,
+) -> Result<Vec<Prepared>, Refusal> {
     let mut lexicon = None;
     for prepared in &mut prompts {
         if let Some((param, grammar)) = prepared.untried.take() {
-            let mut tried = model.text.try_grammar(param, &grammar);
+            let mut tried = model.text.try_grammar(param, &grammar, slot()?);
             for looser in std::mem::take(&mut prepared.looser) {
                 if let Err(Refusal::Invalid { .. }) = tried {
                     count::adjustment("schema_loosened");
-                    tried = model.text.try_grammar(param, &looser);
+                    tried = model.text.try_grammar(param, &looser, slot()?);
                     let steering = prepared.brief.as_mut().and_then(|brief| Arc::make_mut(brief).steering.as_mut());
                     if let Some(steering) = steering {
                         steering.grammar = Some(looser);

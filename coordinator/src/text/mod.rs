@@ -38,6 +38,7 @@ pub use tools::{CallParser, Tool, ToolFormat, mend_json};
 use trial::Trials;
 use vocabulary::Vocabulary;
 
+use crate::quota::Lease;
 use crate::{Chat, Refusal, Sampler};
 
 const REASONING_MARKS: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
@@ -193,7 +194,7 @@ impl Text {
     }
 
     /// Blocks. Returns what stages need to run the grammar, which came from the field `param`.
-    pub fn try_grammar(&self, param: &str, grammar: &str) -> Result<Arc<Lexicon>, Refusal> {
+    pub fn try_grammar(&self, param: &str, grammar: &str, slot: Lease) -> Result<Arc<Lexicon>, Refusal> {
         let spell = |token: Token| {
             let is_marked = self.vocabulary.is_special(token) || self.end_tokens.contains(&token);
             is_marked.then_some(TokTrie::SPECIAL_TOKEN_MARKER).into_iter().chain(self.bytes(token).to_vec()).collect()
@@ -201,7 +202,7 @@ impl Text {
         let tokens = || (0..self.vocab as u32).map(Token).map(spell).collect();
         let trials =
             self.trials.get_or_init(|| Trials::new(Lexicon { tokens: tokens(), end_tokens: self.end_tokens.clone() }));
-        trials.as_ref().map_err(|problem| Refusal::invalid(param, problem))?.run(param, grammar)
+        trials.as_ref().map_err(|problem| Refusal::invalid(param, problem))?.run(param, grammar, slot)
     }
 
     /// The one token that the tokenizer spells so, if the model has it.

@@ -9,16 +9,13 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
 use crate::Refusal;
+use crate::quota::Lease;
 
 /// Usual grammars take milliseconds. llguidance's own limits let some of those that fit take minutes.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// A trial can't be stopped, so those that were given up count until they end.
-const MAX_TRIALS: usize = 4;
-
 pub struct Trials {
     lexicon: Arc<Lexicon>,
-    /// Each trial holds it.
     factory: Arc<ParserFactory>,
 }
 
@@ -34,18 +31,17 @@ impl Trials {
     }
 
     /// Blocks. Returns what stages need to run the grammar, which came from the field `param`.
-    pub fn run(&self, param: &str, grammar: &str) -> Result<Arc<Lexicon>, Refusal> {
+    /// Compiling can't be stopped, so a trial that is given up keeps its `slot` until it ends.
+    pub fn run(&self, param: &str, grammar: &str, slot: Lease) -> Result<Arc<Lexicon>, Refusal> {
         if grammar.len() > MAX_GRAMMAR_BYTES {
             return Err(Refusal::invalid(param, format!("can have at most {MAX_GRAMMAR_BYTES} bytes as a grammar")));
-        } else if Arc::strong_count(&self.factory) > MAX_TRIALS {
-            return Err(Refusal::Overloaded);
         }
         let (factory, grammar) = (self.factory.clone(), TopLevelGrammar::from_lark(grammar.into()));
         let (report, outcome) = std::sync::mpsc::channel();
         let attempt = move || {
             let mut matcher = Matcher::new(factory.create_parser(grammar));
             let mask = matcher.compute_mask_or_eos().map_err(grammar_problem);
-            drop(factory);
+            drop(slot);
             _ = report.send(mask);
         };
         std::thread::Builder::new().stack_size(GRAMMAR_STACK_BYTES).spawn(attempt).map_err(|_| Refusal::Overloaded)?;
