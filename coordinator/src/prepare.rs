@@ -57,8 +57,13 @@ pub fn prepare(
         };
         let room = context.saturating_sub(tokens.len()).max(1);
         let max_tokens = request.max_tokens.map_or(room, |most| most.min(room));
+        let is_too_long = tokens.len() > context;
         let (tokens, stop_tokens) = (tokens.into(), stop_tokens.clone());
         all.push(Prepared { prompt, tokens, max_tokens, stop_tokens, brief, lexicon: None, untried, looser, thinking });
+        // The request will be refused, so the other prompts aren't worth tokenizing.
+        if is_too_long {
+            break;
+        }
     }
     Ok(all)
 }

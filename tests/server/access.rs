@@ -140,6 +140,11 @@ fn the_fingerprint_follows_the_model_and_its_arithmetic_and_not_the_split() {
         let whole = server.post(TEXT, ask.clone())["system_fingerprint"].take();
         assert!(server.chunks(TEXT, ask).iter().all(|chunk| chunk["system_fingerprint"] == whole));
         assert_eq!(server.get("/cluster").1["system_fingerprint"], whole);
+        let chat = json!({"messages": user("Hi"), "input": "Hi", "max_tokens": 2, "max_output_tokens": 2});
+        for route in ["/v1/messages", "/v1/responses"] {
+            assert_eq!(server.post(route, chat.clone())["system_fingerprint"], whole);
+            assert!(server.events(route, chat.clone()).any(|event| event.contains(whole.as_str().unwrap())));
+        }
         whole
     };
     let [copy, tuned] = [0; 2].map(|_| altered("tiny/llama", json!({})));

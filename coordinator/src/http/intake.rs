@@ -43,6 +43,8 @@ const PROMPT_FIELDS: [&str; 6] = ["prompt", "messages", "system", "input", "docu
 
 pub struct Intake {
     memory: Quota,
+    /// The part of each body that `memory` doesn't count, while the rest is awaited.
+    beginnings: Quota,
     /// Those in progress. They leave some connections over, with which other clients can get in.
     requests: Quota,
 }
@@ -51,6 +53,7 @@ impl Default for Intake {
     fn default() -> Self {
         Self {
             memory: Quota::new(MEMORY_BYTES, GUARANTEED_BYTES),
+            beginnings: Quota::new(MEMORY_BYTES, GUARANTEED_REQUESTS * SMALL_BYTES),
             requests: Quota::new(*MAX_CONNECTIONS * 7 / 8, GUARANTEED_REQUESTS),
         }
     }
@@ -73,7 +76,7 @@ impl Intake {
     /// Reads a whole body. The lease is for its bytes.
     pub(crate) async fn receive(&self, client: ClientId, body: Body) -> Result<(Vec<u8>, Lease, Holdings), ApiError> {
         let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-        let mut lease = self.memory.take(client, 0);
+        let (mut lease, mut beginning) = (self.memory.take(client, 0), self.beginnings.take(client, 0)?);
         let read = async {
             let mut length = 0;
             while let Some(chunk) = chunks.next().await {
@@ -83,6 +86,7 @@ impl Intake {
                     let message = format!("a request can have at most {MAX_BODY_BYTES} bytes");
                     return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
                 }
+                beginning.grow_to(length.min(SMALL_BYTES))?;
                 match lease.as_mut().map(|lease| lease.grow_to(charge(length))) {
                     Ok(Ok(())) => bytes.extend_from_slice(&chunk),
                     // The rest is read and dropped, since many clients can't take a reply before they have sent it all.

@@ -22,10 +22,11 @@ fn digest<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> u64 {
 /// The same for a copy of the model in another folder or on another host.
 pub fn model_id(name: Option<&str>, text: &str, config: &ModelConfig, weights: &Checkpoint) -> Result<ModelId, Error> {
     let last_layer = config.layers() - 1..config.layers();
-    let Manifest { model, tensors, .. } = weights.manifest(config, &last_layer, Drafting::None);
+    let Manifest { model, files, tensors, .. } = weights.manifest(config, &last_layer, Drafting::None);
     let mut sample = Vec::new();
-    if let ModelSource::Hub { id, .. } = model {
-        sample.extend(id.bytes());
+    if matches!(model, ModelSource::Hub { .. }) {
+        // The hub's versions are digests of the files.
+        sample.extend(files.iter().flat_map(|file| file.version.bytes()));
     } else {
         for tensor in tensors.iter().take(SAMPLED_TENSORS) {
             let bytes = tensor.bytes.min(SAMPLE_BYTES);

@@ -26,6 +26,7 @@ pub struct MessageReply {
     stop_reason: Option<&'static str>,
     stop_sequence: Option<String>,
     usage: MessageUsage,
+    system_fingerprint: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     confidence: Option<Confidence>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -78,6 +79,7 @@ pub enum MessageEvent {
     MessageDelta {
         delta: MessageEnd,
         usage: MessageUsage,
+        system_fingerprint: String,
         #[serde(skip_serializing_if = "Option::is_none")]
         confidence: Option<Confidence>,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -152,6 +154,7 @@ impl Writer {
                 output_tokens_details: ThinkingTokens { thinking_tokens: usage.reasoning_tokens },
                 timing: usage.into(),
             },
+            system_fingerprint: (totals.fingerprint)(),
             confidence: Confidence::of(answer),
             trace: answer.ending.as_ref().and_then(|_| totals.trace()),
         }
@@ -208,11 +211,16 @@ impl Dialect for Writer {
     }
 
     fn end(self, totals: &Totals) -> Vec<Event> {
-        let MessageReply { content, stop_reason, stop_sequence, usage, confidence, trace, .. } =
+        let MessageReply { content, stop_reason, stop_sequence, usage, system_fingerprint, confidence, trace, .. } =
             self.message(&self.answer, totals);
         let stop = content.len().checked_sub(1).map(|index| MessageEvent::ContentBlockStop { index });
-        let last =
-            MessageEvent::MessageDelta { delta: MessageEnd { stop_reason, stop_sequence }, usage, confidence, trace };
+        let last = MessageEvent::MessageDelta {
+            delta: MessageEnd { stop_reason, stop_sequence },
+            usage,
+            system_fingerprint,
+            confidence,
+            trace,
+        };
         stop.iter().chain([&last, &MessageEvent::MessageStop]).map(typed).collect()
     }
 

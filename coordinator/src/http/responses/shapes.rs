@@ -29,6 +29,8 @@ pub struct ResponseReply {
     #[schemars(skip)]
     pub asked: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub system_fingerprint: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub confidence: Option<Confidence>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace: Option<Report>,

@@ -107,6 +107,7 @@ impl Writer {
             usage: totals.map(Totals::usage).map(usage),
             asked: self.asked.clone(),
             confidence: Confidence::of(&self.answer),
+            system_fingerprint: totals.map(|totals| (totals.fingerprint)()),
             trace: totals.and_then(Totals::trace),
             ..self.bare_response()
         }
