@@ -280,6 +280,8 @@ fn a_stream_opens_at_once_and_has_events_while_the_pipeline_is_paused() {
     assert_eq!(openings[1], json!(["response.created", "response.in_progress", "response.in_progress"]));
     assert_eq!([&chunks[0][0]["delta"]["content"], &chunks[1]], [&json!(""), &json!([])]);
     assert_eq!(streams.map(|events| events.last().unwrap()), ["message_stop", "response.completed"]);
+    let text = server.send(MESSAGES, &merged(ask, json!({"stream": true})).to_string()).1.read_to_string().unwrap();
+    assert!(text.starts_with("event: message_start\ndata: "), "{text}");
 }
 
 #[test]

@@ -71,10 +71,10 @@ pub fn data(value: &impl Serialize) -> Event {
     Event::default().data(serde_json::to_string(value).unwrap_or_default())
 }
 
-/// An event that is named after the `type` of its data.
+/// An event that is named after the `type` of its data. The name comes first, where simple parsers expect it.
 pub fn typed(value: &impl Serialize) -> Event {
     let value = serde_json::to_value(value).unwrap_or_default();
-    data(&value).event(value["type"].as_str().unwrap_or_default())
+    Event::default().event(value["type"].as_str().unwrap_or_default()).data(value.to_string())
 }
 
 pub fn new_id(prefix: &str) -> String {
