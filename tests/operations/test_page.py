@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -180,17 +180,6 @@ def test_the_page_needs_the_key_and_keeps_names_and_answers_as_text(page: Page, 
     expect(page.locator("img")).to_have_count(0)
 
 
-def test_a_fetch_shows_its_progress(page: Page, cluster: Cluster) -> None:
-    # The path leads the stage to another folder, so it fetches each tensor from the coordinator, over a long link.
-    with chdir(cluster.folder):
-        far = cluster.delayed(cluster.stage(), 150)
-    with chdir(TINY):
-        cluster.serve("/proc/self/cwd", [far], wait=False)
-    log_in(page, cluster)
-    expect(page.locator("#pipeline .host")).to_contain_text(re.compile(r"fetching, .* to go[1-9]\d?%"))
-    screenshot(page, "loading")
-
-
 @contextmanager
 def stalling_hub(go_on: threading.Event) -> Iterator[str]:
     """It has the tiny model, and stops halfway through the weights until it is told to go on."""
@@ -199,7 +188,11 @@ def stalling_hub(go_on: threading.Event) -> Iterator[str]:
         def do_HEAD(self) -> None:
             file = TINY / self.path.rsplit("/", 1)[1]
             self.body = file.read_bytes() if file.is_file() else b""
-            self.send_response(200 if self.body else 404)
+            part = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", ""))
+            self.send_response(206 if part else 200 if self.body else 404)
+            if part:
+                self.send_header("content-range", f"bytes {part[1]}-{part[2]}/{len(self.body)}")
+                self.body = self.body[int(part[1]) : int(part[2]) + 1]
             for name, value in {"x-repo-commit": "c0", "etag": file.name, "content-length": len(self.body)}.items():
                 self.send_header(name, str(value))
             self.end_headers()
@@ -208,7 +201,7 @@ def stalling_hub(go_on: threading.Event) -> Iterator[str]:
             self.do_HEAD()
             half = len(self.body) // 2
             self.wfile.write(self.body[:half])
-            if self.path.endswith(".safetensors"):
+            if self.path.endswith(".safetensors") and len(self.body) > 50_000:
                 go_on.wait()
             self.wfile.write(self.body[half:])
 
@@ -219,6 +212,16 @@ def stalling_hub(go_on: threading.Event) -> Iterator[str]:
         finally:
             go_on.set()
             server.shutdown()
+
+
+def test_a_fetch_shows_its_progress(page: Page, cluster: Cluster) -> None:
+    with stalling_hub(threading.Event()) as hub:
+        variables = {"HF_ENDPOINT": hub, "HF_HUB_CACHE": str(cluster.folder / "hub"), "HF_HUB_OFFLINE": "0"}
+        flags = ["--port=0", "--stage-timeout=5", f"--stage={cluster.stage(**variables)}"]
+        cluster.url = cluster.listen("serve", "tiny/llama", *flags, BATON_API_KEY=API_KEY, **variables)
+        log_in(page, cluster)
+        expect(page.locator("#pipeline .host")).to_contain_text(re.compile(r"fetching, .* to go50%"))
+        screenshot(page, "loading")
 
 
 def test_a_local_pipelines_download_shows_its_progress(page: Page, cluster: Cluster) -> None:
@@ -291,7 +294,7 @@ def test_errors_are_sentences(page: Page, cluster: Cluster) -> None:
     cluster.serve(TINY, [cluster.stage()])
     log_in(page, cluster)
     send(page, "word " * 3000, 4)
-    expect(page.locator("#outcome.failed")).to_contain_text(re.compile(r"^this model's maximum context length"))
+    expect(page.locator("#outcome.failed")).to_contain_text(re.compile(r"^[^{]*maximum context length[^{]*$"))
     page.route("**/cluster/status", lambda route: route.fulfill(body="<html>Sign in</html>"))
     expect(page.get_by_role("alert")).to_contain_text("the reply is not Baton's")
     page.goto(f"{cluster.url}/cluster")
