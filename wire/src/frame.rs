@@ -10,6 +10,7 @@ use rkyv::util::AlignedVec;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::Error;
+use crate::lanes::Striped;
 
 /// The largest message that is sent or accepted.
 pub const MAX_FRAME_BYTES: usize = 256 << 20;
@@ -44,10 +45,10 @@ fn malformed(error: rancor::BoxedError) -> Error {
 }
 
 /// The sending half of a channel.
-pub struct Sender<T>(quinn::SendStream, PhantomData<fn(T)>);
+pub struct Sender<T>(Striped<quinn::SendStream>, PhantomData<fn(T)>);
 
 impl<T: Message> Sender<T> {
-    pub(crate) fn new(stream: quinn::SendStream) -> Self {
+    pub(crate) fn new(stream: Striped<quinn::SendStream>) -> Self {
         Self(stream, PhantomData)
     }
 
@@ -60,22 +61,20 @@ impl<T: Message> Sender<T> {
         let bytes = message.encode()?;
         // One write, so that the length never leaves in a packet of its own.
         let frame = [&(bytes.len() as u32).to_le_bytes()[..], &bytes].concat();
-        self.0.write_chunk(frame.into()).await.map_err(Error::closed)
+        self.0.write(frame.into()).await
     }
 
     /// Ends the channel, and waits until the peer has everything or has gone.
-    pub async fn finish(mut self) {
-        if self.0.finish().is_ok() {
-            _ = self.0.stopped().await;
-        }
+    pub async fn finish(self) {
+        self.0.finish().await;
     }
 }
 
 /// The receiving half of a channel.
-pub struct Receiver<T>(quinn::RecvStream, PhantomData<fn() -> T>);
+pub struct Receiver<T>(Striped<quinn::RecvStream>, PhantomData<fn() -> T>);
 
 impl<T: Message> Receiver<T> {
-    pub(crate) fn new(stream: quinn::RecvStream) -> Self {
+    pub(crate) fn new(stream: Striped<quinn::RecvStream>) -> Self {
         Self(stream, PhantomData)
     }
 

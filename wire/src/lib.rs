@@ -6,6 +6,7 @@ mod frame;
 mod ids;
 mod inspect;
 mod key;
+mod lanes;
 mod link;
 mod step;
 mod transport;

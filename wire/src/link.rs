@@ -1,22 +1,35 @@
 //! Links: QUIC connections whose peers have proved the cluster key and agreed on the protocol version.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::select_ok;
 use quinn::{Connection, ConnectionError, Endpoint, RecvStream, SendStream};
+use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use crate::key::PEER_NAME;
+use crate::lanes::{self, LANES, Striped};
 use crate::{ClusterKey, Error, Message, PROTOCOL_VERSION, Purpose, Receiver, Sender, Traffic, transport};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A connection to one peer. It closes once it and all its channels are dropped.
 #[derive(Clone)]
-pub struct Link(Connection);
+pub struct Link {
+    connection: Connection,
+    /// The streams of the channel that is being opened. The lock keeps a channel's streams consecutive.
+    opening: Arc<Mutex<Vec<(SendStream, RecvStream)>>>,
+    /// The same for the channel that is being accepted.
+    accepting: Arc<Mutex<Vec<(SendStream, RecvStream)>>>,
+}
 
 impl Link {
+    fn new(connection: Connection) -> Self {
+        Self { connection, opening: Arc::default(), accepting: Arc::default() }
+    }
+
     /// Connects to `HOST:PORT`, by whichever of the host's addresses answers first.
     pub async fn dial(address: &str, key: &ClusterKey) -> Result<Self, Error> {
         Self::dial_as(address, key, PROTOCOL_VERSION).await
@@ -36,7 +49,8 @@ impl Link {
         &self,
         purpose: Purpose,
     ) -> Result<(Sender<Out>, Receiver<In>), Error> {
-        let (send, receive) = self.0.open_bi().await.map_err(Error::closed)?;
+        let (send, receive) = gather(&self.opening, || self.connection.open_bi()).await?;
+        send.set_priority(priority(purpose));
         let mut sender = Sender::new(send);
         sender.send(&purpose).await?;
         Ok((sender.retype(), Receiver::new(receive)))
@@ -44,9 +58,11 @@ impl Link {
 
     /// Waits for the peer to open a channel.
     pub async fn accept(&self) -> Result<(Purpose, Channel), Error> {
-        let (send, receive) = self.0.accept_bi().await.map_err(Error::closed)?;
+        let (send, receive) = gather(&self.accepting, || self.connection.accept_bi()).await?;
         let mut receiver = Receiver::new(receive);
-        Ok((receiver.receive().await?, Channel(Sender::new(send), receiver)))
+        let purpose = receiver.receive().await?;
+        send.set_priority(priority(purpose));
+        Ok((purpose, Channel(Sender::new(send), receiver)))
     }
 
     /// The quickest of a few round trips to a peer that answers with [`Channel::echo`].
@@ -69,18 +85,18 @@ impl Link {
             let (mut heard, mut looks) = (0, 0);
             while looks < LOOKS {
                 tokio::time::sleep((patience + transport::KEEP_ALIVE) / LOOKS).await;
-                let now = self.0.stats().udp_rx.datagrams;
+                let now = self.connection.stats().udp_rx.datagrams;
                 looks = if std::mem::replace(&mut heard, now) == now { looks + 1 } else { 0 };
             }
         };
         tokio::select! {
-            closed = self.0.closed() => Error::closed(closed),
+            closed = self.connection.closed() => Error::closed(closed),
             () = silence => unreachable("it has fallen silent"),
         }
     }
 
     pub fn traffic(&self) -> Traffic {
-        let stats = self.0.stats();
+        let stats = self.connection.stats();
         Traffic {
             round_trip_micros: stats.path.rtt.as_micros() as u32,
             sent_bytes: stats.udp_tx.bytes,
@@ -92,7 +108,28 @@ impl Link {
 
     /// Ends the link and all its channels at once.
     pub fn close(&self) {
-        self.0.close(0u32.into(), b"");
+        self.connection.close(0u32.into(), b"");
+    }
+}
+
+/// Collects a channel's streams. If it is cancelled, the next call takes over those that it has.
+async fn gather<F: Future<Output = Result<(SendStream, RecvStream), ConnectionError>>>(
+    streams: &Mutex<Vec<(SendStream, RecvStream)>>,
+    next: impl Fn() -> F,
+) -> Result<(Striped<SendStream>, Striped<RecvStream>), Error> {
+    let mut streams = streams.lock().await;
+    while streams.len() < LANES {
+        streams.push(next().await.map_err(Error::closed)?);
+    }
+    Ok(lanes::join(std::mem::take(&mut streams)))
+}
+
+/// Small messages pass steps, and steps pass transfers that no token waits for.
+fn priority(purpose: Purpose) -> i32 {
+    match purpose {
+        Purpose::Control(_) | Purpose::Verdicts(_) | Purpose::Echo => 2,
+        Purpose::Steps(_) => 1,
+        Purpose::Weights | Purpose::Inspect => 0,
     }
 }
 
@@ -111,7 +148,7 @@ async fn connect(peer: SocketAddr, key: &ClusterKey, version: u32) -> Result<Res
         let connection = connecting.await.map_err(refusal)?;
         let (mut send, receive) = connection.open_bi().await.map_err(refusal)?;
         exchange_versions(&mut send, receive, version).await?;
-        Ok(Link(connection))
+        Ok(Link::new(connection))
     };
     timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| unreachable("no answer over UDP"))
 }
@@ -204,7 +241,7 @@ impl Arrival {
             let connection = self.0.await.map_err(refusal)?;
             let (mut send, receive) = connection.accept_bi().await.map_err(refusal)?;
             exchange_versions(&mut send, receive, PROTOCOL_VERSION).await?;
-            Ok(Link(connection))
+            Ok(Link::new(connection))
         };
         timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| unreachable("the handshake was not completed"))?
     }
@@ -241,6 +278,37 @@ mod tests {
         }
         verdicts_out.send(&Verdict { step: StepId(9), ..Verdict::default() }).await.unwrap();
         assert_eq!(verdicts_in.receive().await.unwrap().step, StepId(9));
+    }
+
+    #[tokio::test]
+    async fn a_channel_has_many_stream_windows_in_flight_and_keeps_their_order() {
+        let [server, client] = meet(&key("a"), &key("a"), PROTOCOL_VERSION).await.map(Result::unwrap);
+        let mut sender = client.open::<Vec<u32>, ()>(Purpose::Weights).await.unwrap().0;
+        let mut receiver = server.accept().await.unwrap().1.split::<(), Vec<u32>>().1;
+        // Each message is sent whole before any of it is read, and the second goes round all the lanes.
+        for first in [0, 7] {
+            let message: Vec<u32> = (first..).take(3 << 20).collect();
+            timeout(Duration::from_secs(60), sender.send(&message)).await.unwrap().unwrap();
+            assert!(receiver.receive().await.unwrap() == message);
+        }
+        sender.finish().await;
+        assert!(matches!(receiver.receive().await, Err(Error::Closed(_))));
+    }
+
+    #[tokio::test]
+    async fn more_channels_than_may_be_open_at_once_each_get_their_own_replies() {
+        let [server, client] = meet(&key("a"), &key("a"), PROTOCOL_VERSION).await.map(Result::unwrap);
+        tokio::spawn(async move {
+            while let Ok((_, channel)) = server.accept().await {
+                tokio::spawn(channel.echo());
+            }
+        });
+        let ask = async |number: u8| {
+            let (mut there, mut back) = client.open::<u8, u8>(Purpose::Echo).await.unwrap();
+            there.send(&number).await.unwrap();
+            assert_eq!(back.receive().await.unwrap(), number);
+        };
+        futures_util::future::join_all((0..100).map(ask)).await;
     }
 
     #[tokio::test]

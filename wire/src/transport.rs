@@ -10,6 +10,7 @@ use quinn::{Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TokioRun
 use socket2::{Domain, Socket, Type};
 
 use crate::ClusterKey;
+use crate::lanes::LANES;
 
 /// What is asked of the kernel, which grants at most `net.core.rmem_max` and `wmem_max`.
 const SOCKET_BUFFER_BYTES: usize = 8 << 20;
@@ -19,8 +20,10 @@ const MAX_DATAGRAM_BYTES: u16 = 6400;
 
 /// quinn closes a connection once a stream's unread data has over 1,024 gaps, which it looks for when that is in over
 /// 2,048 pieces. This window holds fewer of the smallest packets, so losing every other one is survived.
-const STREAM_WINDOW_BYTES: u32 = 2 << 20;
+pub(crate) const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 const SEND_WINDOW_BYTES: u64 = 32 << 20;
+
+const MAX_CHANNELS: usize = 32;
 
 pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
@@ -74,7 +77,9 @@ fn settings(granted_buffer_bytes: usize) -> TransportConfig {
         .initial_rtt(Duration::from_millis(50))
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
         .send_window(SEND_WINDOW_BYTES)
-        .max_concurrent_bidi_streams(32u32.into())
+        // A channel's stripes leave in order, so that a later message never delays an earlier one.
+        .send_fairness(false)
+        .max_concurrent_bidi_streams(((MAX_CHANNELS * LANES) as u32).into())
         .max_concurrent_uni_streams(0u32.into())
         .datagram_receive_buffer_size(None)
         .keep_alive_interval(Some(KEEP_ALIVE))
