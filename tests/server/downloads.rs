@@ -36,7 +36,11 @@ fn listen(serve: fn(TcpStream)) -> String {
 
 /// A SOCKS 5 proxy that takes only the name `hub.invalid`, and then plays that host itself.
 fn socks(mut stream: TcpStream) {
-    let read = |stream: &mut TcpStream, count: usize| stream.take(count as u64).bytes().flatten().collect::<Vec<_>>();
+    let read = |stream: &mut TcpStream, count: usize| {
+        let mut bytes = Vec::new();
+        _ = stream.take(count as u64).read_to_end(&mut bytes);
+        bytes
+    };
     let methods = read(&mut stream, 2)[1];
     read(&mut stream, methods.into());
     stream.write_all(&[5, 0]).unwrap();

@@ -24,7 +24,7 @@ pub struct ModelFiles {
 
 enum Place {
     Folder(PathBuf),
-    Hub(Repository),
+    Hub(Box<Repository>),
 }
 
 impl ModelFiles {
@@ -65,7 +65,7 @@ impl ModelFiles {
                 _ => return Err(unknown()),
             };
             let source = ModelSource::Hub { id: id.into(), commit: repository.commit().into() };
-            (Self { source, place: Place::Hub(repository), gguf: None }, name)
+            (Self { source, place: Place::Hub(repository.into()), gguf: None }, name)
         };
         files.gguf = name.map(|name| Gguf::open(&files, &name)).transpose()?;
         Ok(files)
@@ -75,7 +75,7 @@ impl ModelFiles {
     pub(crate) fn at(source: ModelSource, hub: hub::Settings) -> Result<Self, Error> {
         let place = match &source {
             ModelSource::Folder(path) => Place::Folder(path.into()),
-            ModelSource::Hub { id, commit } => Place::Hub(Repository::at(hub, id, commit)?),
+            ModelSource::Hub { id, commit } => Place::Hub(Repository::at(hub, id, commit)?.into()),
         };
         Ok(Self { source, place, gguf: None })
     }

@@ -82,7 +82,7 @@ fn drop_opaque(report: &mut Value) {
     match report {
         Value::Object(map) => {
             let is_file = map.get("type").is_some_and(|kind| kind == "base64");
-            map.retain(|name, _| !name.starts_with("encrypted_") && !(is_file && name == "data"));
+            map.retain(|name, _| !(name.starts_with("encrypted_") || (is_file && name == "data")));
             map.values_mut().for_each(drop_opaque);
         }
         Value::Array(items) => items.iter_mut().for_each(drop_opaque),

@@ -45,7 +45,7 @@ pub struct Dialer {
 /// What came of asking a stage to obey.
 enum Claim {
     /// The last part keeps its other addresses from being used.
-    Welcome(Link, StageInfo, Duration, Control, Arc<str>),
+    Welcome(Link, Box<StageInfo>, Duration, Control, Arc<str>),
     Busy,
     OtherModel,
     /// It is in use under this other address.
@@ -92,7 +92,7 @@ impl Dialer {
                     let ((queue, queued), clock_lead) = (mpsc::channel(QUEUE_ORDERS), Arc::<AtomicI64>::default());
                     let contact =
                         Contact { link: link.clone(), orders: queue, round_trip, clock_lead: clock_lead.clone() };
-                    self.tell(number, News::Joined(contact, info)).await;
+                    self.tell(number, News::Joined(contact, *info)).await;
                     let Err(reason) = tokio::select! {
                         ended = self.listen(number, reports) => ended,
                         ended = send_orders(orders, queued) => ended,
@@ -140,7 +140,7 @@ impl Dialer {
         };
         let (orders, mut reports) = link.open(Purpose::Control(claimant)).await?;
         Ok(match timeout(WELCOME_TIMEOUT, reports.receive()).await.map_err(silent)?? {
-            FromStage::Welcome(info) => Claim::Welcome(link, info, round_trip, (orders, reports), reserved),
+            FromStage::Welcome(info) => Claim::Welcome(link, info.into(), round_trip, (orders, reports), reserved),
             FromStage::OtherModel => Claim::OtherModel,
             _ => Claim::Busy,
         })

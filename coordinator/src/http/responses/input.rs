@@ -122,7 +122,7 @@ impl InputItem {
         let name = kind.trim_end_matches("_call");
         history.call(id.clone(), self.name.unwrap_or(name.into()), arguments.unwrap_or_else(|| named.collect()));
         if ["web_search", "file_search", "code_interpreter", "image_generation", "mcp"].contains(&name) {
-            let image = self.result.is_string().then(|| json!({"type": "image"})).unwrap_or_default();
+            let image = if self.result.is_string() { json!({"type": "image"}) } else { Value::Null };
             let reports = [self.error, self.output, self.results, self.outputs, image, self.status];
             let report = reports.into_iter().find(|report| !report.is_null()).unwrap_or_default();
             let is_shown_whole = name != "image_generation" && !report.is_string();
