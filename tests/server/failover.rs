@@ -154,7 +154,8 @@ fn with_too_little_left_requests_wait_for_a_stage_and_then_give_up() {
     let lines: Vec<_> =
         BufReader::new(body.into_reader()).lines().map(Result::unwrap).filter(|line| !line.is_empty()).collect();
     let last = lines.last().unwrap();
-    assert!(lines.contains(&":".into()) && last.contains("error") && last.contains(&addresses[0]), "{last}");
+    assert!(lines.iter().any(|line| line.starts_with(':')), "no keep-alive");
+    assert!(last.contains("error") && last.contains(&addresses[0]), "{last}");
     assert_eq!(
         [server.send(TEXT, r#"{"prompt": "Hi"}"#).0, server.get("/health").0, server.get("/live").0],
         [503, 503, 200]

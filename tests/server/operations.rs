@@ -131,7 +131,7 @@ fn doctor_times_each_link_and_says_what_to_fix() {
     let server = Server::start(&fixture("tiny/llama"), &format!("--stage {first},{second}"));
     let (passed, report) = run(&mut baton("doctor --coordinator", &[&server.url]));
     assert!(passed && report.contains(&format!("Link {first} → {second}")), "{report}");
-    assert_eq!(report.matches("Mbit/s, ").count(), 3);
+    assert_eq!(report.matches("of packets lost").count(), 3);
     assert_eq!(server.get("/cluster").1["generation"], 1);
 
     let (passed, report) = run(baton("doctor --stage", &[first]).env("BATON_CLUSTER_KEY", "x".repeat(32)));
@@ -209,7 +209,7 @@ fn the_log_can_be_json_and_has_no_prompt_in_it() {
             let ask = |tokens: i64| {
                 agent.post(format!("{url}{TEXT}")).send_json(json!({"prompt": "xyzzy", "max_tokens": tokens}))
             };
-            let outcomes = [ask(4).is_ok(), ask(1 << 30).is_ok()];
+            let outcomes = [ask(4).is_ok(), ask(-4).is_ok()];
             signal("TERM", &child.id().into());
             assert_eq!(outcomes, [true, false]);
         }

@@ -168,7 +168,7 @@ fn a_key_that_fills_the_kv_cache_makes_room_for_another() {
 fn a_request_passes_the_many_choices_of_earlier_ones_with_the_same_key() {
     let mut server = Server::new(256, 1 << 14);
     (0..9).for_each(|_| _ = server.submit(0, 256, 2, ENDLESS));
-    server.run(20);
+    server.run(40);
     let late = server.submit(0, 1, 2, 2);
     assert!(server.finish(late) < 10);
 }

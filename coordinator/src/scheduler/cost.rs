@@ -178,7 +178,9 @@ impl Costs {
         };
         let larger = (2..).map(|step| step * MIN_CHUNK).take_while(|&size| size < self.max_rows.min(backlog));
         let larger = larger.chain([self.max_rows.min(backlog)]).take_while(allowed);
-        larger.fold(MIN_CHUNK.min(backlog), |best, size| if time(size) <= time(best) { size } else { best })
+        // Sizes that were not probed tie, and rounding must not decide between them.
+        let is_as_good = |size, best| time(size) <= time(best) * (1.0 + 1e-9);
+        larger.fold(MIN_CHUNK.min(backlog), |best, size| if is_as_good(size, best) { size } else { best })
     }
 }
 
