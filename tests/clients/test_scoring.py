@@ -62,7 +62,7 @@ class Scoring(unittest.TestCase):
             "/v1/messages": {"messages": QUESTION, **short},
             "/v1/messages/count_tokens": {"messages": QUESTION},
             "/v1/embeddings": {"input": ["Hi"]},
-            "/v1/rerank": SMOL["rerank"],
+            **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], SMOL["rerank"]),
             "/v1/perplexity": {"prompt": "Hi there"},
             "/v1/logprobs": {"prompt": "Hi", "max_tokens": 2},
             "/tokenize": {"prompt": "Hi"},

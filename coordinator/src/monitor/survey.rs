@@ -76,8 +76,12 @@ fn bottleneck_until(past: &Past, last: u64) -> Option<Bottleneck> {
     // A step and the heartbeat that tells of its pause may fall on either side of a second's end.
     let near = |second: &&Second| second.number <= last + 1 && second.number + WINDOW_SECONDS >= last;
     let late = |stage| past.seconds.iter().filter(near).filter_map(|second| second.lateness.get(stage)).sum();
-    let usual_crossing = |link| {
+    let usual_crossing = |link: usize| {
         let times = past.seconds.iter().filter_map(|second| second.trips.links.get(link));
+        // A lone crossing may be the very one that a pause held up.
+        if times.clone().map(|times| times.count).sum::<u64>() < 2 {
+            return 0.0;
+        }
         let mut quickest: Vec<_> = times.map(|times: &Times| times.least).collect();
         quickest.sort_by(f64::total_cmp);
         quickest.get(quickest.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
@@ -207,15 +211,16 @@ mod tests {
 
     #[test]
     fn steps_are_judged_by_the_pauses_of_their_own_time() {
-        let named = |late_in: u64| {
+        let named = |late_in: u64, has_history: bool| {
             let mut past = Past::default();
             past.route = Route { addresses: ["a", "b"].map(String::from).into(), bytes: Vec::new() };
             let late = Second { number: late_in, lateness: vec![0.0, 0.9], ..Second::default() };
-            past.seconds = [second(1, 1e-4), second(20, 1.0), late].into();
+            past.seconds = [second(20, 1.0), late].into();
+            past.seconds.extend(has_history.then(|| second(1, 1e-4)));
             bottleneck_until(&past, 20).unwrap().name
         };
-        assert_eq!([20, 21].map(named), ["stage b"; 2]);
-        assert_eq!([10, 60].map(named), ["link a → b"; 2]);
+        assert_eq!([named(20, true), named(21, true), named(20, false)], ["stage b"; 3]);
+        assert_eq!([named(10, true), named(60, true)], ["link a → b"; 2]);
     }
 
     #[test]
