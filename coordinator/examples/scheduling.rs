@@ -25,8 +25,8 @@ fn run(step: Step) -> (Verdict, Duration) {
             SpanKind::Window => 1..right + 1,
         };
         let sample = |offset| Scored { token: token(start + offset), logprob: None, top: Vec::new(), entropy: None };
-        let (scores, drafts, readout) = Default::default();
-        Outcome::Done { samples: sampled.map(sample).collect(), scores, drafts, readout }
+        let (scores, drafts, pooled) = Default::default();
+        Outcome::Done { samples: sampled.map(sample).collect(), scores, drafts, pooled }
     };
     let times = vec![StageTime { compute_micros: micros, held_micros: micros }; STAGES];
     let verdict =

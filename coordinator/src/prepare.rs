@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, PoisonError};
 
-use baton_wire::{Brief, Lexicon, Phase, Sampling, Steering, Thinking, Token};
+use baton_wire::{LogitsParams, Phase, RequestParams, Sampling, Thinking, Token, Vocabulary};
 
 use crate::monitor::count;
 use crate::quota::Lease;
@@ -21,9 +21,9 @@ pub struct Prepared {
     /// The request's, or the rest of the context if that is less.
     max_tokens: usize,
     pub stop_tokens: Arc<[Token]>,
-    brief: Option<Arc<Brief>>,
+    params: Option<Arc<RequestParams>>,
     /// Present if there is a grammar, once [`try_grammars`] has passed it.
-    lexicon: Option<Arc<Lexicon>>,
+    vocabulary: Option<Arc<Vocabulary>>,
     /// The field that asks for a grammar, and the grammar. Prompts that share the first one's don't repeat it.
     pub untried: Option<(&'static str, String)>,
     /// What stands in for that grammar if it fails, in order.
@@ -42,8 +42,8 @@ pub fn prepare(
     for prompt in prompts {
         let (tokens, mut thinking) = tokenize(model, &prompt, context)?;
         let mut looser = Vec::new();
-        let (brief, untried) = match (all.first(), prompt.chat()) {
-            (Some(first), None) => (first.brief.clone(), None),
+        let (params, untried) = match (all.first(), prompt.chat()) {
+            (Some(first), None) => (first.params.clone(), None),
             (_, chat) => {
                 let untried = grammar(text, request, chat, thinking, Rigour::Schema)?;
                 if chat.is_some_and(Chat::forces_loose_call) {
@@ -52,14 +52,24 @@ pub fn prepare(
                     }
                 }
                 let grammar = untried.as_ref().map(|(_, grammar)| grammar.clone());
-                (brief(text, request, chat, grammar, &mut thinking), untried)
+                (params(text, request, chat, grammar, &mut thinking), untried)
             }
         };
         let room = context.saturating_sub(tokens.len()).max(1);
         let max_tokens = request.max_tokens.map_or(room, |most| most.min(room));
         let is_too_long = tokens.len() > context;
         let (tokens, stop_tokens) = (tokens.into(), stop_tokens.clone());
-        all.push(Prepared { prompt, tokens, max_tokens, stop_tokens, brief, lexicon: None, untried, looser, thinking });
+        all.push(Prepared {
+            prompt,
+            tokens,
+            max_tokens,
+            stop_tokens,
+            params,
+            vocabulary: None,
+            untried,
+            looser,
+            thinking,
+        });
         // The request will be refused, so the other prompts aren't worth tokenizing.
         if is_too_long {
             break;
@@ -69,13 +79,13 @@ pub fn prepare(
 }
 
 /// What the stages are told of a request beyond its sampling, if anything. It settles the terms of `thinking`.
-fn brief(
+fn params(
     text: &Text,
     request: &Request,
     chat: Option<&Chat>,
     grammar: Option<String>,
     thinking: &mut Option<Thinking>,
-) -> Option<Arc<Brief>> {
+) -> Option<Arc<RequestParams>> {
     if let Some(thinking) = thinking {
         thinking.budget = request.thinking_budget;
         // Any later, and the mark might be part of what the grammar matches.
@@ -83,17 +93,18 @@ fn brief(
             *chances = 1;
         }
     }
-    let steered = thinking.filter(|it| it.phase != Phase::After && (it.budget.is_some() || grammar.is_some()));
-    let mut steering = Steering { grammar, thinking: steered, ..request.sampler.steering(text) };
+    let enforced = thinking.filter(|it| it.phase != Phase::After && (it.budget.is_some() || grammar.is_some()));
+    let mut logits_params = LogitsParams { grammar, thinking: enforced, ..request.sampler.logits_params(text) };
     // The model isn't shown the tools then, but it may know them from earlier calls.
     let forbids_calls = chat.is_some_and(|chat| chat.tool_choice == ToolChoice::None && !chat.tools.is_empty());
     let opener = text.tool_format().ok().filter(|_| forbids_calls).and_then(|format| text.token(format.marks()[0]));
     // The last stage takes this bias to rule the token out.
-    steering.bias.extend(opener.map(|opener| (opener, f32::MIN)));
-    let steering = (steering != Steering::default() && request.max_tokens != Some(0))
-        .then(|| Steering { stop_tokens: request.sampler.stop_tokens(text), ..steering });
-    let brief = Brief { labels: request.caller.labels.clone(), steering, readout: request.readout.clone() };
-    (brief != Brief::default()).then(|| brief.into())
+    logits_params.bias.extend(opener.map(|opener| (opener, f32::MIN)));
+    let logits_params = (logits_params != LogitsParams::default() && request.max_tokens != Some(0))
+        .then(|| LogitsParams { stop_tokens: request.sampler.stop_tokens(text), ..logits_params });
+    let params =
+        RequestParams { labels: request.caller.labels.clone(), logits_params, pooling: request.pooling.clone() };
+    (params != RequestParams::default()).then(|| params.into())
 }
 
 /// The checks that need the prompts' tokens.
@@ -123,7 +134,7 @@ pub fn try_grammars(
     mut prompts: Vec<Prepared>,
     slot: impl Fn() -> Result<Lease, Refusal>,
 ) -> Result<Vec<Prepared>, Refusal> {
-    let mut lexicon = None;
+    let mut vocabulary = None;
     for prepared in &mut prompts {
         if let Some((param, grammar)) = prepared.untried.take() {
             let mut tried = model.text.try_grammar(param, &grammar, slot()?);
@@ -131,15 +142,16 @@ pub fn try_grammars(
                 if let Err(Refusal::Invalid { .. }) = tried {
                     count::adjustment("schema_loosened");
                     tried = model.text.try_grammar(param, &looser, slot()?);
-                    let steering = prepared.brief.as_mut().and_then(|brief| Arc::make_mut(brief).steering.as_mut());
-                    if let Some(steering) = steering {
-                        steering.grammar = Some(looser);
+                    let logits_params =
+                        prepared.params.as_mut().and_then(|params| Arc::make_mut(params).logits_params.as_mut());
+                    if let Some(logits_params) = logits_params {
+                        logits_params.grammar = Some(looser);
                     }
                 }
             }
-            lexicon = Some(tried?);
+            vocabulary = Some(tried?);
         }
-        prepared.lexicon = lexicon.clone();
+        prepared.vocabulary = vocabulary.clone();
     }
     Ok(prompts)
 }
@@ -222,19 +234,19 @@ impl Prepared {
             sampling: Sampling { logprobs: alternatives, entropy: signals.is_some(), ..sampler.sampling() },
             stop_tokens: self.stop_tokens.clone(),
             score_prompt: request.echo && logprobs.is_some(),
-            brief: self.brief.clone(),
-            lexicon: self.lexicon.clone(),
+            params: self.params.clone(),
+            vocabulary: self.vocabulary.clone(),
             // With the cache off, no later request may find what the choices shared.
             namespace: if model.options.prefix_cache { caller.namespace } else { rand::random() },
             has_siblings: request.choices() > 1,
-            is_timed: trace.is_some_and(|trace| trace.needs_laps()),
+            is_timed: trace.is_some_and(|trace| trace.needs_timings()),
         }
     }
 
     pub fn reader(&self, text: &Text, request: &Request) -> Reader {
         let chat = self.prompt.chat();
         // A chat reply is a text of its own, while a completion carries on from its prompt. A grammar sees every byte.
-        let decoder = Decoder::new(chat.is_some_and(|chat| !chat.continues) && self.lexicon.is_none());
+        let decoder = Decoder::new(chat.is_some_and(|chat| !chat.continues) && self.vocabulary.is_none());
         let mut reader = Reader::new(decoder, Stops::new(request.stop.clone(), request.include_stop), self.thinking);
         if let Some((chat, format)) = chat.filter(|chat| !chat.offered_tools().is_empty()).zip(text.tool_format().ok())
         {

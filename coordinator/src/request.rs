@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use baton_wire::{Labels, Readout, Token};
+use baton_wire::{Labels, Pooling, Token};
 use serde_json::{Map, Value};
 
 use crate::Sampler;
@@ -138,7 +138,7 @@ pub struct Request {
     pub logprobs: Option<u32>,
     /// Report confidence, over a window of this many tokens.
     pub signals: Option<usize>,
-    pub readout: Option<Readout>,
+    pub pooling: Option<Pooling>,
     /// It fails if it has not ended after this long.
     pub timeout: Option<Duration>,
 }
@@ -195,7 +195,7 @@ impl Request {
             ("prompt", "must not be empty".into())
         } else if !(1..=MAX_CHOICES).contains(&self.choices().saturating_mul(self.prompts.len())) {
             ("n", format!("n times the number of prompts must be from 1 to {MAX_CHOICES}"))
-        } else if self.max_tokens == Some(0) && !self.echo && self.readout.is_none() {
+        } else if self.max_tokens == Some(0) && !self.echo && self.pooling.is_none() {
             ("max_tokens", "must be at least 1".into())
         } else if self.max_tokens.is_some_and(|most| most < self.sampler.min_tokens as usize) {
             ("min_tokens", "must not be more than max_tokens".into())

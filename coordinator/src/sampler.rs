@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use baton_wire::{Dry, Penalties, Sampling, Steering, Token};
+use baton_wire::{Dry, LogitsParams, Penalties, Sampling, Token};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Number, Value};
@@ -167,7 +167,7 @@ impl Sampler {
     }
 
     /// With no stop tokens yet, so that it is the default if it asks for nothing.
-    pub(crate) fn steering(&self, text: &Text) -> Steering {
+    pub(crate) fn logits_params(&self, text: &Text) -> LogitsParams {
         let dry = || Dry {
             multiplier: self.dry_multiplier,
             base: self.dry_base.unwrap_or(1.75),
@@ -176,7 +176,7 @@ impl Sampler {
             breakers: text
                 .tokens_with(&self.dry_sequence_breakers.clone().unwrap_or(DRY_BREAKERS.map(Into::into).into())),
         };
-        Steering {
+        LogitsParams {
             bias: self.logit_bias.iter().map(|(&token, &bias)| (Token(token), bias)).collect(),
             penalties: Penalties {
                 repetition: self.repetition_penalty.unwrap_or(1.0),
@@ -185,7 +185,7 @@ impl Sampler {
             },
             dry: (self.dry_multiplier > 0.0).then(dry),
             min_tokens: self.min_tokens,
-            ..Steering::default()
+            ..LogitsParams::default()
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
-use baton_wire::{Lap, StepId};
+use baton_wire::{KernelTiming, StepId};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -88,11 +88,11 @@ impl Trace {
         Self { steps, last: None, layers: BTreeMap::new(), kernels: BTreeMap::new() }
     }
 
-    pub(crate) fn needs_laps(&self) -> bool {
+    pub(crate) fn needs_timings(&self) -> bool {
         self.steps.level > Level::Step
     }
 
-    pub(crate) fn add(&mut self, step: &StepTrace, laps: &[Lap]) {
+    pub(crate) fn add(&mut self, step: &StepTrace, timings: &[KernelTiming]) {
         if self.last.replace(step.id) == Some(step.id) {
             return;
         }
@@ -105,10 +105,10 @@ impl Trace {
             total.compute_ms += ms(visit.finished.saturating_sub(visit.started));
         }
         links_ms.iter_mut().zip(step.transits()).for_each(|(total, transit)| *total += ms(transit));
-        for lap in laps {
-            let time = ms(Duration::from_nanos(lap.nanos));
-            lap.layer.into_iter().for_each(|layer| *self.layers.entry((lap.stage, layer)).or_default() += time);
-            let (calls, total) = self.kernels.entry((lap.stage, lap.kernel.clone())).or_default();
+        for timing in timings {
+            let time = ms(Duration::from_nanos(timing.nanos));
+            timing.layer.into_iter().for_each(|layer| *self.layers.entry((timing.stage, layer)).or_default() += time);
+            let (calls, total) = self.kernels.entry((timing.stage, timing.kernel.clone())).or_default();
             (*calls, *total) = (*calls + 1, *total + time);
         }
     }
@@ -122,7 +122,7 @@ impl Trace {
             ms,
         });
         Report {
-            layers: self.needs_laps().then(|| layers.collect()),
+            layers: self.needs_timings().then(|| layers.collect()),
             kernels: (self.steps.level == Level::Brick).then(|| kernels.collect()),
             ..self.steps.clone()
         }

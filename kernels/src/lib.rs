@@ -58,7 +58,7 @@ pub trait Backend: Send + 'static {
     /// Weights that map rows of one width to rows of another.
     type Matrix: Send;
     /// Matrices of one shape: experts, or one for each head.
-    type Bank: Send;
+    type GroupedMatrix: Send;
     /// Each row's experts and their weights.
     type Routes: Send;
     /// Weights with one value per column.
@@ -74,9 +74,9 @@ pub trait Backend: Send + 'static {
 
     fn matrix(&mut self, spec: MatrixSpec<'_>) -> Result<Self::Matrix, Error>;
     /// With room for so many `members`, of which a row uses `slots`.
-    fn bank(&mut self, members: usize, slots: usize) -> Self::Bank;
+    fn grouped_matrix(&mut self, members: usize, slots: usize) -> Self::GroupedMatrix;
     /// Members have no bias, and all have the types of the first.
-    fn add_member(&mut self, bank: &mut Self::Bank, spec: MatrixSpec<'_>) -> Result<(), Error>;
+    fn add_member(&mut self, grouped: &mut Self::GroupedMatrix, spec: MatrixSpec<'_>) -> Result<(), Error>;
     fn routes(&mut self, capacity: usize, slots: usize) -> Result<Self::Routes, Error>;
     fn vector(&mut self, values: Vec<f32>) -> Result<Self::Vector, Error>;
     /// Holds `capacity` rows of zeros at first.
@@ -128,7 +128,7 @@ pub trait Backend: Send + 'static {
     fn project_each(
         &mut self,
         input: &Self::Rows,
-        bank: &Self::Bank,
+        grouped: &Self::GroupedMatrix,
         routes: Option<&Self::Routes>,
         out: &mut Self::Rows,
     );
@@ -263,7 +263,7 @@ pub struct Router<B: Backend + ?Sized> {
     /// The chosen scores are divided by their sum, before they are scaled.
     pub normalize: bool,
     pub scale: f32,
-    /// The experts in this back end's banks. The slots of others are skipped.
+    /// The experts in this back end's grouped matrices. The slots of others are skipped.
     pub held: Range<usize>,
 }
 

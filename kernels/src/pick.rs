@@ -4,9 +4,9 @@
 pub const MAX_TOP_TOKENS: usize = 512;
 
 /// A changed logit is kept within this, so that no penalty makes one infinite.
-pub(crate) const MAX_STEERED_LOGIT: usize = 1_000_000_000;
+pub(crate) const MAX_EDITED_LOGIT: usize = 1_000_000_000;
 
-/// How to pick a token from one row of logits. It is steered, then cut by `top_n_sigma`, `top_k`, `top_p` and `min_p`.
+/// How to pick a token from one row of logits. It is edited, then cut by `top_n_sigma`, `top_k`, `top_p` and `min_p`.
 #[derive(Clone, Copy, Debug)]
 pub struct Pick<'a> {
     /// Take this column instead of sampling, to score it.
@@ -27,7 +27,7 @@ pub struct Pick<'a> {
     pub logprobs: Option<usize>,
     /// With those, report the entropy.
     pub entropy: bool,
-    pub steer: Option<&'a Steer>,
+    pub edit: Option<&'a LogitsEdit>,
 }
 
 impl Pick<'_> {
@@ -42,20 +42,20 @@ impl Pick<'_> {
         position: 0,
         logprobs: None,
         entropy: false,
-        steer: None,
+        edit: None,
     };
 }
 
 /// What is done to a row's logits for the draw. Its scores are still those of the raw ones.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Steer {
+pub struct LogitsEdit {
     /// At most one for a column.
     pub changes: Vec<Change>,
     /// A bit for each column, from the lowest bit of the first word. With none set, nothing is picked.
     pub allowed: Option<Vec<u32>>,
 }
 
-impl Steer {
+impl LogitsEdit {
     pub fn allows(&self, column: usize) -> bool {
         self.allowed.as_ref().is_none_or(|words| words[column / 32] >> (column % 32) & 1 == 1)
     }
@@ -76,7 +76,7 @@ impl Change {
     }
 
     pub(crate) fn apply(&self, logit: f32) -> f32 {
-        let (logit, most) = (logit + self.bias, MAX_STEERED_LOGIT as f32);
+        let (logit, most) = (logit + self.bias, MAX_EDITED_LOGIT as f32);
         let changed = if logit > 0.0 { logit / self.repetition } else { logit * self.repetition } - self.penalty;
         if changed > -most { changed.min(most) } else { -most }
     }

@@ -14,8 +14,8 @@ fn every_kernel_compiles_without_spills_and_the_products_use_tensor_cores() {
     let formats = [Format::Bf16, Format::F16].into_iter().chain(Code::ALL.map(Format::Coded));
     // Five units, so that each format's start with another architecture.
     let matrices = formats.flat_map(|format| {
-        let [lone, bank] = [false, true].map(|is_bank| Weights { format, is_bank });
-        [Unit::Pack(format), Unit::FewRows(lone), Unit::ManyRows(lone), Unit::FewRows(bank), Unit::ManyRows(bank)]
+        let [lone, grouped] = [false, true].map(|is_grouped| Weights { format, is_grouped });
+        [Unit::Pack(format), Unit::FewRows(lone), Unit::ManyRows(lone), Unit::FewRows(grouped), Unit::ManyRows(grouped)]
     });
     let (heads, keys) = ([16, 64, 96, 128, 256].map(Unit::Attention), [10, 128, 256].map(Unit::Delta));
     let others = [Unit::Rows, Unit::Sample, Unit::Experts, Unit::Latent(32), Unit::Latent(576)];

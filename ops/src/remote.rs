@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Target {
@@ -61,7 +61,7 @@ impl Remote {
     pub fn new(url: &str, key: &ApiKey) -> Result<Self> {
         let (url, key) = (base_url(url), key.first()?);
         let config = baton_topology::http_client(&url);
-        Ok(Self { agent: config.timeout_global(Some(PATIENCE)).build().into(), url, key })
+        Ok(Self { agent: config.timeout_global(Some(TIMEOUT)).build().into(), url, key })
     }
 
     pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {

@@ -1,40 +1,19 @@
 //! One stage of the pipeline: a run of layers, the books that it keeps, and the loop that feeds it steps.
 //!
-//! The `server` obeys a coordinator through a `session`, which has it `fetch` its tensors and load its `shards`.
+//! In `runtime`, the `server` obeys a coordinator through a `session`, which has it `fetch` its tensors and load them.
 //!
 //! A step arrives in `relay` and goes to the `compute` thread. There the `executor` checks it, enters it in the `ledger`
-//! and runs it through the `trunk`. On the terminal stage, `terminal` then samples and judges it, and `drafter` guesses
-//! what comes next.
+//! and runs it through the `model`. On the terminal stage, `decoding` then samples, verifies drafts and drafts again.
 
-mod briefs;
-mod compute;
-mod drafter;
-mod executor;
-mod fetch;
-mod ffn;
-mod latent;
-mod layer;
-mod ledger;
-mod meter;
-mod mixer;
-mod pulse;
-mod relay;
-mod server;
-mod session;
-mod shards;
-mod source;
-mod steering;
-mod stopwatch;
-mod terminal;
-mod trunk;
-mod verdict;
-mod weights;
+mod decoding;
+mod model;
+mod runtime;
 
-pub use executor::{Executor, Output};
-pub use ledger::Ledger;
-pub use pulse::Pulse;
-pub use server::{Device, Stage};
-pub use shards::Shards;
+pub use model::shards::Shards;
+pub use runtime::executor::{Executor, Output};
+pub use runtime::ledger::Ledger;
+pub use runtime::server::{Device, Stage};
+pub use runtime::watchdog::Watchdog;
 
 const _: () = assert!(baton_wire::PAGE_TOKENS == baton_kernels::PAGE_TOKENS);
 const _: () = assert!(baton_wire::MAX_UNSETTLED_TOKENS == baton_kernels::MAX_UNSETTLED_TOKENS);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use baton_coordinator::scheduler::{Event, Job, JobId, Scheduler, Settings, Speculate};
 use baton_kernels::Backend;
 use baton_kernels::cpu::{Cpu, Isa};
-use baton_stage::{Executor, Ledger, Output, Pulse, Shards};
+use baton_stage::{Executor, Ledger, Output, Shards, Watchdog};
 use baton_topology::{Checkpoint, Drafting, ModelConfig, ModelFiles, Need, Store, TensorFile, Weights};
 use baton_wire::{
     Assignment, Draft, Epoch, Outcome, Quantization, SequenceId, Span, SpanKind, StageCounts, StageTime, Step, Verdict,
@@ -112,9 +112,9 @@ fn driving<B: Backend>(
     head: Option<TensorFile>,
     ledger: &Ledger,
 ) -> Advance {
-    let (mut shards, pulse, mut reuses) = (Shards::new(backends), Pulse::default(), 0);
+    let (mut shards, watchdog, mut reuses) = (Shards::new(backends), Watchdog::default(), 0);
     shards.load(assignment, weights, &|| true).unwrap();
-    let mut executor = Executor::new(shards, assignment, weights, head, ledger.clone(), pulse.clone()).unwrap();
+    let mut executor = Executor::new(shards, assignment, weights, head, ledger.clone(), watchdog.clone()).unwrap();
     let is_terminal = assignment.layers.end as usize == ModelConfig::parse(&assignment.config).unwrap().layers();
     Box::new(move |queue, seen| {
         executor.advance().unwrap();
@@ -124,7 +124,7 @@ fn driving<B: Backend>(
             executor.start(step, Instant::now()).unwrap();
         }
         seen.graph_reuses +=
-            pulse.heartbeat().graph_reuses - std::mem::replace(&mut reuses, pulse.heartbeat().graph_reuses);
+            watchdog.heartbeat().graph_reuses - std::mem::replace(&mut reuses, watchdog.heartbeat().graph_reuses);
         (!executor.is_idle()).then(|| executor.finish().unwrap())
     })
 }
@@ -153,7 +153,7 @@ fn load(setup: &Setup) -> Vec<Stage> {
             kv_pages: setup.settings.kv_pages as u32,
             max_step_tokens: setup.settings.max_step_tokens as u32,
             next: None,
-            patience_millis: 0,
+            timeout_millis: 0,
         };
         let head = (drafts && !native_mtp).then(|| TensorFile::open(&setup.model.join("mtp.safetensors")).unwrap());
         let ledger = Ledger::default();

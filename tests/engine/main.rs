@@ -1,11 +1,11 @@
 //! The real scheduler and real stages in one process, on tiny checkpoints, with a seeded order of events.
 
-mod briefs;
 mod checkpoints;
 mod families;
 mod forced_drafts;
 #[cfg(target_arch = "x86_64")]
 mod gpu;
 mod harness;
+mod request_params;
 mod same_answer;
 mod shards;

@@ -13,7 +13,7 @@ use crate::harness::{Device, Seen, Setup, fixture, has_native_head, run};
 /// The events without the counts that may differ. Distinct floats print differently, so this compares bits.
 pub fn answer(events: &[Event]) -> Vec<String> {
     let show = |event: &Event| match event {
-        Event::Started { prompt_scores, readout, .. } => format!("{prompt_scores:?} {readout:?}"),
+        Event::Started { prompt_scores, pooled, .. } => format!("{prompt_scores:?} {pooled:?}"),
         Event::Token { scored, .. } => format!("{scored:?}"),
         other => format!("{other:?}"),
     };

@@ -166,8 +166,8 @@ pub struct Server {
 impl Server {
     /// Tests share few cores, so unless `flags` say otherwise a stage may be silent for long.
     pub fn command(model: &str, flags: &str) -> Command {
-        let patience = if flags.contains("--stage-timeout") { "" } else { "--stage-timeout 60" };
-        baton(&format!("serve --port 0 {patience} {flags}"), &[model])
+        let timeout = if flags.contains("--stage-timeout") { "" } else { "--stage-timeout 60" };
+        baton(&format!("serve --port 0 {timeout} {flags}"), &[model])
     }
 
     pub fn listening(command: &mut Command) -> Self {

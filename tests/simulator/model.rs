@@ -93,7 +93,7 @@ impl Stage {
         let kept = span.kind.kept(span.tokens.len(), 0);
         let again = *span.tokens.get(kept).filter(|_| !span.void)?;
         self.ledger.sampled(span.sequence, Position::at(span.start.index() + kept), again);
-        Some(Outcome::Done { scores: Vec::new(), samples: Vec::new(), drafts: Vec::new(), readout: Vec::new() })
+        Some(Outcome::Done { scores: Vec::new(), samples: Vec::new(), drafts: Vec::new(), pooled: Vec::new() })
     }
 
     /// As the terminal stage, whose drafts are right for as long as `guesses_right` says.
@@ -122,6 +122,6 @@ impl Stage {
                 drafts.push(Draft { token, confidence: 0.9 });
             }
         }
-        Outcome::Done { scores: Vec::new(), samples, drafts, readout: Vec::new() }
+        Outcome::Done { scores: Vec::new(), samples, drafts, pooled: Vec::new() }
     }
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use baton_coordinator::scheduler::{ClientId, Event, Failure, Job, JobId, RequestId, Scheduler, Settings, Speculate};
 use baton_wire::{
-    Brief, Epoch, Outcome, PAGE_TOKENS, Sampling, SequenceId, Span, StageCounts, StageTime, Steering, Token, Verdict,
+    Epoch, LogitsParams, Outcome, PAGE_TOKENS, RequestParams, Sampling, SequenceId, Span, StageCounts, StageTime,
+    Token, Verdict,
 };
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -52,7 +53,7 @@ pub struct World<'a> {
     draft_skill: f64,
     departures: VecDeque<u64>,
     /// The sequences whose samples the terminal stage may defer.
-    steered: BTreeSet<SequenceId>,
+    may_defer: BTreeSet<SequenceId>,
     checkers: Vec<Checker>,
     tally: &'a mut Tally,
 }
@@ -65,12 +66,14 @@ fn random_jobs(rng: &mut StdRng) -> Vec<Job> {
             earlier.as_ref().map_or(Vec::new(), |prompt| prompt[..rng.random_range(0..=prompt.len().min(50))].to_vec());
         prompt.extend((0..rng.random_range(1..40)).map(|_| Token(rng.random_range(0..VOCAB))));
         prompt.extend(rng.random_ratio(1, 60).then_some(POISON));
-        let (request, steering) =
-            (rng.random_range(0..4), Steering { grammar: Some(String::new()), ..Steering::default() });
+        let (request, logits_params) =
+            (rng.random_range(0..4), LogitsParams { grammar: Some(String::new()), ..LogitsParams::default() });
         jobs.push(Job {
             client: ClientId(request as usize / 2),
             request: RequestId(request),
-            brief: rng.random_bool(0.3).then(|| Brief { steering: Some(steering), ..Brief::default() }.into()),
+            params: rng
+                .random_bool(0.3)
+                .then(|| RequestParams { logits_params: Some(logits_params), ..RequestParams::default() }.into()),
             prompt: earlier.filter(|_| rng.random_bool(0.3)).unwrap_or(prompt.into()),
             max_tokens: rng.random_range(1..40),
             sampling: Sampling { seed: rng.random_range(0..3), ..Sampling::GREEDY },
@@ -110,15 +113,15 @@ impl<'a> World<'a> {
             link_free: Vec::new(),
             stage_free: Vec::new(),
             departures: VecDeque::new(),
-            steered: BTreeSet::new(),
+            may_defer: BTreeSet::new(),
             tally,
         };
         world.plan(0, Happening::Form);
         for job in 0..world.checkers.len() {
-            let (at, patience) = (world.rng.random_range(0..CALM / 3), world.rng.random_range(1..8 * CALM));
+            let (at, abort_after) = (world.rng.random_range(0..CALM / 3), world.rng.random_range(1..8 * CALM));
             world.plan(at, Happening::Submit(job));
-            if at + patience < CALM {
-                world.plan(at + patience, Happening::Abort(job));
+            if at + abort_after < CALM {
+                world.plan(at + abort_after, Happening::Abort(job));
             }
         }
         for _ in 0..world.rng.random_range(0..6) {
@@ -254,10 +257,11 @@ impl<'a> World<'a> {
         if index + 1 < self.stages.len() {
             return self.send(index + 1, done, Happening::Arrive(index + 1, packet));
         }
-        let steered = packet.step.openings.iter().filter(|opening| opening.brief.steering.is_some());
-        self.steered.extend(steered.map(|opening| opening.sequence));
+        let may_defer =
+            packet.step.sequence_starts.iter().filter(|sequence_start| sequence_start.params.logits_params.is_some());
+        self.may_defer.extend(may_defer.map(|sequence_start| sequence_start.sequence));
         let judge = |(span, hashes): (&Span, &Vec<u64>)| {
-            if self.steered.contains(&span.sequence)
+            if self.may_defer.contains(&span.sequence)
                 && self.rng.random_bool(0.3)
                 && let Some(outcome) = self.stages[index].defer(span)
             {

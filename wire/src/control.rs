@@ -158,7 +158,7 @@ pub struct Assignment {
     pub max_step_tokens: u32,
     /// The stage to send steps on to, and how long it may be silent. The terminal stage has none.
     pub next: Option<String>,
-    pub patience_millis: u32,
+    pub timeout_millis: u32,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq)]

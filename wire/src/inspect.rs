@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use crate::{ClusterKey, Error, Link, Purpose, StageInfo};
 
 /// Long enough for a stage to test a slow link of its own.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Bandwidth is timed with bursts that double from the first size, until one takes this long or is of the second.
 const LONG_BURST: Duration = Duration::from_millis(150);
@@ -100,7 +100,7 @@ impl Link {
             questions.send(question).await?;
             findings.receive().await
         };
-        timeout(PATIENCE, exchange).await.map_err(|_| Error::Unreachable("it doesn't answer".into()))?
+        timeout(TIMEOUT, exchange).await.map_err(|_| Error::Unreachable("it doesn't answer".into()))?
     }
 
     /// Times a new link to the stage at `address`. It fills the path for up to about half a second.

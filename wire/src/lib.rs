@@ -1,6 +1,5 @@
 //! Baton's messages, and the mutually authenticated QUIC links that carry them.
 
-mod brief;
 mod control;
 mod frame;
 mod ids;
@@ -8,14 +7,11 @@ mod inspect;
 mod key;
 mod lanes;
 mod link;
+mod params;
 mod step;
 mod transport;
 mod weights;
 
-pub use brief::{
-    Brief, Dry, GRAMMAR_STACK_BYTES, Labels, Lexicon, MAX_GRAMMAR_BYTES, Opening, Penalties, Phase, Readout, Steering,
-    Thinking, grammar_problem,
-};
 pub use control::{
     Assignment, Claimant, DeviceInfo, Fault, FromStage, Heartbeat, Purpose, Quantization, Speed, StageCounts,
     StageInfo, ToStage,
@@ -25,7 +21,13 @@ pub use ids::{Epoch, Generation, ModelId, PageId, Position, SequenceId, StateSlo
 pub use inspect::{Finding, LinkTest, Question, Stamp, Stamped, Traffic, clock};
 pub use key::ClusterKey;
 pub use link::{Arrival, Channel, Link, Listener};
-pub use step::{Command, Draft, Lap, Outcome, Sampling, Scored, Span, SpanKind, StageTime, StateUse, Step, Verdict};
+pub use params::{
+    Dry, GRAMMAR_STACK_BYTES, Labels, LogitsParams, MAX_GRAMMAR_BYTES, Penalties, Phase, Pooling, RequestParams,
+    SequenceStart, Thinking, Vocabulary, grammar_problem,
+};
+pub use step::{
+    Command, Draft, KernelTiming, Outcome, Sampling, Scored, Span, SpanKind, StageTime, StateUse, Step, Verdict,
+};
 pub use transport::socket_buffer_bytes;
 pub use weights::{Manifest, ModelSource, TensorEntry, WeightFile, WeightReply, WeightRequest};
 

@@ -77,14 +77,14 @@ impl Link {
         Ok(quickest)
     }
 
-    /// Returns once the link has closed, or nothing has come over it for `patience` longer than keep-alives allow.
-    pub async fn failure(&self, patience: Duration) -> Error {
+    /// Returns once the link has closed, or nothing has come over it for `timeout` longer than keep-alives allow.
+    pub async fn failure(&self, timeout: Duration) -> Error {
         // Counted in short sleeps, so that a pause of this process isn't blamed on the peer.
         const LOOKS: u32 = 8;
         let silence = async {
             let (mut heard, mut looks) = (0, 0);
             while looks < LOOKS {
-                tokio::time::sleep((patience + transport::KEEP_ALIVE) / LOOKS).await;
+                tokio::time::sleep((timeout + transport::KEEP_ALIVE) / LOOKS).await;
                 let now = self.connection.stats().udp_rx.datagrams;
                 looks = if std::mem::replace(&mut heard, now) == now { looks + 1 } else { 0 };
             }

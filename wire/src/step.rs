@@ -2,7 +2,7 @@
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::{Epoch, Lexicon, Opening, PageId, Position, SequenceId, StateSlot, StepId, Token};
+use crate::{Epoch, PageId, Position, SequenceId, SequenceStart, StateSlot, StepId, Token, Vocabulary};
 
 /// A micro-batch. Every stage applies its commands, then computes its spans together.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
@@ -10,15 +10,15 @@ pub struct Step {
     pub id: StepId,
     pub commands: Vec<Command>,
     pub spans: Vec<Span>,
-    /// For the sequences with a brief whose first span this step has.
-    pub openings: Vec<Opening>,
-    pub lexicon: Option<Lexicon>,
+    /// For the sequences with request parameters whose first span this step has.
+    pub sequence_starts: Vec<SequenceStart>,
+    pub vocabulary: Option<Vocabulary>,
     /// The residual stream: a row for each token of each span that isn't void. Empty on the way to the first stage.
     pub activations: Vec<f32>,
     /// One entry from each stage passed so far.
     pub times: Vec<StageTime>,
     /// Present if the stages are to time each kernel, and add those times here.
-    pub laps: Option<Vec<Lap>>,
+    pub timings: Option<Vec<KernelTiming>>,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
@@ -120,7 +120,7 @@ impl Default for Sampling {
 
 /// How long one kernel took.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
-pub struct Lap {
+pub struct KernelTiming {
     pub stage: u32,
     pub layer: Option<u32>,
     pub kernel: String,
@@ -144,7 +144,7 @@ pub struct Verdict {
     pub times: Vec<StageTime>,
     /// The part of the terminal stage's compute time that the MTP head took.
     pub draft_micros: u32,
-    pub laps: Vec<Lap>,
+    pub timings: Vec<KernelTiming>,
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -162,8 +162,8 @@ pub enum Outcome {
         samples: Vec<Scored>,
         /// The MTP head's guess at what follows the samples.
         drafts: Vec<Draft>,
-        /// What the sequence's brief asked for, if this is the last span of its prompt.
-        readout: Vec<f32>,
+        /// What the sequence's pooling asked for, if this is the last span of its prompt.
+        pooled: Vec<f32>,
     },
 }
 

@@ -84,8 +84,8 @@ impl Answer {
         while piece.parts.is_empty() && piece.scores.is_empty() && piece.signals.is_empty() && piece.ending.is_none() {
             let event = self.events.as_mut()?.recv().await;
             match event.unwrap_or_else(|| Err(Refusal::Unavailable("the server is shutting down".into()))) {
-                Ok(Event::Started { cached_tokens, prompt_scores, readout }) => {
-                    piece.readout = readout;
+                Ok(Event::Started { cached_tokens, prompt_scores, pooled }) => {
+                    piece.pooled = pooled;
                     self.start(cached_tokens, prompt_scores, &mut piece)
                 }
                 Ok(Event::Token { scored, drafted, rejected }) => {

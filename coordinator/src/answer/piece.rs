@@ -16,7 +16,7 @@ pub struct Piece {
     pub scores: Vec<TokenScore>,
     pub(crate) signals: Vec<Signal>,
     pub(crate) window: Option<Window>,
-    pub readout: Vec<f32>,
+    pub pooled: Vec<f32>,
     /// Set on the last piece.
     pub ending: Option<Ending>,
 }
@@ -27,7 +27,7 @@ impl Piece {
         self.tokens.extend(later.tokens);
         self.scores.extend(later.scores);
         self.signals.extend(later.signals);
-        self.readout.extend(later.readout);
+        self.pooled.extend(later.pooled);
         (self.window, self.ending) = (later.window.or(self.window), later.ending);
     }
 }

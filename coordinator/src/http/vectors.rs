@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
-use baton_wire::Readout;
+use baton_wire::Pooling;
 use data_encoding::BASE64;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -39,30 +39,30 @@ struct Account {
     trace: Option<Report>,
 }
 
-/// The readout of each prompt, which came from the field `param`.
-async fn read_out(
+/// The pooled output of each prompt, which came from the field `param`.
+async fn pool(
     api: &Api,
     body: &Body,
     param: &str,
     mut prompts: impl ExactSizeIterator<Item = Prompt>,
-    readout: Readout,
+    pooling: Pooling,
 ) -> Result<(Vec<Vec<f32>>, Account), Refusal> {
     if !(1..=MAX_INPUTS).contains(&prompts.len()) {
         return Err(Refusal::invalid(param, format!("must have from 1 to {MAX_INPUTS} items")));
     }
-    let (mut readouts, mut account) = (Vec::new(), Account { model: api.name.clone(), ..Account::default() });
+    let (mut outputs, mut account) = (Vec::new(), Account { model: api.name.clone(), ..Account::default() });
     while prompts.len() > 0 {
-        let (prompts, caller, readout) =
-            (prompts.by_ref().take(MAX_CHOICES).collect(), body.caller.clone(), Some(readout.clone()));
-        let request = Request { caller, prompts, readout, max_tokens: Some(0), ..Request::default() };
+        let (prompts, caller, pooling) =
+            (prompts.by_ref().take(MAX_CHOICES).collect(), body.caller.clone(), Some(pooling.clone()));
+        let request = Request { caller, prompts, pooling, max_tokens: Some(0), ..Request::default() };
         let mut answers =
             Answers::start(api.engine()?, request).await.map_err(|refusal| refusal.renamed("prompt", param))?;
-        readouts.extend(answers.wholes().await?.into_iter().map(|whole| whole.readout));
+        outputs.extend(answers.wholes().await?.into_iter().map(|whole| whole.pooled));
         let tokens = account.usage.total_tokens + answers.totals.usage().prompt_tokens;
         (account.usage, account.trace) =
             (PromptUsage { prompt_tokens: tokens, total_tokens: tokens }, answers.totals.trace());
     }
-    Ok((readouts, account))
+    Ok((outputs, account))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -71,7 +71,7 @@ pub struct EmbeddingsRequest {
     #[serde(default)]
     encoding_format: Encoding,
     #[serde(default)]
-    pooling: Pooling,
+    pooling: PoolingType,
     /// Keep only so many leading dimensions, which suits models that were trained for it.
     dimensions: Option<usize>,
     add_special_tokens: Option<bool>,
@@ -87,7 +87,8 @@ enum Encoding {
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-enum Pooling {
+#[schemars(rename = "Pooling")]
+enum PoolingType {
     #[default]
     Last,
     Mean,
@@ -142,8 +143,8 @@ pub async fn embed(State(api): Shared, body: Body) -> Result<Json<Embeddings>, A
         },
         tokens => tokens,
     };
-    let readout = if matches!(pooling, Pooling::Last) { Readout::LastState } else { Readout::MeanState };
-    let (states, account) = read_out(&api, &body, "input", prompts.into_iter().map(plain), readout).await?;
+    let pooling = if matches!(pooling, PoolingType::Last) { Pooling::LastState } else { Pooling::MeanState };
+    let (states, account) = pool(&api, &body, "input", prompts.into_iter().map(plain), pooling).await?;
     let embedding = |(index, mut state): (usize, Vec<f32>)| {
         state.truncate(dimensions.unwrap_or(width));
         let length = state.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt().max(f64::MIN_POSITIVE);
@@ -245,7 +246,7 @@ pub async fn rerank(State(api): Shared, body: Body) -> Result<Json<Ranking>, Api
         }
     };
     let (logprobs, account) =
-        read_out(&api, &body, "documents", documents.iter().map(prompt), Readout::Logprobs(verdicts)).await?;
+        pool(&api, &body, "documents", documents.iter().map(prompt), Pooling::Logprobs(verdicts)).await?;
     let ranked = |(index, (text, logprobs)): (usize, (String, Vec<f32>))| {
         let [yes, no] = logprobs[..] else { return Err(Refusal::Internal("the last stage gave no score".into())) };
         let document = (return_documents != Some(false)).then_some(Document { text });

@@ -36,7 +36,7 @@ pub struct Dialer {
     pub incarnation: u64,
     pub term: AtomicU64,
     /// A stage that is silent for this long is lost.
-    pub patience: Duration,
+    pub stage_timeout: Duration,
     /// Each item has the number of the contact that it is from.
     pub news: mpsc::Sender<(u64, News)>,
     pub aliases: Aliases,
@@ -151,7 +151,7 @@ impl Dialer {
             let report = tokio::select! {
                 biased;
                 report = reports.receive() => report.map_err(|error| error.to_string())?,
-                () = time_awake(self.patience) => return Err(format!("silent for {:?}", self.patience)),
+                () = time_awake(self.stage_timeout) => return Err(format!("silent for {:?}", self.stage_timeout)),
             };
             self.tell(number, News::Said(report)).await;
         }

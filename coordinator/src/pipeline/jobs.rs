@@ -80,7 +80,7 @@ impl Jobs {
     pub fn on_verdict(&mut self, verdict: Verdict, trace: StepTrace) -> Result<(), BadVerdict> {
         let (round_trip, trace) = (trace.round_trip, Arc::new(trace));
         for wanted in self.scheduler.oldest_flight().filter_map(|id| self.replies.get(&id)?.reply.trace.as_ref()) {
-            wanted.lock().unwrap_or_else(PoisonError::into_inner).add(&trace, &verdict.laps);
+            wanted.lock().unwrap_or_else(PoisonError::into_inner).add(&trace, &verdict.timings);
         }
         // Probes run on cold memory, and say nothing of the load.
         self.traces.extend((self.scheduler.is_ready() && trace.rows > 0).then_some(trace));

@@ -86,13 +86,13 @@ pub struct Supervisor {
 impl Supervisor {
     pub(crate) fn new(model: Arc<Model>, cluster: Cluster, commands: mpsc::Receiver<Command>) -> Self {
         let (tell, news) = mpsc::channel(QUEUE_NEWS);
-        let (key, patience, term) = (cluster.key.clone(), cluster.stage_timeout, AtomicU64::new(0));
+        let (key, stage_timeout, term) = (cluster.key.clone(), cluster.stage_timeout, AtomicU64::new(0));
         let dialer = Dialer {
             model: model.clone(),
             key,
             incarnation: rand::random(),
             term,
-            patience,
+            stage_timeout,
             news: tell,
             aliases: Default::default(),
         };

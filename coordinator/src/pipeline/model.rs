@@ -177,7 +177,7 @@ impl Model {
         self.checkpoint.manifest(&self.config, layers, self.drafting)
     }
 
-    pub(super) fn assignment(&self, placement: &Placement, stage: usize, patience: Duration) -> Assignment {
+    pub(super) fn assignment(&self, placement: &Placement, stage: usize, stage_timeout: Duration) -> Assignment {
         let (layers, next) =
             (&placement.stages[stage].1, placement.stages.get(stage + 1).map(|(address, _)| address.clone()));
         Assignment {
@@ -191,7 +191,7 @@ impl Model {
             native_mtp: self.drafting == Drafting::Native && next.is_none(),
             max_step_tokens: placement.capacity.step_tokens as u32,
             next,
-            patience_millis: patience.as_millis() as u32,
+            timeout_millis: stage_timeout.as_millis() as u32,
         }
     }
 

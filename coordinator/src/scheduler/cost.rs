@@ -173,8 +173,8 @@ impl Costs {
     pub fn chunk_size(&self, backlog: usize, streaming: bool) -> usize {
         let time = |size: usize| (backlog as f64 / size as f64 - 1.0) * self.period(size) + self.latency(size);
         let allowed = |&size: &usize| {
-            let is_brief = size <= EFFICIENT_CHUNK || self.period(size) <= self.longest_chunk();
-            is_brief && (!streaming || self.period(size) <= STALL_LIMIT * self.period(1))
+            let is_short = size <= EFFICIENT_CHUNK || self.period(size) <= self.longest_chunk();
+            is_short && (!streaming || self.period(size) <= STALL_LIMIT * self.period(1))
         };
         let larger = (2..).map(|step| step * MIN_CHUNK).take_while(|&size| size < self.max_rows.min(backlog));
         let larger = larger.chain([self.max_rows.min(backlog)]).take_while(allowed);

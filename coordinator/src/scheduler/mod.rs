@@ -21,8 +21,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_wire::{
-    Brief, Command, Epoch, Lexicon, Outcome, Position, Sampling, Scored, SequenceId, SpanKind, Steering, StepId, Token,
-    Verdict,
+    Command, Epoch, LogitsParams, Outcome, Position, RequestParams, Sampling, Scored, SequenceId, SpanKind, StepId,
+    Token, Verdict, Vocabulary,
 };
 use cost::Costs;
 use fairness::Turns;
@@ -87,9 +87,9 @@ pub struct Job {
     pub sampling: Sampling,
     pub stop_tokens: Arc<[Token]>,
     pub score_prompt: bool,
-    pub brief: Option<Arc<Brief>>,
-    /// Present if the brief has a grammar.
-    pub lexicon: Option<Arc<Lexicon>>,
+    pub params: Option<Arc<RequestParams>>,
+    /// Present if `params` has a grammar.
+    pub vocabulary: Option<Arc<Vocabulary>>,
     /// Jobs share cached pages only within one.
     pub namespace: u64,
     /// Its pages are cached even with the prefix cache off, for the other choices of its prompt to find.
@@ -101,7 +101,7 @@ pub struct Job {
 impl Job {
     /// Whether the terminal stage may put off a sample, because its logits processors are still at work.
     pub fn may_be_deferred(&self) -> bool {
-        self.brief.as_ref().and_then(|brief| brief.steering.as_ref()).is_some_and(Steering::may_be_slow)
+        self.params.as_ref().and_then(|params| params.logits_params.as_ref()).is_some_and(LogitsParams::may_be_slow)
     }
 }
 
@@ -112,7 +112,7 @@ pub enum Event {
     Started {
         cached_tokens: usize,
         prompt_scores: Vec<Scored>,
-        readout: Vec<f32>,
+        pooled: Vec<f32>,
     },
     /// `drafted` if a draft had it right; `rejected` counts the drafts that it overturned.
     Token {
@@ -196,7 +196,7 @@ pub struct Scheduler {
     may_have_suspects: bool,
     holds_suspects: bool,
     /// Whether this pipeline has been sent what grammars need.
-    has_lexicon: bool,
+    has_sent_vocabulary: bool,
 }
 
 impl Scheduler {
@@ -220,7 +220,7 @@ impl Scheduler {
             preemptions: 0,
             may_have_suspects: false,
             holds_suspects: false,
-            has_lexicon: false,
+            has_sent_vocabulary: false,
         }
     }
 
@@ -301,8 +301,8 @@ impl Scheduler {
     fn settle(&mut self, span: SentSpan, outcome: Outcome) -> Result<(), BadVerdict> {
         let current = |sequence: &&mut Sequence| (sequence.id, sequence.epoch) == (span.sequence, span.epoch);
         let Some(sequence) = self.running.get_mut(&span.job).filter(current) else { return Ok(()) };
-        let (scores, samples, drafts, readout) = match outcome {
-            Outcome::Done { scores, samples, drafts, readout } => (scores, samples, drafts, readout),
+        let (scores, samples, drafts, pooled) = match outcome {
+            Outcome::Done { scores, samples, drafts, pooled } => (scores, samples, drafts, pooled),
             // A window is only ever void after a mismatch, and that raised the epoch.
             Outcome::Void => return Err(BadVerdict),
             Outcome::NotFinite | Outcome::Stuck(_) => {
@@ -323,7 +323,7 @@ impl Scheduler {
             return Err(BadVerdict);
         }
 
-        sequence.add_prompt_scores(span.positions.start, scores, readout);
+        sequence.add_prompt_scores(span.positions.start, scores, pooled);
         let kept = span.kind.kept(span.positions.len(), samples.len());
         let had_drafts = span.kind == SpanKind::Window && span.positions.len() > 1;
         if had_drafts && kept == span.positions.len() {

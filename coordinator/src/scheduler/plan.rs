@@ -1,23 +1,23 @@
 //! Putting the next step together: decode windows, pre-emption and prefill chunks.
 
 use baton_wire::{
-    Command, Opening, PAGE_TOKENS, PageId, Position, Sampling, Span, SpanKind, StateUse, Step, StepId, Token,
+    Command, PAGE_TOKENS, PageId, Position, Sampling, SequenceStart, Span, SpanKind, StateUse, Step, StepId, Token,
 };
 
 use super::cost::MOST_SCORED_ROWS;
 use super::sequence::Sequence;
 use super::{Flight, JobId, MAX_STEPS_IN_FLIGHT, Scheduler, SentSpan};
 
-/// No further sequence begins in a step whose openings come to this much, so that it fits a frame.
-const MAX_OPENING_BYTES: usize = 16 << 20;
+/// No further sequence begins in a step whose sequence starts come to this much, so that it fits a frame.
+const MAX_START_BYTES: usize = 16 << 20;
 
 /// A step under construction.
 #[derive(Default)]
 struct Batch {
     spans: Vec<(JobId, Span)>,
     rows: usize,
-    openings: Vec<Opening>,
-    opening_bytes: usize,
+    sequence_starts: Vec<SequenceStart>,
+    start_bytes: usize,
 }
 
 impl Batch {
@@ -58,11 +58,12 @@ impl Scheduler {
         };
         let sent = batch.spans.iter().map(sent).collect();
         let mut jobs = batch.spans.iter().filter_map(|(id, _)| Some(&self.running.get(id)?.job));
-        let laps = jobs.clone().any(|job| job.is_timed).then(Vec::new);
-        let lexicon = if self.has_lexicon { None } else { jobs.find_map(|job| job.lexicon.as_deref()).cloned() };
-        self.has_lexicon |= lexicon.is_some();
+        let timings = jobs.clone().any(|job| job.is_timed).then(Vec::new);
+        let vocabulary =
+            if self.has_sent_vocabulary { None } else { jobs.find_map(|job| job.vocabulary.as_deref()).cloned() };
+        self.has_sent_vocabulary |= vocabulary.is_some();
         let step = self.launch(batch.spans.into_iter().map(|(_, span)| span).collect(), sent, decodes, prefills);
-        Some(Step { openings: batch.openings, lexicon, laps, ..step })
+        Some(Step { sequence_starts: batch.sequence_starts, vocabulary, timings, ..step })
     }
 
     fn launch(&mut self, spans: Vec<Span>, sent: Vec<SentSpan>, decodes: bool, prefills: bool) -> Step {
@@ -150,20 +151,24 @@ impl Scheduler {
         let (before, limit) = (batch.rows, self.settings.max_step_tokens.min(batch.rows + size));
         let draft_depth = self.speculator.mtp_depth();
         for (id, rows) in self.divide_prefill(limit - before) {
-            let Some(sequence) = self.running.get_mut(&id).filter(|_| batch.opening_bytes < MAX_OPENING_BYTES) else {
+            let Some(sequence) = self.running.get_mut(&id).filter(|_| batch.start_bytes < MAX_START_BYTES) else {
                 break;
             };
-            if let Some(opening) = sequence.briefing() {
-                let grammar = opening.brief.steering.as_ref().and_then(|steering| steering.grammar.as_ref());
-                let breakers = opening
-                    .brief
-                    .steering
+            if let Some(sequence_start) = sequence.take_start() {
+                let grammar = sequence_start
+                    .params
+                    .logits_params
                     .as_ref()
-                    .and_then(|steering| steering.dry.as_ref())
+                    .and_then(|logits_params| logits_params.grammar.as_ref());
+                let breakers = sequence_start
+                    .params
+                    .logits_params
+                    .as_ref()
+                    .and_then(|logits_params| logits_params.dry.as_ref())
                     .map_or(0, |dry| dry.breakers.len());
-                batch.opening_bytes +=
-                    grammar.map_or(0, String::len) + (opening.tokens.len() + breakers) * size_of::<Token>();
-                batch.openings.push(opening);
+                batch.start_bytes +=
+                    grammar.map_or(0, String::len) + (sequence_start.tokens.len() + breakers) * size_of::<Token>();
+                batch.sequence_starts.push(sequence_start);
             }
             batch.push(id, sequence.chunk(&mut self.states, rows, draft_depth));
         }

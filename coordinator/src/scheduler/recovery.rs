@@ -73,7 +73,7 @@ impl Scheduler {
     pub fn resume(&mut self, settings: Settings) {
         (self.pages, self.states) = (Pages::new(settings.kv_pages), States::new(settings.state_slots));
         (self.costs, self.settings) = (Costs::new(settings.longest_span()), settings);
-        self.has_lexicon = false;
+        self.has_sent_vocabulary = false;
         for (id, sequence) in std::mem::take(&mut self.waiting) {
             self.enqueue(id, sequence);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use baton_wire::{Command, Epoch, MAX_UNSETTLED_TOKENS, Position, Readout, Scored, SequenceId, Span, SpanKind, Token};
+use baton_wire::{Command, Epoch, MAX_UNSETTLED_TOKENS, Pooling, Position, Scored, SequenceId, Span, SpanKind, Token};
 
 use super::fairness::Turn;
 use super::pages::PageTable;
@@ -25,7 +25,7 @@ pub struct Sequence {
     /// Its tokens that were not in the prefix cache when it joined the queue.
     pub expected_prefill: usize,
     /// What `Started` will carry, until it is sent.
-    opening: Option<Opening>,
+    prompt_output: Option<PromptOutput>,
 
     // The rest describes the current run on the stages.
     pub id: SequenceId,
@@ -39,14 +39,14 @@ pub struct Sequence {
     /// Of each of those.
     origins: VecDeque<Origin>,
     pub windows_in_flight: usize,
-    is_briefed: bool,
+    has_sent_params: bool,
 }
 
 #[derive(Default)]
-struct Opening {
+struct PromptOutput {
     cached_tokens: Option<usize>,
     prompt_scores: Vec<Scored>,
-    readout: Vec<f32>,
+    pooled: Vec<f32>,
 }
 
 impl Sequence {
@@ -61,7 +61,7 @@ impl Sequence {
             crashes: Crashes::default(),
             turn,
             expected_prefill: 0,
-            opening: Some(Opening::default()),
+            prompt_output: Some(PromptOutput::default()),
             id: SequenceId::default(),
             epoch: Epoch::default(),
             pages: PageTable::default(),
@@ -70,7 +70,7 @@ impl Sequence {
             ahead: VecDeque::new(),
             origins: VecDeque::new(),
             windows_in_flight: 0,
-            is_briefed: false,
+            has_sent_params: false,
         }
     }
 
@@ -82,7 +82,7 @@ impl Sequence {
     /// or averaged.
     pub fn cacheable_tokens(&self) -> &[Token] {
         let known = self.known_tokens();
-        let averages = self.job.brief.as_ref().is_some_and(|brief| brief.readout == Some(Readout::MeanState));
+        let averages = self.job.params.as_ref().is_some_and(|params| params.pooling == Some(Pooling::MeanState));
         if self.needs_scores() || averages { &[] } else { &known[..known.len() - 1] }
     }
 
@@ -91,20 +91,26 @@ impl Sequence {
         if self.tokens.is_empty() {
             self.tokens = self.job.prompt.to_vec();
         }
-        if let Some(opening) = &mut self.opening {
-            opening.cached_tokens.get_or_insert(cached);
+        if let Some(prompt_output) = &mut self.prompt_output {
+            prompt_output.cached_tokens.get_or_insert(cached);
         }
         (self.id, self.epoch, self.pages, self.prefilled) = (id, Epoch::default(), pages, Some(cached));
         self.ahead.clear();
         self.origins.clear();
-        (self.windows_in_flight, self.is_briefed) = (0, false);
+        (self.windows_in_flight, self.has_sent_params) = (0, false);
     }
 
     /// What must go with the run's first span, the first time that it is asked for.
-    pub fn briefing(&mut self) -> Option<baton_wire::Opening> {
-        let brief = self.job.brief.as_deref().filter(|_| !std::mem::replace(&mut self.is_briefed, true))?.clone();
-        let tokens = if brief.steering.is_some() { self.tokens.clone() } else { Vec::new() };
-        Some(baton_wire::Opening { sequence: self.id, brief, tokens, prompt_tokens: self.job.prompt.len() as u32 })
+    pub fn take_start(&mut self) -> Option<baton_wire::SequenceStart> {
+        let params =
+            self.job.params.as_deref().filter(|_| !std::mem::replace(&mut self.has_sent_params, true))?.clone();
+        let tokens = if params.logits_params.is_some() { self.tokens.clone() } else { Vec::new() };
+        Some(baton_wire::SequenceStart {
+            sequence: self.id,
+            params,
+            tokens,
+            prompt_tokens: self.job.prompt.len() as u32,
+        })
     }
 
     pub fn unsent_prefill(&self) -> usize {
@@ -159,11 +165,11 @@ impl Sequence {
     }
 
     /// Takes the scores of a chunk that began at `start`. A run after pre-emption repeats those of the one before.
-    pub fn add_prompt_scores(&mut self, start: usize, scores: Vec<Scored>, readout: Vec<f32>) {
-        if let Some(opening) = &mut self.opening {
-            opening.prompt_scores.truncate(start);
-            opening.prompt_scores.extend(scores);
-            opening.readout = readout;
+    pub fn add_prompt_scores(&mut self, start: usize, scores: Vec<Scored>, pooled: Vec<f32>) {
+        if let Some(prompt_output) = &mut self.prompt_output {
+            prompt_output.prompt_scores.truncate(start);
+            prompt_output.prompt_scores.extend(scores);
+            prompt_output.pooled = pooled;
         }
     }
 
@@ -176,8 +182,8 @@ impl Sequence {
         emit: &mut impl FnMut(Event),
     ) -> bool {
         (self.prefilled, self.crashes) = (None, Crashes::default());
-        if let Some(Opening { cached_tokens, prompt_scores, readout }) = self.opening.take() {
-            emit(Event::Started { cached_tokens: cached_tokens.unwrap_or(0), prompt_scores, readout });
+        if let Some(PromptOutput { cached_tokens, prompt_scores, pooled }) = self.prompt_output.take() {
+            emit(Event::Started { cached_tokens: cached_tokens.unwrap_or(0), prompt_scores, pooled });
         }
         let (mut overturned, mut stopped) = (false, false);
         for scored in samples.into_iter().take(self.room()) {
@@ -219,7 +225,7 @@ impl Sequence {
     }
 
     fn needs_scores(&self) -> bool {
-        self.job.score_prompt && self.opening.is_some()
+        self.job.score_prompt && self.prompt_output.is_some()
     }
 
     fn span(&mut self, states: &mut States, start: usize, tokens: Vec<Token>, kind: SpanKind, draft_depth: u8) -> Span {

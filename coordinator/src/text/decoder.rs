@@ -16,9 +16,9 @@ impl Decoder {
     }
 
     pub fn push(&mut self, text: &Text, token: Token, keep_special: bool) -> String {
-        let vocabulary = &text.vocabulary;
-        let (mut bytes, special) = (vocabulary.bytes(token), vocabulary.is_special(token));
-        if !special && std::mem::take(&mut self.at_start) && vocabulary.pads_first_word() {
+        let token_table = &text.token_table;
+        let (mut bytes, special) = (token_table.bytes(token), token_table.is_special(token));
+        if !special && std::mem::take(&mut self.at_start) && token_table.pads_first_word() {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
         self.push_bytes(if special && !keep_special { &[] } else { bytes })

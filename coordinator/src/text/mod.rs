@@ -12,17 +12,17 @@ mod python;
 mod reader;
 mod stops;
 mod template;
+mod token_table;
 mod tokenizer;
 mod tools;
 mod trial;
-mod vocabulary;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use baton_topology::{Error, ModelFiles, read_text};
-use baton_wire::{Lexicon, Phase, Thinking, Token};
+use baton_wire::{Phase, Thinking, Token, Vocabulary};
 use chat::ChatTemplate;
 use controls::Controls;
 pub use decoder::Decoder;
@@ -32,11 +32,11 @@ pub use reader::Reader;
 use serde_json::Value;
 pub use stops::Stops;
 use template::Template;
+use token_table::TokenTable;
 use tokenizer::TokenizerFiles;
 use tokenizers::Tokenizer;
 pub use tools::{CallParser, Tool, ToolFormat, mend_json};
 use trial::Trials;
-use vocabulary::Vocabulary;
 
 use crate::quota::Lease;
 use crate::{Chat, Refusal, Sampler};
@@ -55,7 +55,7 @@ pub struct ChatOptions {
 
 pub struct Text {
     tokenizer: Tokenizer,
-    vocabulary: Vocabulary,
+    token_table: TokenTable,
     /// A model without a usable template still serves completions.
     template: Option<Result<ChatTemplate, String>>,
     /// Some models have another for chats with tools.
@@ -114,7 +114,7 @@ impl Text {
             tool_template,
             tool_format,
             controls,
-            vocabulary: Vocabulary::new(&tokenizer)?,
+            token_table: TokenTable::new(&tokenizer)?,
             tokenizer,
             defaults,
             files: texts,
@@ -144,13 +144,13 @@ impl Text {
 
     /// Text that couldn't fit `context` even in the longest tokens is refused without being tokenized.
     fn check_size(&self, bytes: usize, context: usize) -> Result<(), Refusal> {
-        let least = bytes / self.vocabulary.longest();
+        let least = bytes / self.token_table.longest();
         if least > context { Err(Refusal::too_long(least, context)) } else { Ok(()) }
     }
 
     /// Whether the tokenizer would give `tokens` for their text, as it seldom would for those of another.
     pub fn could_give(&self, tokens: &[Token]) -> bool {
-        let is_plain = |token: &Token| !self.vocabulary.is_special(*token);
+        let is_plain = |token: &Token| !self.token_table.is_special(*token);
         // The start tells enough, and a long text takes long.
         tokens[..tokens.len().min(256)].split(|token| !is_plain(token)).all(|run| {
             let text = self.decode(run);
@@ -194,14 +194,15 @@ impl Text {
     }
 
     /// Blocks. Returns what stages need to run the grammar, which came from the field `param`.
-    pub fn try_grammar(&self, param: &str, grammar: &str, slot: Lease) -> Result<Arc<Lexicon>, Refusal> {
+    pub fn try_grammar(&self, param: &str, grammar: &str, slot: Lease) -> Result<Arc<Vocabulary>, Refusal> {
         let spell = |token: Token| {
-            let is_marked = self.vocabulary.is_special(token) || self.end_tokens.contains(&token);
+            let is_marked = self.token_table.is_special(token) || self.end_tokens.contains(&token);
             is_marked.then_some(TokTrie::SPECIAL_TOKEN_MARKER).into_iter().chain(self.bytes(token).to_vec()).collect()
         };
         let tokens = || (0..self.vocab as u32).map(Token).map(spell).collect();
-        let trials =
-            self.trials.get_or_init(|| Trials::new(Lexicon { tokens: tokens(), end_tokens: self.end_tokens.clone() }));
+        let trials = self
+            .trials
+            .get_or_init(|| Trials::new(Vocabulary { tokens: tokens(), end_tokens: self.end_tokens.clone() }));
         trials.as_ref().map_err(|problem| Refusal::invalid(param, problem))?.run(param, grammar, slot)
     }
 
@@ -211,7 +212,7 @@ impl Text {
     }
 
     pub fn special(&self, spelling: &str) -> Option<Token> {
-        self.token(spelling).filter(|&token| self.vocabulary.is_special(token))
+        self.token(spelling).filter(|&token| self.token_table.is_special(token))
     }
 
     pub fn spelling(&self, token: Token) -> String {
@@ -223,7 +224,7 @@ impl Text {
         let has = |token: &Token| {
             parts.iter().any(|part| self.bytes(*token).windows(part.len().max(1)).any(|bytes| bytes == part.as_bytes()))
         };
-        self.vocabulary.tokens().filter(has).collect()
+        self.token_table.tokens().filter(has).collect()
     }
 
     /// With special tokens' text.
@@ -245,7 +246,7 @@ impl Text {
     }
 
     pub fn bytes(&self, token: Token) -> &[u8] {
-        self.vocabulary.bytes(token)
+        self.token_table.bytes(token)
     }
 }
 

@@ -46,7 +46,7 @@ impl Reader {
             return self.stops.naming(&text.spelling(token)).filter(|_| may_stop);
         }
         let keeps_special = self.kept.as_ref().is_none_or(|kept| kept.contains(&token));
-        if !keeps_special && may_stop && !was_reasoning && text.vocabulary.is_special(token) {
+        if !keeps_special && may_stop && !was_reasoning && text.token_table.is_special(token) {
             let mut safe = String::new();
             let stop = self.stops.push(&self.gap.take(), &mut safe);
             let stop = stop.or_else(|| self.stops.push_hidden(&text.spelling(token), &mut safe));

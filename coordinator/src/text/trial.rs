@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_wire::{GRAMMAR_STACK_BYTES, Lexicon, MAX_GRAMMAR_BYTES, grammar_problem};
+use baton_wire::{GRAMMAR_STACK_BYTES, MAX_GRAMMAR_BYTES, Vocabulary, grammar_problem};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
@@ -12,27 +12,27 @@ use crate::Refusal;
 use crate::quota::Lease;
 
 /// Usual grammars take milliseconds. llguidance's own limits let some of those that fit take minutes.
-const PATIENCE: Duration = Duration::from_secs(3);
+const COMPILE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Trials {
-    lexicon: Arc<Lexicon>,
+    vocabulary: Arc<Vocabulary>,
     factory: Arc<ParserFactory>,
 }
 
 impl Trials {
-    pub fn new(lexicon: Lexicon) -> Result<Self, String> {
-        let ends: Vec<_> = lexicon.end_tokens.iter().map(|end| end.0).collect();
-        let sizes = TokRxInfo::new(lexicon.tokens.len() as u32, *ends.first().ok_or("this model has no end token")?);
+    pub fn new(vocabulary: Vocabulary) -> Result<Self, String> {
+        let ends: Vec<_> = vocabulary.end_tokens.iter().map(|end| end.0).collect();
+        let sizes = TokRxInfo::new(vocabulary.tokens.len() as u32, *ends.first().ok_or("this model has no end token")?);
         let environment: TokEnv =
-            Arc::new(ApproximateTokEnv::new(TokTrie::from(&sizes, &lexicon.tokens).with_eos_tokens(&ends)));
+            Arc::new(ApproximateTokEnv::new(TokTrie::from(&sizes, &vocabulary.tokens).with_eos_tokens(&ends)));
         let mut factory = ParserFactory::new_simple(&environment).map_err(grammar_problem)?;
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { lexicon: lexicon.into(), factory: factory.into() })
+        Ok(Self { vocabulary: vocabulary.into(), factory: factory.into() })
     }
 
     /// Blocks. Returns what stages need to run the grammar, which came from the field `param`.
     /// Compiling can't be stopped, so a trial that is given up keeps its `slot` until it ends.
-    pub fn run(&self, param: &str, grammar: &str, slot: Lease) -> Result<Arc<Lexicon>, Refusal> {
+    pub fn run(&self, param: &str, grammar: &str, slot: Lease) -> Result<Arc<Vocabulary>, Refusal> {
         if grammar.len() > MAX_GRAMMAR_BYTES {
             return Err(Refusal::invalid(param, format!("can have at most {MAX_GRAMMAR_BYTES} bytes as a grammar")));
         }
@@ -45,9 +45,11 @@ impl Trials {
             _ = report.send(mask);
         };
         std::thread::Builder::new().stack_size(GRAMMAR_STACK_BYTES).spawn(attempt).map_err(|_| Refusal::Overloaded)?;
-        match outcome.recv_timeout(PATIENCE).unwrap_or_else(|_| Err(format!("it did not compile within {PATIENCE:?}")))
+        match outcome
+            .recv_timeout(COMPILE_TIMEOUT)
+            .unwrap_or_else(|_| Err(format!("it did not compile within {COMPILE_TIMEOUT:?}")))
         {
-            Ok(_) => Ok(self.lexicon.clone()),
+            Ok(_) => Ok(self.vocabulary.clone()),
             Err(problem) => Err(Refusal::invalid(param, format!("can't be enforced: {problem}"))),
         }
     }

@@ -23,14 +23,15 @@ pub enum Case {
         window: Option<usize>,
         extras: bool,
     },
-    /// Routing, two banks and mixing. `grouped` is DeepSeek's way to route, on a shard that holds some of the experts.
+    /// Routing, two grouped matrices and mixing. `grouped` is DeepSeek's way to route, on a shard that holds some of
+    /// the experts.
     Experts {
         recipe: Recipe,
         grouped: bool,
         /// Rows, their width, and an expert's.
         size: [usize; 3],
     },
-    /// A bank with a member for each head, whose outputs are then scattered.
+    /// A grouped matrix with a member for each head, whose outputs are then scattered.
     Heads(Recipe),
     Recurrence(DeltaShape),
     Sample {

@@ -1,4 +1,4 @@
-//! The cases that use banks of matrices.
+//! The cases that use grouped matrices.
 
 use super::data::Recipe;
 use super::run::{ROWS, Run, limits, rows_of};
@@ -8,19 +8,25 @@ const WIDTH: usize = 72;
 const SLOTS: usize = 3;
 
 impl<B: Backend> Run<'_, B> {
-    fn bank(&mut self, members: usize, inputs: usize, outputs: usize, recipe: Recipe) -> Result<B::Bank, Error> {
-        let mut bank = self.backend.bank(members, SLOTS);
+    fn grouped_matrix(
+        &mut self,
+        members: usize,
+        inputs: usize,
+        outputs: usize,
+        recipe: Recipe,
+    ) -> Result<B::GroupedMatrix, Error> {
+        let mut grouped = self.backend.grouped_matrix(members, SLOTS);
         for _ in 0..members {
-            self.random.spec(inputs, outputs, recipe, |spec| self.backend.add_member(&mut bank, spec))?;
+            self.random.spec(inputs, outputs, recipe, |spec| self.backend.add_member(&mut grouped, spec))?;
         }
-        Ok(bank)
+        Ok(grouped)
     }
 
     pub fn experts(&mut self, recipe: Recipe, grouped: bool, [count, width, inner]: [usize; 3]) -> Result<(), Error> {
         const EXPERTS: usize = 36;
         let (held, logit_count) = if grouped { (9..27, EXPERTS) } else { (0..EXPERTS, EXPERTS + 1) };
-        let up = self.bank(held.len(), width, inner, Recipe { gated: true, ..recipe })?;
-        let down = self.bank(held.len(), inner, width, recipe)?;
+        let up = self.grouped_matrix(held.len(), width, inner, Recipe { gated: true, ..recipe })?;
+        let down = self.grouped_matrix(held.len(), inner, width, recipe)?;
         let Self { backend, random, .. } = self;
         let router = Router {
             experts: EXPERTS,
@@ -59,14 +65,14 @@ impl<B: Backend> Run<'_, B> {
     pub fn heads(&mut self, recipe: Recipe) -> Result<(), Error> {
         const OUTPUTS: usize = 21;
         const STRIDE: usize = WIDTH + OUTPUTS;
-        let bank = self.bank(SLOTS, WIDTH, OUTPUTS, recipe)?;
+        let grouped = self.grouped_matrix(SLOTS, WIDTH, OUTPUTS, recipe)?;
         let (backend, values) = (&mut *self.backend, self.random.values(ROWS * SLOTS * WIDTH, 2.0));
         let [input, products, out] = [WIDTH, OUTPUTS, STRIDE].map(|width| backend.rows(ROWS, SLOTS * width));
         let [input, products, out] = &mut [input?, products?, out?];
         backend.reserve(limits(ROWS, SLOTS * STRIDE))?;
         for rows in self.cuts.of(ROWS, self.seed) {
             backend.upload(rows_of(&values, &rows, SLOTS * WIDTH), input);
-            backend.project_each(input, &bank, None, products);
+            backend.project_each(input, &grouped, None, products);
             backend.scatter(input, SLOTS, 0, STRIDE, out);
             backend.scatter(products, SLOTS, WIDTH, STRIDE, out);
             self.results.extend(backend.download(out)?);

@@ -5,7 +5,7 @@ use rand::seq::IndexedRandom;
 
 use super::data::Recipe;
 use super::run::{Run, limits, rows_of};
-use crate::{Backend, Change, Error, Pick, Steer};
+use crate::{Backend, Change, Error, LogitsEdit, Pick};
 
 impl<B: Backend> Run<'_, B> {
     /// Also embeds each token where it was sampled.
@@ -21,7 +21,7 @@ impl<B: Backend> Run<'_, B> {
             shortlisted.then(|| (0..vocab as u32).map(|column| column * 3 % vocab as u32).collect());
         let rng = &mut random.0;
         // Some change every column, which takes several launches, and one allows none.
-        let steer = |index: usize| {
+        let edit = |index: usize| {
             let columns = (0..vocab as u32).step_by([1, 1, 7, 500][index % 4]);
             let change = |column| Change {
                 column,
@@ -31,9 +31,12 @@ impl<B: Backend> Run<'_, B> {
             };
             let changes = columns.map(change).collect();
             let word = |_| if index == 3 { 0 } else { rng.random::<u32>() & rng.random::<u32>() };
-            Steer { changes, allowed: (!index.is_multiple_of(5)).then(|| (0..vocab.div_ceil(32)).map(word).collect()) }
+            LogitsEdit {
+                changes,
+                allowed: (!index.is_multiple_of(5)).then(|| (0..vocab.div_ceil(32)).map(word).collect()),
+            }
         };
-        let steers: Vec<_> = (0..PICKS).map(steer).collect();
+        let edits: Vec<_> = (0..PICKS).map(edit).collect();
         let pick = |position: usize| Pick {
             forced: rng.random_ratio(1, 8).then(|| rng.random_range(0..vocab as u32)),
             temperature: [0.0, 0.3, 1.0, 1.0, 2.0, 1e-40][position % 6],
@@ -45,7 +48,7 @@ impl<B: Backend> Run<'_, B> {
             min_p: *[0.0, 0.0, 0.2].choose(rng).expect("a choice"),
             top_n_sigma: *[0.0, 0.0, 0.3].choose(rng).expect("a choice"),
             entropy: rng.random(),
-            steer: (position % 7 < 4).then(|| &steers[position]),
+            edit: (position % 7 < 4).then(|| &edits[position]),
         };
         let picks: Vec<_> = (0..PICKS).map(pick).collect();
         let table = random.matrix(*backend, 4, vocab, Recipe::BF16)?;

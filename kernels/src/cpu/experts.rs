@@ -81,16 +81,16 @@ fn choose(logits: &[f32], router: &Router<Cpu>, choices: &mut [Choice]) {
     shared[0] = (None, gate.first().map_or(1.0, |&gate| sigmoid(gate)));
 }
 
-pub fn project_each(cpu: &mut Cpu, input: &Rows, bank: &[Matrix], routes: Option<&Routes>, out: &mut Rows) {
-    let (inputs, outputs) = (bank[0].inputs, bank[0].outputs);
-    let slots = routes.map_or(bank.len(), |routes| routes.slots);
+pub fn project_each(cpu: &mut Cpu, input: &Rows, grouped: &[Matrix], routes: Option<&Routes>, out: &mut Rows) {
+    let (inputs, outputs) = (grouped[0].inputs, grouped[0].outputs);
+    let slots = routes.map_or(grouped.len(), |routes| routes.slots);
     assert!([inputs, slots * inputs].contains(&input.width) && out.width == slots * outputs);
     let in_turn = |slot: usize| (0..input.length).map(|row| (row * slots + slot) as u32).collect();
     let places = match routes {
         Some(routes) => &routes.by_expert,
         None => &(0..slots).map(in_turn).collect(),
     };
-    let members = bank.iter().zip(places).filter(|(_, places)| !places.is_empty());
+    let members = grouped.iter().zip(places).filter(|(_, places)| !places.is_empty());
     let products =
         members.flat_map(|(matrix, places)| matrix.sections.iter().map(|section| Product { section, places }));
     let sharing = if input.width == inputs { slots } else { 1 };

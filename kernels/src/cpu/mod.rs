@@ -103,7 +103,7 @@ impl Backend for Cpu {
     const LOGIT_ROWS: usize = 32;
 
     type Matrix = Matrix;
-    type Bank = Vec<Matrix>;
+    type GroupedMatrix = Vec<Matrix>;
     type Routes = Routes;
     type Vector = Vec<f32>;
     type Rows = Rows;
@@ -115,12 +115,12 @@ impl Backend for Cpu {
         Matrix::load(self, spec)
     }
 
-    fn bank(&mut self, members: usize, _slots: usize) -> Vec<Matrix> {
+    fn grouped_matrix(&mut self, members: usize, _slots: usize) -> Vec<Matrix> {
         Vec::with_capacity(members)
     }
 
-    fn add_member(&mut self, bank: &mut Vec<Matrix>, spec: MatrixSpec<'_>) -> Result<(), Error> {
-        Matrix::load(self, spec).map(|member| bank.push(member))
+    fn add_member(&mut self, grouped: &mut Vec<Matrix>, spec: MatrixSpec<'_>) -> Result<(), Error> {
+        Matrix::load(self, spec).map(|member| grouped.push(member))
     }
 
     fn routes(&mut self, _capacity: usize, _slots: usize) -> Result<Routes, Error> {
@@ -217,8 +217,8 @@ impl Backend for Cpu {
         experts::route(self, logits, router, routes);
     }
 
-    fn project_each(&mut self, input: &Rows, bank: &Vec<Matrix>, routes: Option<&Routes>, out: &mut Rows) {
-        experts::project_each(self, input, bank, routes, out);
+    fn project_each(&mut self, input: &Rows, grouped: &Vec<Matrix>, routes: Option<&Routes>, out: &mut Rows) {
+        experts::project_each(self, input, grouped, routes, out);
     }
 
     fn mix_experts(&mut self, parts: &Rows, routes: &Routes, shared: Option<&Rows>, write: Write, out: &mut Rows) {

@@ -14,7 +14,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 /// How long a worker stays awake without a job.
-const PATIENCE: Duration = Duration::from_micros(150);
+const SPIN_TIMEOUT: Duration = Duration::from_micros(150);
 
 struct Job<'a> {
     tasks: usize,
@@ -131,7 +131,7 @@ impl Shared {
         while !self.closed.load(SeqCst) {
             let idle_since = Instant::now();
             let posted = || self.jobs_posted.0.load(SeqCst);
-            spin_until(|| posted() != seen || idle_since.elapsed() > PATIENCE);
+            spin_until(|| posted() != seen || idle_since.elapsed() > SPIN_TIMEOUT);
             while posted() == seen {
                 thread::park();
             }
@@ -192,7 +192,7 @@ mod tests {
             pool.for_chunks(&mut counts, 1, |index, count| count[0] += index + 1);
             assert_eq!(counts, (1..=tasks).collect::<Vec<_>>());
             if tasks % 50 == 0 {
-                thread::sleep(PATIENCE * 4);
+                thread::sleep(SPIN_TIMEOUT * 4);
             }
         }
     }

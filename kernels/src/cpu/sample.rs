@@ -36,12 +36,12 @@ pub fn sample(logits: &[f32], tokens: Option<&[u32]>, pick: &Pick) -> Option<Sam
 /// A column that is ruled out gets a logit of minus infinity.
 #[inline(always)]
 fn choose(mut logits: Cow<[f32]>, mut peak: f32, pick: &Pick, token: impl Fn(usize) -> u32) -> Option<usize> {
-    if let Some(steer) = pick.steer {
+    if let Some(edit) = pick.edit {
         let logits = logits.to_mut();
-        for change in &steer.changes {
+        for change in &edit.changes {
             logits[change.column as usize] = change.apply(logits[change.column as usize]);
         }
-        for (logits, word) in logits.chunks_mut(32).zip(steer.allowed.iter().flatten()) {
+        for (logits, word) in logits.chunks_mut(32).zip(edit.allowed.iter().flatten()) {
             for (bit, logit) in logits.iter_mut().enumerate() {
                 *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
             }
@@ -162,7 +162,7 @@ fn mix(state: u64) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Change, Steer};
+    use crate::{Change, LogitsEdit};
 
     const PLAIN: Pick = Pick { temperature: 1.0, seed: 3, ..Pick::GREEDY };
     const SHARES: [f32; 5] = [0.15, 0.4, 0.05, 0.3, 0.1];
@@ -203,14 +203,14 @@ mod tests {
     }
 
     #[test]
-    fn steering_changes_the_draw_and_not_the_scores() {
+    fn an_edit_changes_the_draw_and_not_the_scores() {
         let changes = vec![
             Change { bias: 2f32.ln(), ..Change::none(0) },
             Change { repetition: 2.0, ..Change::none(1) },
             Change { penalty: 4f32.ln(), ..Change::none(4) },
         ];
-        let steer = Steer { changes, allowed: Some(vec![0b10111]) };
-        let pick = Pick { steer: Some(&steer), ..PLAIN };
+        let edit = LogitsEdit { changes, allowed: Some(vec![0b10111]) };
+        let pick = Pick { edit: Some(&edit), ..PLAIN };
         assert_drawn_in_proportion(pick, [0.3, 0.16, 0.05, 0.0, 0.025]);
         assert_drawn_in_proportion(Pick { top_k: 2, ..pick }, [0.3, 0.16, 0.0, 0.0, 0.0]);
 

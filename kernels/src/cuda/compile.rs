@@ -26,7 +26,7 @@ pub enum Format {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Weights {
     pub format: Format,
-    pub is_bank: bool,
+    pub is_grouped: bool,
 }
 
 /// A source file and what it is specialised for, which together make one module.
@@ -114,7 +114,7 @@ impl Unit {
             Self::Rows | Self::Sample | Self::Experts => Vec::new(),
             Self::Pack(format) => vec![format.defines()],
             Self::FewRows(weights) | Self::ManyRows(weights) => {
-                vec![weights.format.defines(), define("BANK", weights.is_bank)]
+                vec![weights.format.defines(), define("GROUPED", weights.is_grouped)]
             }
             Self::Attention(dim) | Self::Latent(dim) => vec![
                 format!("DIM={dim}"),

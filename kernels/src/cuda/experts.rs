@@ -1,4 +1,4 @@
-//! Routing and banks of matrices. The host never learns which experts were chosen, so one graph serves every choice.
+//! Routing and grouped matrices. The host never learns which experts were chosen, so one graph serves every choice.
 
 use super::arguments::{GROUP_THREADS, Group, MAX_EXPERTS, Mix, Project, Ptr, ROUTE_THREADS, Route, Share, int};
 use super::compile::Unit;
@@ -8,7 +8,7 @@ use super::tilings::{SHARE_ROWS, Tiling};
 use super::{Cuda, Rows};
 use crate::{Error, MatrixSpec, Router, Write};
 
-pub struct Bank {
+pub struct GroupedMatrix {
     members: usize,
     slots: usize,
     /// Once it has a member.
@@ -16,7 +16,7 @@ pub struct Bank {
     loaded: usize,
 }
 
-impl Bank {
+impl GroupedMatrix {
     pub(super) fn new(members: usize, slots: usize) -> Self {
         Self { members, slots, section: None, loaded: 0 }
     }
@@ -102,12 +102,16 @@ pub fn route(gpu: &mut Cuda, logits: &Rows, router: &Router<Cuda>, routes: &mut 
     gpu.queue.launch(routes.kernels[1], [usize::from(rows > 1), 1, 1], group);
 }
 
-pub fn project_each(gpu: &mut Cuda, input: &Rows, bank: &Bank, routes: Option<&Routes>, out: &mut Rows) {
-    let section = bank.section.as_ref().filter(|_| bank.loaded == bank.members).expect("a bank with all its members");
-    let (rows, slots, inputs) = (input.length, bank.slots, section.inputs);
+pub fn project_each(gpu: &mut Cuda, input: &Rows, grouped: &GroupedMatrix, routes: Option<&Routes>, out: &mut Rows) {
+    let section = grouped
+        .section
+        .as_ref()
+        .filter(|_| grouped.loaded == grouped.members)
+        .expect("a grouped matrix with all its members");
+    let (rows, slots, inputs) = (input.length, grouped.slots, section.inputs);
     assert!([inputs, slots * inputs].contains(&input.width) && out.width == slots * section.outputs);
-    assert!(routes.map_or(slots == bank.members, |routes| (routes.rows, routes.slots) == (rows, slots)));
-    let tiling = Tiling::for_bank(routes.map_or(share_rows(rows), |routes| routes.share_rows));
+    assert!(routes.map_or(slots == grouped.members, |routes| (routes.rows, routes.slots) == (rows, slots)));
+    let tiling = Tiling::for_grouped(routes.map_or(share_rows(rows), |routes| routes.share_rows));
     let operand = operand_for(gpu, input, section);
     round(gpu, input, inputs, operand, true);
     let shares = routes.map_or(slots * rows.div_ceil(tiling.rows), |routes| routes.share_count);

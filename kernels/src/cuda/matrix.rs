@@ -46,13 +46,13 @@ pub struct Matrix {
     outputs: usize,
 }
 
-/// Outputs whose weights have one type, for each member of a bank. Both dimensions are padded with zeros to whole
-/// tiles and steps.
+/// Outputs whose weights have one type, for each member of a grouped matrix. Both dimensions are padded with zeros to
+/// whole tiles and steps.
 pub struct Section {
     vectors: Memory<Vector>,
     scales: Memory<u32>,
     form: (Format, u32),
-    is_bank: bool,
+    is_grouped: bool,
     extent: Extent,
     pub inputs: usize,
     pub outputs: usize,
@@ -94,9 +94,9 @@ impl Matrix {
 }
 
 impl Section {
-    /// Like `spec`. A `bank` has room for so many members, and for inputs that are cut into so many slots.
-    pub(super) fn new(gpu: &mut Cuda, spec: &MatrixSpec<'_>, bank: Option<[usize; 2]>) -> Result<Self, Error> {
-        let ([members, slots], is_bank) = (bank.unwrap_or([1, 1]), bank.is_some());
+    /// Like `spec`. A `grouped` one has room for so many members, and for inputs that are cut into so many slots.
+    pub(super) fn new(gpu: &mut Cuda, spec: &MatrixSpec<'_>, grouped: Option<[usize; 2]>) -> Result<Self, Error> {
+        let ([members, slots], is_grouped) = (grouped.unwrap_or([1, 1]), grouped.is_some());
         let (inputs, outputs, gated, form @ (format, shift)) = (spec.inputs(), spec.outputs(), spec.gated, form(spec));
         let (tiles, steps) = (outputs.div_ceil(if gated { TILE / 2 } else { TILE }), inputs.div_ceil(STEP));
         if tiles > usize::from(u16::MAX) {
@@ -114,13 +114,13 @@ impl Section {
         let most_slots = gpu.needs.operands.entry(inputs).or_default();
         *most_slots = slots.max(*most_slots);
 
-        let weights = Weights { format, is_bank };
+        let weights = Weights { format, is_grouped };
         gpu.needs.weights.insert(weights);
         [Unit::FewRows(weights), Unit::ManyRows(weights)].into_iter().for_each(|unit| gpu.modules.request(unit));
         let module = gpu.modules.get(Unit::Pack(format))?;
         let (embed, pack) = (module.kernel("embed", ROW_THREADS, 0)?, module.kernel("pack", PACK_THREADS, 0)?);
         let (extent, bias) = (Extent { tiles, slices: tilings::slices(tiles * slots, steps) }, bias.transpose()?);
-        Ok(Self { vectors, scales, form, is_bank, extent, inputs, outputs, gated, bias, pack, embed })
+        Ok(Self { vectors, scales, form, is_grouped, extent, inputs, outputs, gated, bias, pack, embed })
     }
 
     fn packed(&self) -> Packed {
@@ -186,7 +186,7 @@ impl Section {
     /// Multiplies so many runs of rows, or shares. The next product may take what it `emits` as its operand.
     pub(super) fn launch(&self, gpu: &mut Cuda, tiling: Tiling, runs: usize, values: Project, emits: Option<Ptr<f32>>) {
         let (format, grid) = (self.form.0, tiling.grid(runs, self.extent));
-        let kernel = gpu.products[&(Weights { format, is_bank: self.is_bank }, tiling)];
+        let kernel = gpu.products[&(Weights { format, is_grouped: self.is_grouped }, tiling)];
         gpu.queue.launch(kernel, grid, values);
         // There is one operand for each width, and a kernel can't fill the one that it reads.
         if let Some(rows) = emits.filter(|_| self.inputs != self.outputs && !grid.contains(&0)) {

@@ -203,7 +203,7 @@ impl Backend for Cuda {
     const LOGIT_ROWS: usize = 128;
 
     type Matrix = matrix::Matrix;
-    type Bank = experts::Bank;
+    type GroupedMatrix = experts::GroupedMatrix;
     type Routes = experts::Routes;
     type Vector = Memory<f32>;
     type Rows = Rows;
@@ -215,12 +215,12 @@ impl Backend for Cuda {
         matrix::Matrix::load(self.allocating(), spec)
     }
 
-    fn bank(&mut self, members: usize, slots: usize) -> Self::Bank {
-        experts::Bank::new(members, slots)
+    fn grouped_matrix(&mut self, members: usize, slots: usize) -> Self::GroupedMatrix {
+        experts::GroupedMatrix::new(members, slots)
     }
 
-    fn add_member(&mut self, bank: &mut Self::Bank, spec: MatrixSpec<'_>) -> Result<(), Error> {
-        bank.add(self.allocating(), spec)
+    fn add_member(&mut self, grouped: &mut Self::GroupedMatrix, spec: MatrixSpec<'_>) -> Result<(), Error> {
+        grouped.add(self.allocating(), spec)
     }
 
     fn routes(&mut self, capacity: usize, slots: usize) -> Result<Self::Routes, Error> {
@@ -341,8 +341,14 @@ impl Backend for Cuda {
         experts::route(self, logits, router, routes);
     }
 
-    fn project_each(&mut self, input: &Rows, bank: &Self::Bank, routes: Option<&Self::Routes>, out: &mut Rows) {
-        experts::project_each(self, input, bank, routes, out);
+    fn project_each(
+        &mut self,
+        input: &Rows,
+        grouped: &Self::GroupedMatrix,
+        routes: Option<&Self::Routes>,
+        out: &mut Rows,
+    ) {
+        experts::project_each(self, input, grouped, routes, out);
     }
 
     fn mix_experts(

@@ -9,7 +9,7 @@ use super::queue::{Lane, Queue};
 use crate::{Change, Error, MAX_TOP_TOKENS, Pick, Sample};
 
 /// A launch takes picks until their changes and masks come to this much, which the tables have room for.
-const STEERING_BYTES: usize = 512 << 10;
+const EDIT_BYTES: usize = 512 << 10;
 
 pub struct Sampler {
     kernel: Kernel,
@@ -41,14 +41,14 @@ impl Sampler {
         while done < picks.len() {
             let (mut rows, mut masks, mut changes) = (Vec::new(), Vec::new(), Vec::new());
             for pick in &picks[done..] {
-                if size_of_val(&masks[..]) + size_of_val(&changes[..]) >= STEERING_BYTES {
+                if size_of_val(&masks[..]) + size_of_val(&changes[..]) >= EDIT_BYTES {
                     break;
                 }
                 rows.push(self.describe(pick, width, &mut masks, &mut changes));
             }
             assert!(self.words <= self.results.length, "picks exceed the reserved limits");
-            let steering = size_of_val(&masks[..]) + size_of_val(&changes[..]);
-            queue.make_room(size_of_val(&rows[..]) + tokens.map_or(0, size_of_val) + steering);
+            let edit_bytes = size_of_val(&masks[..]) + size_of_val(&changes[..]);
+            queue.make_room(size_of_val(&rows[..]) + tokens.map_or(0, size_of_val) + edit_bytes);
             let arguments = arguments::Sample {
                 logits: logits.ptr().skip(done * width),
                 tokens: tokens.map(|tokens| queue.table(tokens)).unwrap_or_default(),
@@ -70,8 +70,8 @@ impl Sampler {
         let (result, top) = (self.words, pick.logprobs.map(|count| count.min(width)));
         self.pending.push((result, top, pick.entropy));
         self.words += RESULT_WORDS + 2 * top.unwrap_or(0);
-        let (first_change, allowed) = (changes.len(), pick.steer.and_then(|steer| steer.allowed.as_ref()));
-        for &Change { column, bias, repetition, penalty } in pick.steer.iter().flat_map(|steer| &steer.changes) {
+        let (first_change, allowed) = (changes.len(), pick.edit.and_then(|edit| edit.allowed.as_ref()));
+        for &Change { column, bias, repetition, penalty } in pick.edit.iter().flat_map(|edit| &edit.changes) {
             assert!((column as usize) < width);
             changes.push(RowChange { column, bias, repetition, penalty, raw: 0.0 });
         }

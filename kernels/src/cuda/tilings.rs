@@ -8,7 +8,7 @@ use super::matrix::{GROUP, STEP, step_vectors};
 use super::modules::Modules;
 use crate::Error;
 
-/// The rows of one member that a block of a bank's kernels may take.
+/// The rows of one member that a block of a grouped matrix's kernels may take.
 pub const SHARE_ROWS: [usize; 3] = [8, 32, 128];
 
 const STREAM_WARPS: usize = STREAM_THREADS / 32;
@@ -56,8 +56,8 @@ pub fn slices(tiles: usize, steps: usize) -> usize {
 }
 
 impl Tiling {
-    fn all(is_bank: bool) -> impl DoubleEndedIterator<Item = Self> {
-        TILINGS.into_iter().filter(move |tiling| !is_bank || SHARE_ROWS.contains(&tiling.rows))
+    fn all(is_grouped: bool) -> impl DoubleEndedIterator<Item = Self> {
+        TILINGS.into_iter().filter(move |tiling| !is_grouped || SHARE_ROWS.contains(&tiling.rows))
     }
 
     pub fn for_matrix(card: &Card, rows: usize, extent: Extent) -> Self {
@@ -72,7 +72,7 @@ impl Tiling {
     }
 
     /// For one of [`SHARE_ROWS`].
-    pub fn for_bank(share_rows: usize) -> Self {
+    pub fn for_grouped(share_rows: usize) -> Self {
         Self::all(true).find(|tiling| tiling.rows == share_rows).expect("a kernel for each size of share")
     }
 
@@ -99,12 +99,12 @@ impl Tiling {
                 (Unit::ManyRows(weights), "tiled", 2 * self.rows, stages * buffer)
             }
         };
-        let name = format!("{name}{}_{}", if weights.is_bank { "_each" } else { "" }, self.rows);
+        let name = format!("{name}{}_{}", if weights.is_grouped { "_each" } else { "" }, self.rows);
         modules.get(unit)?.kernel(&name, threads, vectors * size_of::<Vector>())
     }
 
     /// Every kernel for such weights.
     pub fn load_all(modules: &mut Modules, weights: Weights) -> Result<Vec<(Self, Kernel)>, Error> {
-        Self::all(weights.is_bank).map(|tiling| Ok((tiling, tiling.load(modules, weights)?))).collect()
+        Self::all(weights.is_grouped).map(|tiling| Ok((tiling, tiling.load(modules, weights)?))).collect()
     }
 }

@@ -21,7 +21,7 @@ use crate::Error;
 
 const LEASE_SECONDS: i64 = 5;
 const RENEWAL: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How often the lease of another model's coordinator is looked at, to tell whether that one is alive.
 const LEASE_POLL: Duration = Duration::from_millis(100);
@@ -38,7 +38,7 @@ impl From<etcd_client::Error> for Trouble {
 }
 
 async fn promptly<T>(call: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T, Trouble> {
-    Ok(timeout(PATIENCE, call).await.map_err(|_| Trouble("no answer".into()))??)
+    Ok(timeout(TIMEOUT, call).await.map_err(|_| Trouble("no answer".into()))??)
 }
 
 pub struct Etcd {
@@ -61,7 +61,7 @@ impl Etcd {
         if (secure > 0 || authority.is_some() || identity.is_some()) && secure < endpoints.len() {
             return Err(Error::Etcd("with TLS, every --etcd URL must begin with https://".into()));
         }
-        let mut options = ConnectOptions::new().with_connect_timeout(PATIENCE).with_keep_alive(2 * PATIENCE, PATIENCE);
+        let mut options = ConnectOptions::new().with_connect_timeout(TIMEOUT).with_keep_alive(2 * TIMEOUT, TIMEOUT);
         if let Some((name, password)) = user {
             options = options.with_user(name, password);
         }

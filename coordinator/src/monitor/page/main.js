@@ -1,7 +1,7 @@
 // Asking for the live state, and drawing it.
 
 const REFRESH_MS = 1000;
-const PATIENCE_MS = 5000;
+const TIMEOUT_MS = 5000;
 
 /** The newest state, and the one whose steps the timeline shows while it is paused. */
 let [latest, paused, timer] = [null, null, null];
@@ -59,7 +59,7 @@ function askForKey() {
 async function refresh() {
   let view = null;
   try {
-    const reply = await ask("cluster/status", { signal: AbortSignal.timeout(PATIENCE_MS) });
+    const reply = await ask("cluster/status", { signal: AbortSignal.timeout(TIMEOUT_MS) });
     if (reply.status === 401) return askForKey();
     if (!reply.ok) throw new Error(await problemOf(reply));
     view = await reply.json();

@@ -168,7 +168,7 @@ shared! {
         vectors: Ptr<Vector>,
         /// Each tile has `spans` sets of them, and `1 << shift` blocks share a set.
         scales: Ptr<u32>,
-        /// Of one member, in a bank.
+        /// Of one member, in a grouped matrix.
         tiles: i32,
         steps: i32,
         spans: i32,
@@ -201,7 +201,7 @@ shared! {
         spare: i32,
     }
 
-    /// Some of the places that chose one member of a bank, and where they begin in the order.
+    /// Some of the places that chose one member of a grouped matrix, and where they begin in the order.
     Share {
         member: i32,
         first: i32,
@@ -220,7 +220,7 @@ shared! {
         outputs: i32,
         gated: i32,
         add: i32,
-        /// For a bank, if it has routes.
+        /// For a grouped matrix, if it has routes.
         order: Ptr<i32>,
         shares: Ptr<Share>,
         slots: i32,

@@ -13,7 +13,7 @@ shared! {
         COLUMN_BITS = 22,
         /// Of a pick's result, before its top tokens.
         RESULT_WORDS = 4,
-        MAX_STEERED_LOGIT = crate::MAX_STEERED_LOGIT,
+        MAX_EDITED_LOGIT = crate::MAX_EDITED_LOGIT,
     }
 
     /// A `Pick`.

@@ -72,7 +72,7 @@ template <int TILES, int GROUPS, int AHEAD> INLINE void each(const Project& a) {
 }
 
 // Named for the rows that a block takes. tilings.rs has the launch that goes with each.
-#if BANK
+#if GROUPED
 KERNEL(stream_each_8, Project, STREAM_THREADS) { each<1, 1, 8>(a); }
 KERNEL(stream_each_32, Project, STREAM_THREADS) { each<2, 4, 2>(a); }
 #else

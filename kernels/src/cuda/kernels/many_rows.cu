@@ -66,7 +66,7 @@ template <int TILES, int ACROSS, int STAGES> INLINE void tiled(const Project& a,
 }
 
 // Named for the rows that a block takes. tilings.rs has the launch that goes with each.
-#if BANK
+#if GROUPED
 KERNEL(tiled_each_128, Project, 256) { tiled<4, 4, 3>(a, share_at<128>(a, blockIdx.x)); }
 #else
 KERNEL(tiled_64, Project, 128) { tiled<2, 2, 4>(a, rows_at<64>(a, blockIdx.x)); }

@@ -25,7 +25,8 @@ struct Places {
   INLINE int operator[](int i) const { return i >= count ? -1 : list ? list[first + i] : first + i * stride; }
 };
 
-// Some rows' products by one member of a bank, or by a lone matrix. Place i takes row i / sharing of the input.
+// Some rows' products by one member of a grouped matrix, or by a lone matrix. Place i takes row i / sharing of the
+// input.
 struct Work {
   int member;
   Places places;
@@ -35,7 +36,8 @@ struct Work {
 // The index-th run of ROWS rows.
 template <int ROWS> INLINE Work rows_at(const Project& a, int index) { return Work{0, Places{nullptr, index * ROWS, a.rows - index * ROWS, 1}, 1}; }
 
-// For a bank: a share of the places that chose one member, or without routes a run of rows in one slot. It may be empty.
+// For a grouped matrix: a share of the places that chose one member, or without routes a run of rows in one slot. It
+// may be empty.
 template <int ROWS> INLINE Work share_at(const Project& a, int index) {
   int slot = index % a.slots, row = index / a.slots * ROWS;
   Share share = a.shares ? a.shares[index] : Share{slot, row * a.slots + slot, a.rows - row};

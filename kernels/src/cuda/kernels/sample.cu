@@ -156,7 +156,7 @@ INLINE int choose(const Sample& a, Logits logits, const RowPick& pick, int likel
     __syncthreads();
     for (int index = threadIdx.x; index < pick.changes; index += SAMPLE_THREADS) {
       RowChange& change = changes[index];
-      float logit = (change.raw = row[change.column]) + change.bias, most = MAX_STEERED_LOGIT;
+      float logit = (change.raw = row[change.column]) + change.bias, most = MAX_EDITED_LOGIT;
       logit = (logit > 0.0f ? logit / change.repetition : logit * change.repetition) - change.penalty;
       row[change.column] = fminf(fmaxf(logit, -most), most);
     }

@@ -1,0 +1,91 @@
+//! The bytes that each token stands for.
+
+use std::collections::{HashMap, HashSet};
+
+use baton_topology::Error;
+use baton_wire::Token;
+use serde_json::Value;
+use tokenizers::Tokenizer;
+
+/// No vocabulary is this large, and a table is allocated up to the highest id.
+const MAX_TOKENS: u32 = 1 << 24;
+
+pub struct TokenTable {
+    tokens: Vec<Box<[u8]>>,
+    special: HashSet<Token>,
+    longest: usize,
+    pads_first_word: bool,
+}
+
+impl TokenTable {
+    /// Understands the two spellings in use: GPT-2's, with a letter for each byte, and SentencePiece's.
+    pub fn new(tokenizer: &Tokenizer) -> Result<Self, Error> {
+        let decoder = serde_json::to_value(tokenizer.get_decoder()).unwrap_or_default();
+        let parts = decoder["decoders"].as_array().map_or(std::slice::from_ref(&decoder), Vec::as_slice);
+        let has = |kind: &str| parts.iter().any(|part| part["type"] == kind);
+        let known = |part: &&Value| match part["type"].as_str() {
+            Some("Replace") => part["pattern"]["String"] == "▁" && part["content"] == " ",
+            Some("Metaspace") => part["replacement"] == "▁",
+            kind => matches!(kind, Some("ByteLevel" | "ByteFallback" | "Fuse" | "Strip")),
+        };
+        if let Some(part) = parts.iter().find(|part| !known(part)) {
+            let what = format!("the decoder {} in tokenizer.json", part["type"]);
+            return Err(Error::Unsupported { what, instead: "byte-level and SentencePiece decoders are" });
+        }
+
+        let (letters, byte_level, fallback) = (byte_letters(), has("ByteLevel"), has("ByteFallback"));
+        let spell = |piece: &str| -> Vec<u8> {
+            if byte_level {
+                let bytes: Option<_> = piece.chars().map(|letter| letters.get(&letter).copied()).collect();
+                return bytes.unwrap_or_else(|| piece.into());
+            }
+            let hex = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>')).filter(|_| fallback);
+            hex.and_then(|hex| u8::from_str_radix(hex, 16).ok())
+                .map_or_else(|| piece.replace('▁', " ").into(), |byte| vec![byte])
+        };
+        let (added, mut tokens) = (tokenizer.get_added_tokens_decoder(), Vec::<Box<[u8]>>::new());
+        for (piece, id) in tokenizer.get_vocab(true) {
+            if id >= MAX_TOKENS {
+                return Err(Error::Damaged { file: "tokenizer.json".into(), reason: format!("it has a token {id}") });
+            }
+            tokens.resize(tokens.len().max(id as usize + 1), Box::default());
+            tokens[id as usize] =
+                if byte_level && added.contains_key(&id) { piece.into() } else { spell(&piece) }.into();
+        }
+        let prepends = |part: &Value| part["type"] == "Metaspace" && part["prepend_scheme"] != "never";
+        Ok(Self {
+            special: added.iter().filter(|(_, token)| token.special).map(|(id, _)| Token(*id)).collect(),
+            longest: tokens.iter().map(|bytes| bytes.len()).max().unwrap_or(0).max(1),
+            pads_first_word: has("Strip") || parts.iter().any(prepends),
+            tokens,
+        })
+    }
+
+    /// Empty for the ids that pad a model's table beyond its tokenizer.
+    pub fn bytes(&self, token: Token) -> &[u8] {
+        self.tokens.get(token.0 as usize).map_or(&[], |bytes| bytes)
+    }
+
+    pub fn is_special(&self, token: Token) -> bool {
+        self.special.contains(&token)
+    }
+
+    pub fn tokens(&self) -> impl Iterator<Item = Token> {
+        (0..self.tokens.len() as u32).map(Token)
+    }
+
+    pub fn longest(&self) -> usize {
+        self.longest
+    }
+
+    pub fn pads_first_word(&self) -> bool {
+        self.pads_first_word
+    }
+}
+
+/// Printable Latin-1 bytes stand for themselves, and the others take the letters from U+0100 on, in order.
+fn byte_letters() -> HashMap<char, u8> {
+    let (printable, others): (Vec<u8>, Vec<u8>) =
+        (0..=255).partition(|byte| matches!(byte, 33..=126 | 161..=172 | 174..));
+    printable.into_iter().map(|byte| (byte.into(), byte)).chain(('\u{100}'..).zip(others)).collect()
+}

@@ -1,0 +1,199 @@
+//! The MTP head: one more layer that guesses the tokens after the last sample.
+//!
+//! Its row for position i pairs token i with the trunk's hidden state at i - 1, so a page's rows depend on nothing after
+//! the page and can be shared like the trunk's. Position 0 has no row. The hidden state that a span's first row needs is
+//! kept with its page, so the head holds nothing for a sequence as such.
+
+use baton_kernels::{Backend, Norm, Pick, SpanLayout, Write};
+use baton_wire::{Draft, Outcome, PAGE_TOKENS, Span, Token};
+
+use crate::Error;
+use crate::decoding::terminal::{Picker, kept, pick_at};
+use crate::model::layer::{Layer, Workspace};
+use crate::model::weights::{Loader, Part};
+use crate::runtime::executor::layout;
+
+pub struct Drafter<B: Backend> {
+    embedding_norm: Norm<B>,
+    hidden_norm: Norm<B>,
+    fc: B::Matrix,
+    layer: Layer<B>,
+    norm: Norm<B>,
+    /// The tokens that it may draft, if not all, and their rows of the LM head.
+    shortlist: Option<(Vec<u32>, B::Matrix)>,
+    pub picker: Picker<B>,
+    /// For each page, the trunk's hidden state at the last of its positions that stands.
+    page_hidden: B::Rows,
+    kv_pages: usize,
+    /// The hidden halves of the rows about to run.
+    previous: B::Rows,
+    joined: B::Rows,
+    rows: Workspace<B>,
+}
+
+/// The trunk's tables, which the head shares.
+pub struct Tables<'a, B: Backend> {
+    pub embedding: &'a B::Matrix,
+    pub lm_head: &'a B::Matrix,
+}
+
+/// A sequence that is being drafted for.
+struct Chain<'a> {
+    span: &'a Span,
+    /// Where its drafts go, and how many it still wants.
+    outcome: usize,
+    wanted: usize,
+    /// Its newest row: where that is in the batch, and in the sequence.
+    row: usize,
+    position: usize,
+}
+
+impl<B: Backend> Drafter<B> {
+    pub fn load(loader: &mut Loader<B>, vocab: Option<&[u32]>, lm_head: &str, capacity: usize) -> Result<Self, Error> {
+        // Only a head from a file of its own has a vocabulary.
+        let config = &if vocab.is_some() { loader.config.for_head_file() } else { loader.config.clone() };
+        let Loader { backend, assignment, share, lookup, .. } = loader;
+        let loader = &mut Loader { backend: &mut **backend, config, assignment, share: share.clone(), lookup };
+        let (hidden, kv_pages, mut layer) =
+            (config.hidden, assignment.kv_pages as usize, Layer::load(loader, config.layers())?);
+        layer.mixer.resize(loader.backend, kv_pages, 0)?;
+        Ok(Self {
+            embedding_norm: loader.norm("mtp.pre_fc_norm_embedding", hidden)?,
+            hidden_norm: loader.norm("mtp.pre_fc_norm_hidden", hidden)?,
+            fc: loader.linear(&[Part::new("mtp.fc".into(), hidden, 0..hidden)], 2 * hidden, false, false)?,
+            layer,
+            norm: loader.norm("mtp.norm", hidden)?,
+            shortlist: vocab
+                .map(|vocab| loader.table(lm_head, Some(vocab)).map(|rows| (vocab.to_vec(), rows)))
+                .transpose()?,
+            picker: Picker::new(loader.backend, hidden, vocab.map_or(loader.config.vocab, <[_]>::len))?,
+            page_hidden: loader.backend.rows(kv_pages, hidden)?,
+            kv_pages,
+            previous: loader.backend.rows(capacity, hidden)?,
+            joined: loader.backend.rows(capacity, 2 * hidden)?,
+            rows: Workspace::new(loader.backend, loader.config, &loader.share, capacity)?,
+        })
+    }
+
+    /// Enters the tokens that stand into the head's cache, and sets the device drafting for the spans that want it.
+    /// `trunk` holds the spans' hidden states. Returns the outcome that each draft is for, which [`collect`] takes.
+    pub fn extend(
+        &mut self,
+        backend: &mut B,
+        tables: Tables<B>,
+        trunk: &B::Rows,
+        spans: &[&Span],
+        outcomes: &[Outcome],
+    ) -> Vec<usize> {
+        let (mut tokens, mut layouts, mut chains) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut from_pages, mut from_trunk, mut to_pages) = (Vec::new(), Vec::new(), Vec::new());
+        let mut next_row = 0;
+        for (index, (span, outcome)) in spans.iter().zip(outcomes).enumerate() {
+            let (start, first_row) = (span.start.index(), next_row);
+            next_row += span.tokens.len();
+            let Outcome::Done { samples, .. } = outcome else { continue };
+            let end = start + kept(span, samples);
+            if end == start {
+                continue;
+            }
+            let row_of = |position: usize| first_row + position - start;
+            let page_of = |position: usize| span.pages[position / PAGE_TOKENS].0 as usize;
+            let depth = usize::from(span.draft_depth).min(span.pages.len() * PAGE_TOKENS - end);
+            let sample = samples.last().filter(|_| depth > 0).map(|sample| &sample.token);
+
+            let positions = start.max(1)..end + usize::from(sample.is_some());
+            for (position, token) in
+                (start..).zip(span.tokens[..end - start].iter().chain(sample)).skip(positions.start - start)
+            {
+                if position == start {
+                    from_pages.push((page_of(position - 1), tokens.len()));
+                } else {
+                    from_trunk.push((row_of(position - 1), tokens.len()));
+                }
+                tokens.push(token.0);
+            }
+            let last_in_page = (start..end).filter(|position| position + 1 == end || (position + 1) % PAGE_TOKENS == 0);
+            to_pages.extend(last_in_page.map(|position| (row_of(position), page_of(position))));
+            layouts.push(layout(span, positions));
+            if sample.is_some() {
+                chains.push(Chain { span, outcome: index, wanted: depth, row: tokens.len() - 1, position: end });
+            }
+        }
+        backend.copy_rows(&self.page_hidden, &from_pages, tokens.len(), &mut self.previous);
+        backend.copy_rows(trunk, &from_trunk, tokens.len(), &mut self.previous);
+        backend.copy_rows(trunk, &to_pages, self.kv_pages, &mut self.page_hidden);
+
+        // Each draft goes straight into the next row on the device, and all are collected at the end.
+        let mut owners = Vec::new();
+        backend.embed(tables.embedding, &tokens, &mut self.rows.residual);
+        while !layouts.is_empty() {
+            self.join(backend, &layouts);
+            if chains.is_empty() {
+                self.layer.remember(backend, &mut self.rows);
+                break;
+            }
+            self.layer.forward(backend, &mut self.rows);
+            backend.rms_norm(&self.rows.residual, &self.norm, &mut self.rows.normed);
+            let first_sample = owners.len();
+            owners.extend(chains.iter().map(|chain| chain.outcome));
+            layouts = self.draft(backend, &tables, &mut chains, first_sample);
+        }
+        backend.start_samples();
+        owners
+    }
+
+    /// Makes the layer's input from the embeddings in the residual stream and `self.previous`.
+    fn join(&mut self, backend: &mut B, layouts: &[SpanLayout]) {
+        let rows = &mut self.rows;
+        backend.rms_norm(&rows.residual, &self.embedding_norm, &mut rows.normed);
+        backend.rms_norm(&self.previous, &self.hidden_norm, &mut rows.residual);
+        backend.concat(&rows.normed, &rows.residual, &mut self.joined);
+        backend.project(&self.joined, &self.fc, Write::Replace, &mut rows.residual);
+        backend.arrange(layouts, &mut rows.batch);
+    }
+
+    /// Samples a draft for each chain, after `first_sample` earlier ones, and sets up the next row of those that go on.
+    fn draft(
+        &mut self,
+        backend: &mut B,
+        tables: &Tables<B>,
+        chains: &mut Vec<Chain>,
+        first_sample: usize,
+    ) -> Vec<SpanLayout> {
+        // The trunk will sample with the same noise, which makes a draft at any temperature as likely to hold as it can be.
+        let pick = |chain: &Chain| (chain.row, Pick { logprobs: Some(0), ..pick_at(chain.span, chain.position + 1) });
+        let picks: Vec<_> = chains.iter().map(pick).collect();
+        let (vocab, head) =
+            self.shortlist.as_ref().map_or((None, tables.lm_head), |(vocab, rows)| (Some(&vocab[..]), rows));
+        self.picker.pick(backend, head, vocab, &self.rows.normed, &picks);
+        let (mut samples, mut layouts, mut pairs, mut next_sample) = (Vec::new(), Vec::new(), Vec::new(), first_sample);
+        chains.retain_mut(|chain| {
+            (chain.wanted, next_sample) = (chain.wanted - 1, next_sample + 1);
+            if chain.wanted == 0 {
+                return false;
+            }
+            pairs.push((chain.row, samples.len()));
+            (chain.row, chain.position) = (samples.len(), chain.position + 1);
+            samples.push(next_sample - 1);
+            layouts.push(layout(chain.span, chain.position..chain.position + 1));
+            true
+        });
+        backend.copy_rows(&self.rows.normed, &pairs, pairs.len(), &mut self.previous);
+        backend.embed_samples(tables.embedding, &samples, &mut self.rows.residual);
+        layouts
+    }
+}
+
+/// Waits for the drafts, and adds them to their outcomes.
+pub fn collect<B: Backend>(backend: &mut B, owners: Vec<usize>, outcomes: &mut [Outcome]) -> Result<(), Error> {
+    let mut broken = vec![false; outcomes.len()];
+    for (owner, sample) in owners.into_iter().zip(backend.finish_samples()?) {
+        match (&mut outcomes[owner], sample) {
+            (Outcome::Done { drafts, .. }, Some(sample)) if !broken[owner] => {
+                drafts.push(Draft { token: Token(sample.token), confidence: sample.logprob.map_or(0.0, libm::expf) });
+            }
+            _ => broken[owner] = true,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,8 @@
+//! What only the terminal stage does: logits processors, sampling, pooling, and speculative decoding's verifier and
+//! drafter.
+
+pub mod drafter;
+pub mod logits;
+pub mod requests;
+pub mod terminal;
+pub mod verdict;

@@ -1,0 +1,143 @@
+//! The thread that owns a stage's devices. It takes one job at a time, and keeps the weights between them.
+//!
+//! The network runs on tokio meanwhile, so a stage receives the next step and sends the last one while it computes.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Instant;
+
+use baton_kernels::Backend;
+use baton_topology::{TensorFile, Weights};
+use baton_wire::{Assignment, Stamp, Stamped, Step};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{Device, Error, Executor, Ledger, Output, Shards, Watchdog};
+
+/// Jobs that were given up wait their turn too, and then end at once.
+const QUEUE_JOBS: usize = 16;
+
+pub type Arrived = Result<(Stamped<Step>, Instant), Error>;
+
+/// What a step came with, which waits here while the executor has the step.
+pub struct Ticket {
+    pub stamps: Vec<Stamp>,
+    pub arrival: Instant,
+    /// Of each span, void or not.
+    pub rows: Vec<u32>,
+}
+
+/// What a job needs if it is to serve, and not only to load. It ends when either channel closes.
+pub struct Work {
+    pub mtp_head: Option<TensorFile>,
+    pub ledger: Ledger,
+    pub steps: mpsc::Receiver<Arrived>,
+    pub outputs: mpsc::Sender<Result<(Output, Ticket), Error>>,
+}
+
+struct Job {
+    assignment: Assignment,
+    weights: Weights,
+    /// Closing it gives the job up.
+    loaded: oneshot::Sender<Result<(), Error>>,
+    work: Option<Work>,
+}
+
+pub struct Compute(SyncSender<Job>);
+
+impl Compute {
+    pub fn start<B: Backend>(device: Device<B>, watchdog: Watchdog) -> Self {
+        let (jobs, queue) = sync_channel::<Job>(QUEUE_JOBS);
+        let work = move || {
+            let mut shards = None;
+            for job in queue.into_iter().filter(|job| !job.loaded.is_closed()) {
+                // A panic costs the weights and the job, whose channels then close, but not the stage.
+                shards = catch_unwind(AssertUnwindSafe(|| job.run(shards.take(), &device, &watchdog))).ok().flatten();
+                watchdog.rest();
+            }
+        };
+        // If it can't be started its queue closes, and every job then says so.
+        _ = std::thread::Builder::new().stack_size(baton_wire::GRAMMAR_STACK_BYTES).spawn(work);
+        Self(jobs)
+    }
+
+    /// Returns once the layers are loaded and any `work` can begin. Dropping the future gives the job up.
+    pub async fn load(&self, assignment: Assignment, weights: Weights, work: Option<Work>) -> Result<(), Error> {
+        let (loaded, outcome) = oneshot::channel();
+        self.0.try_send(Job { assignment, weights, loaded, work }).map_err(|_| Error::ComputeStopped)?;
+        outcome.await.unwrap_or(Err(Error::ComputeStopped))
+    }
+}
+
+impl Job {
+    /// Returns the shards if they are still sound.
+    fn run<B: Backend>(self, shards: Option<Shards<B>>, device: &Device<B>, watchdog: &Watchdog) -> Option<Shards<B>> {
+        let Self { assignment, weights, loaded, work } = self;
+        let (begun, tensors) = (AtomicUsize::new(0), assignment.weights.tensors.len() * device.info.shards as usize);
+        let go_on = || {
+            watchdog.loading(begun.fetch_add(1, Ordering::Relaxed) as f32 / tensors.max(1) as f32);
+            !loaded.is_closed()
+        };
+        watchdog.loading(0.0);
+        let mut shards = match shards.map_or_else(|| (device.open)().map(Shards::new), Ok) {
+            Ok(shards) => shards,
+            Err(error) => return tell(loaded, Err(error.into())),
+        };
+        let (count, Work { mtp_head, ledger, mut steps, outputs }) =
+            match (shards.load(&assignment, &weights, &go_on), work) {
+                (Ok(count), Some(work)) => (count, work),
+                (Ok(_) | Err(Error::Superseded), _) => return tell(loaded, Ok(shards)),
+                (Err(error), _) => return tell(loaded, Err(error)),
+            };
+        let mut executor =
+            tell(loaded, Executor::new(shards, &assignment, &weights, mtp_head, ledger, watchdog.clone()))?;
+        watchdog.rest();
+        tracing::info!("serving layers {:?}, after loading {count} of them", assignment.layers);
+        match serve(&mut executor, &mut steps, &outputs) {
+            Ok(()) => executor.unload(),
+            Err(error) => outputs.blocking_send(Err(error)).ok().and(None),
+        }
+    }
+}
+
+fn tell<T>(loaded: oneshot::Sender<Result<(), Error>>, outcome: Result<T, Error>) -> Option<T> {
+    let mut value = None;
+    _ = loaded.send(outcome.map(|made| value = Some(made)));
+    value
+}
+
+/// A step that arrives while the device is still at work on the last.
+fn before_done<B: Backend>(executor: &Executor<B>, steps: &mut mpsc::Receiver<Arrived>) -> Option<Arrived> {
+    while steps.is_empty() && !executor.can_finish() {
+        std::thread::yield_now();
+    }
+    steps.try_recv().ok()
+}
+
+fn serve<B: Backend>(
+    executor: &mut Executor<B>,
+    steps: &mut mpsc::Receiver<Arrived>,
+    outputs: &mpsc::Sender<Result<(Output, Ticket), Error>>,
+) -> Result<(), Error> {
+    // `waiting` has arrived, but must follow the end of the step before it.
+    let (mut tickets, mut waiting) = (VecDeque::new(), None);
+    loop {
+        executor.advance()?;
+        while executor.has_room() && !outputs.is_closed() {
+            if waiting.is_none() {
+                waiting = if executor.is_idle() { steps.blocking_recv() } else { before_done(executor, steps) }
+                    .transpose()?;
+            }
+            let admitted = waiting.take_if(|(step, _)| executor.admits(&step.message));
+            let Some((Stamped { message: step, stamps }, arrival)) = admitted else { break };
+            let rows = step.spans.iter().map(|span| span.tokens.len() as u32).collect();
+            tickets.push_back(Ticket { stamps, arrival, rows });
+            executor.start(step, arrival)?;
+        }
+        let Some(ticket) = tickets.pop_front() else { return Ok(()) };
+        if outputs.blocking_send(Ok((executor.finish()?, ticket))).is_err() {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,312 @@
+//! A stage's share of the model, and how one step runs through it. It has no socket and no thread of its own.
+
+use std::collections::{HashSet, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use baton_kernels::{Backend, Limits, MAX_TOP_TOKENS, SpanLayout, StateLayout};
+use baton_topology::{ModelConfig, MtpHead, Share, TensorFile, Weights};
+use baton_wire::{
+    Assignment, Labels, MAX_FRAME_BYTES, PAGE_TOKENS, Position, SequenceStart, Span, SpanKind, StageTime, StateSlot,
+    Step, Verdict,
+};
+
+use crate::decoding::drafter::Drafter;
+use crate::decoding::terminal::Terminal;
+use crate::decoding::verdict::{Awaited, Heads};
+use crate::model::shards::Identity;
+use crate::model::trunk::{Followers, Trunk};
+use crate::model::weights::Loader;
+use crate::{Error, Ledger, Shards, Watchdog, require};
+
+/// What a step becomes.
+#[derive(Debug)]
+pub enum Output {
+    Forward(Step),
+    Verdict(Verdict),
+}
+
+/// A step that has been started, and whose results are still on their way from the device.
+struct Started {
+    step: Step,
+    /// On the terminal stage, once all the steps before it have finished.
+    awaited: Option<Awaited>,
+    arrival: Instant,
+    start: Instant,
+}
+
+pub struct Executor<B: Backend> {
+    /// First, so that it drops first: the followers may be waiting for its back end.
+    trunk: Trunk<B>,
+    followers: Followers<B>,
+    identity: Option<Identity>,
+    config: ModelConfig,
+    assignment: Assignment,
+    embedding_name: String,
+    ledger: Ledger,
+    watchdog: Watchdog,
+    started: VecDeque<Started>,
+    last_finish: Instant,
+    /// On the terminal stage.
+    heads: Option<Heads<B>>,
+}
+
+impl<B: Backend> Executor<B> {
+    /// Gives `shards` that have loaded `assignment` their caches, and the terminal stage its heads.
+    pub fn new(
+        shards: Shards<B>,
+        assignment: &Assignment,
+        weights: &Weights,
+        mtp_head: Option<TensorFile>,
+        ledger: Ledger,
+        watchdog: Watchdog,
+    ) -> Result<Self, Error> {
+        let (Shards { mut all, identity }, config) = (shards, ModelConfig::assigned(assignment)?);
+        let (is_terminal, table_names) = (assignment.layers.end as usize == config.layers(), config.table_names());
+        let drafts = mtp_head.is_some() || assignment.native_mtp;
+        require(
+            !drafts || (is_terminal && all[0].tables.contains_key(&table_names[0])),
+            "an MTP head for a stage that can't use it",
+        )?;
+        let mtp_head = mtp_head.map(|file| MtpHead::new(file, &assignment.weights.model, &config)).transpose()?;
+
+        let (share, limits) = (Share::new(&config, 0, all.len())?, limits(&config, assignment, drafts));
+        let mut trunk = Trunk::new(all.remove(0), &config, &share, assignment)?;
+        let lookup = &mut |name: &str| match &mtp_head {
+            Some(head) if name.starts_with("mtp.") => Ok(head.tensors.find(name)?),
+            _ => Ok(weights.find(name)?),
+        };
+        let (backend, share) = (&mut trunk.shard.backend, Share::new(&config, 0, 1)?);
+        let loader = &mut Loader { backend, config: &config, assignment, share, lookup };
+        let terminal = is_terminal.then(|| Terminal::load(loader, assignment.max_step_tokens as usize)).transpose()?;
+        let vocab = mtp_head.as_ref().map(|head| &head.draft_vocab[..]);
+        let drafter = drafts.then(|| Drafter::load(loader, vocab, &table_names[1], limits.rows)).transpose()?;
+        trunk.shard.backend.reserve(limits)?;
+        let followers = Followers::start(all, &config, assignment, limits)?;
+        let (assignment, started, last_finish) = (assignment.clone(), VecDeque::new(), Instant::now());
+        Ok(Self {
+            trunk,
+            followers,
+            identity,
+            config,
+            assignment,
+            embedding_name: table_names[0].clone(),
+            ledger,
+            watchdog,
+            started,
+            last_finish,
+            heads: terminal.map(|terminal| Heads { terminal, drafter, table_names }),
+        })
+    }
+
+    /// The shards with their weights, unless a device has failed.
+    pub fn unload(mut self) -> Option<Shards<B>> {
+        while !self.is_idle() {
+            self.finish().ok()?;
+        }
+        let others = self.followers.stop()?;
+        Some(Shards {
+            all: [self.trunk.into_shard().ok()?].into_iter().chain(others).collect(),
+            identity: self.identity,
+        })
+    }
+
+    /// Whether a step might be started before the last has finished. The host's work then overlaps the device's.
+    pub fn has_room(&self) -> bool {
+        self.started.len() < if B::QUEUES_WORK { 2 } else { 1 }
+    }
+
+    /// Whether this one may be.
+    pub fn admits(&self, next: &Step) -> bool {
+        let allows = |last: &Started| last.awaited.as_ref().is_some_and(|awaited| awaited.admits(&last.step, next));
+        self.has_room() && (self.heads.is_none() || self.started.iter().all(allows))
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.started.is_empty()
+    }
+
+    /// Whether [`finish`](Self::finish) would return at once.
+    pub fn can_finish(&self) -> bool {
+        let backend = &self.trunk.shard.backend;
+        if self.heads.is_some() { backend.samples_are_done() } else { backend.download_is_done() }
+    }
+
+    /// Starts a step that reached this stage at `arrival`, if it [`admits`](Self::admits) it.
+    pub fn start(&mut self, mut step: Step, arrival: Instant) -> Result<(), Error> {
+        let start = Instant::now();
+        self.check(&step)?;
+        self.open(&step)?;
+        let carried: Vec<_> = step.spans.iter().map(|span| if span.void { 0 } else { span.tokens.len() }).collect();
+        let folded = self.ledger.enter(&step.commands, &mut step.spans)?;
+        let live: Vec<_> = step.spans.iter().filter(|span| !span.void).collect();
+        let layouts: Arc<[_]> = live.iter().zip(folded).map(|(span, folded)| trunk_layout(span, folded)).collect();
+        self.followers.forward(&layouts);
+
+        self.watchdog.stepping(live.iter().map(|span| span.tokens.len()).sum());
+        let is_sharded = self.trunk.is_sharded;
+        let Trunk { shard, rows, .. } = &mut self.trunk;
+        // Shards must all wait for their devices at the same points, so one can't time its kernels.
+        if step.timings.is_some() && !(B::QUEUES_WORK && is_sharded) {
+            rows.stopwatch.start();
+        }
+        if self.assignment.layers.start == 0 {
+            let tokens: Vec<_> = live.iter().flat_map(|span| &span.tokens).map(|token| token.0).collect();
+            shard.backend.embed(&shard.tables[&self.embedding_name], &tokens, &mut rows.residual);
+            rows.stopwatch.record(&mut shard.backend, "embed");
+        } else {
+            drop_void_rows(&mut step.activations, &step.spans, &carried, self.config.hidden);
+            shard.backend.upload(&step.activations, &mut rows.residual);
+            rows.stopwatch.record(&mut shard.backend, "upload");
+        }
+        self.trunk.forward(&layouts, || self.watchdog.tick())?;
+
+        let Trunk { shard, rows, .. } = &mut self.trunk;
+        if self.heads.is_some() {
+            shard.backend.submit()?;
+        } else {
+            shard.backend.start_download(&rows.residual);
+            step.timings.iter_mut().for_each(|timings| timings.extend(rows.stopwatch.stop(step.times.len())));
+        }
+        self.started.push_back(Started { step, awaited: None, arrival, start });
+        self.advance()
+    }
+
+    /// On the terminal stage, takes the oldest step as far as its last wait, after which another may be admitted.
+    pub fn advance(&mut self) -> Result<(), Error> {
+        if let (Some(heads), Some(Started { step, awaited: awaited @ None, .. })) =
+            (&mut self.heads, self.started.front_mut())
+        {
+            *awaited = Some(heads.begin(step, &mut self.trunk, &self.ledger, &self.watchdog)?);
+        }
+        Ok(())
+    }
+
+    /// Waits for the oldest step that was started. Panics if it [`is_idle`](Self::is_idle).
+    pub fn finish(&mut self) -> Result<Output, Error> {
+        self.advance()?;
+        let Started { step, awaited, arrival, start } = self.started.pop_front().expect("no step was started");
+        self.watchdog.tick();
+        let mut output = match self.heads.as_mut().zip(awaited) {
+            Some((heads, awaited)) => Output::Verdict(heads.end(step, awaited, &mut self.trunk, &self.ledger)?),
+            None => Output::Forward(Step { activations: self.trunk.shard.backend.finish_download()?, ..step }),
+        };
+        let (Output::Forward(Step { times, .. }) | Output::Verdict(Verdict { times, .. })) = &mut output;
+        self.watchdog.step_done(self.trunk.shard.backend.graph_counts());
+        let begun = start.max(std::mem::replace(&mut self.last_finish, Instant::now()));
+        times.push(StageTime { compute_micros: micros_since(begun), held_micros: micros_since(arrival) });
+        Ok(output)
+    }
+
+    /// Logs the labels of the sequences that begin, and on the terminal stage takes in their parameters.
+    fn open(&mut self, step: &Step) -> Result<(), Error> {
+        for SequenceStart { sequence, params, .. } in
+            step.sequence_starts.iter().filter(|it| it.params.labels != Labels::default())
+        {
+            let (request_id, traceparent) = (params.labels.request_id.as_deref(), params.labels.traceparent.as_deref());
+            let layers = &self.assignment.layers;
+            tracing::info!(request_id, traceparent, "sequence {} begins on layers {layers:?}", sequence.0);
+        }
+        self.heads.as_mut().map_or(Ok(()), |heads| heads.terminal.requests.enter(step))
+    }
+
+    /// A step comes from a peer, and the back end takes its indices on trust.
+    fn check(&self, step: &Step) -> Result<(), Error> {
+        let Assignment { layers, kv_pages, state_slots, max_step_tokens, .. } = &self.assignment;
+        let (mut sequences, mut slots) = (HashSet::new(), HashSet::new());
+        for span in &step.spans {
+            require(
+                span.state.is_some() == self.config.delta.is_some(),
+                "a span that doesn't suit the model's layers",
+            )?;
+            if let Some(state) = span.state {
+                let exists = |slot: &StateSlot| slot.0 < *state_slots;
+                let mut written = [state.slot].into_iter().chain(state.save);
+                require(
+                    state.restore.iter().all(exists) && written.all(|slot| exists(&slot) && slots.insert(slot)),
+                    "a bad state slot",
+                )?;
+            }
+            let next = if let SpanKind::Prefill { next, .. } = &span.kind { next.as_ref() } else { None };
+            let sampling = span.sampling;
+            require(sequences.insert(span.sequence), "two spans of one sequence in a step")?;
+            require(!span.tokens.is_empty(), "an empty span")?;
+            require(
+                span.tokens.iter().chain(next).all(|token| (token.0 as usize) < self.config.vocab),
+                "an unknown token",
+            )?;
+            let known = span.pages.len() <= *kv_pages as usize && span.pages.iter().all(|page| page.0 < *kv_pages);
+            require(known, "an unknown page")?;
+            require(sampling.logprobs <= Some(MAX_TOP_TOKENS as u32), "too many top tokens")?;
+            require(
+                end(span) <= self.config.max_positions.min(span.pages.len() * PAGE_TOKENS),
+                "a span beyond its pages",
+            )?;
+            require(
+                sampling.temperature >= 0.0 && sampling.top_p > 0.0 && sampling.top_p <= 1.0 && sampling.min_p <= 1.0,
+                "bad sampling settings",
+            )?;
+        }
+        let rows: usize = step.spans.iter().filter(|span| !span.void).map(|span| span.tokens.len()).sum();
+        require(rows <= *max_step_tokens as usize, "too many tokens in a step")?;
+        require(
+            step.activations.len() == if layers.start == 0 { 0 } else { rows * self.config.hidden },
+            "the wrong number of activations",
+        )
+    }
+}
+
+/// The most that a step which passes the checks can ask of a back end.
+fn limits(config: &ModelConfig, assignment: &Assignment, drafts: bool) -> Limits {
+    let tokens = assignment.max_step_tokens as usize;
+    let span_pages =
+        (config.max_positions + usize::from(u8::MAX)).div_ceil(PAGE_TOKENS).min(assignment.kv_pages as usize);
+    Limits {
+        // The MTP head adds up to one row to each span.
+        rows: tokens * if drafts { 2 } else { 1 },
+        pages: (tokens * span_pages).min(MAX_FRAME_BYTES / size_of::<u32>()),
+        transfer: tokens * config.hidden,
+        part: tokens * config.hidden,
+        picks: tokens * Limits::TOP_PICK.max(u8::MAX.into()),
+    }
+}
+
+fn end(span: &Span) -> usize {
+    span.start.index() + span.tokens.len()
+}
+
+pub(crate) fn layout(span: &Span, positions: Range<usize>) -> SpanLayout {
+    SpanLayout { positions, pages: span.pages.iter().map(|page| page.0).collect(), state: None }
+}
+
+fn trunk_layout(span: &Span, folded: Position) -> SpanLayout {
+    let index = |slot: StateSlot| slot.0 as usize;
+    let state = span.state.map(|state| StateLayout {
+        slot: index(state.slot),
+        folded: folded.index(),
+        settled: state.settled.index(),
+        restore: state.restore.map(index),
+        save: state.save.map(index),
+    });
+    SpanLayout { state, ..layout(span, span.start.index()..end(span)) }
+}
+
+/// Removes the rows of spans that arrived with `carried` rows and were voided here.
+fn drop_void_rows(activations: &mut Vec<f32>, spans: &[Span], carried: &[usize], width: usize) {
+    let mut start = 0;
+    for (span, rows) in spans.iter().zip(carried) {
+        if span.void {
+            activations.drain(start..start + rows * width);
+        } else {
+            start += rows * width;
+        }
+    }
+}
+
+pub(crate) fn micros_since(start: Instant) -> u32 {
+    start.elapsed().as_micros().try_into().unwrap_or(u32::MAX)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,190 @@
+//! The executor on its own: MTP heads against their references, and steps that break the protocol.
+
+use std::path::{Path, PathBuf};
+
+use baton_kernels::cpu::{Cpu, Isa};
+use baton_topology::{Checkpoint, Drafting, ModelFiles, Need, Store};
+use baton_wire::{Command, Epoch, Outcome, PageId, Position, Quantization, Sampling, SequenceId, StateUse, Token};
+
+use super::*;
+
+const SAMPLE: SpanKind = SpanKind::Prefill { next: None, score: false };
+
+fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+fn load(model: &str, layers: Range<u32>, head: Option<&str>) -> Executor<Cpu> {
+    let checkpoint = Checkpoint::open(ModelFiles::find(model).unwrap(), true).unwrap();
+    let text = checkpoint.files().text("config.json").unwrap();
+    let (config, range) = (ModelConfig::parse(&text).unwrap(), layers.start as usize..layers.end as usize);
+    let assignment = Assignment {
+        generation: Default::default(),
+        state_slots: 2,
+        native_mtp: config.claims_mtp,
+        weights: checkpoint.manifest(&config, &range, Drafting::Native),
+        config: text,
+        layers,
+        quantization: Quantization::None,
+        kv_pages: 32,
+        max_step_tokens: 128,
+        next: None,
+        timeout_millis: 0,
+    };
+    let weights = Store::new(Path::new(""), 0).gather(&assignment.weights, Need::All, &checkpoint, &|_| true).unwrap();
+    let mut shards = Shards::new(vec![Cpu::new(2, Isa::available().pop().unwrap())]);
+    shards.load(&assignment, &weights, &|| true).unwrap();
+    let head = head.map(|head| TensorFile::open(&in_repository(head)).unwrap());
+    Executor::new(shards, &assignment, &weights, head, Ledger::default(), Watchdog::default()).unwrap()
+}
+
+fn run(executor: &mut Executor<Cpu>, step: Step) -> Result<Output, Error> {
+    executor.start(step, Instant::now()).and_then(|()| executor.finish())
+}
+
+fn span(start: usize, tokens: &[Token], kind: SpanKind, draft_depth: u8) -> Span {
+    Span {
+        sequence: SequenceId(1),
+        epoch: Epoch(0),
+        start: Position::at(start),
+        tokens: tokens.to_vec(),
+        pages: (0..16).map(PageId).collect(),
+        state: None,
+        kind,
+        sampling: Sampling::GREEDY,
+        draft_depth,
+        void: false,
+    }
+}
+
+/// Runs `spans` as a new sequence. Returns the last one's final sample, its drafts and the last draft's logits.
+fn draft(executor: &mut Executor<Cpu>, spans: &[Span]) -> (Option<Token>, Vec<Token>, Vec<f32>) {
+    let (mut commands, mut last) = (vec![Command::Release { sequence: SequenceId(1) }], None);
+    for span in spans {
+        let step = Step { commands: std::mem::take(&mut commands), spans: vec![span.clone()], ..Step::default() };
+        last = Some(run(executor, step).unwrap());
+    }
+    let Some(Output::Verdict(mut verdict)) = last else { panic!("no verdict") };
+    let Some(Outcome::Done { samples, drafts, .. }) = verdict.outcomes.pop() else { panic!("no outcome") };
+    let drafter = executor.heads.as_ref().and_then(|heads| heads.drafter.as_ref()).unwrap();
+    let logits = executor.trunk.shard.backend.download(&drafter.picker.logits).unwrap();
+    (samples.last().map(|sample| sample.token), drafts.iter().map(|draft| draft.token).collect(), logits)
+}
+
+#[test]
+fn drafts_match_the_reference_however_the_context_arrived() {
+    let head = Some("tests/fixtures/smollm2/reference-head.safetensors");
+    let executor = &mut load("HuggingFaceTB/SmolLM2-135M-Instruct", 0..30, head);
+    let reference = std::fs::read(in_repository("tests/fixtures/smollm2/drafts.json")).unwrap();
+    let cases: Vec<serde_json::Value> = serde_json::from_slice(&reference).unwrap();
+    assert_eq!(cases.len(), 8);
+    for case in cases {
+        let ids = |name: &str| {
+            case[name].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect::<Vec<_>>()
+        };
+        let (mut context, want) = (ids("committed_ids"), ids("draft_ids"));
+        let (last, end) = (context.pop(), context.len());
+        let mut whole = Default::default();
+        for depth in 1..=3 {
+            whole = draft(executor, &[span(0, &context, SAMPLE, depth as u8)]);
+            assert_eq!((whole.0, &whole.1[..]), (last, &want[..depth]));
+            let (got, want) =
+                (whole.2.iter().copied().fold(f32::MIN, f32::max), case["draft_logits"][depth - 1].as_f64().unwrap());
+            assert!((f64::from(got) - want).abs() < 0.03, "draft {depth} has logit {got}, not {want}");
+        }
+
+        // From pages that another sequence computed.
+        assert!(draft(executor, &[span(32, &context[32..], SAMPLE, 3)]) == whole);
+        // In chunks, the first of which has no row of its own.
+        let chunk = |start: usize, end: usize| {
+            span(start, &context[start..end], SpanKind::Prefill { next: Some(context[end]), score: false }, 3)
+        };
+        let chunks = [chunk(0, 1), chunk(1, 21), chunk(21, end - 1)];
+        assert!(draft(executor, &[&chunks[..], &[span(end - 1, &context[end - 1..], SAMPLE, 3)]].concat()) == whole);
+        // By a window whose drafts are rejected.
+        let window = span(end - 1, &[context[end - 1], Token(7), Token(8)], SpanKind::Window, 3);
+        assert!(draft(executor, &[&chunks[..], &[window]].concat()) == whole);
+    }
+}
+
+fn settled_at(position: u32, span: Span) -> Span {
+    Span { state: Some(StateUse { settled: Position(position), ..StateUse::default() }), ..span }
+}
+
+#[test]
+fn native_heads_match_transformers_for_three_chained_drafts() {
+    for name in ["qwen3_5", "qwen3_5_moe", "glm4_moe", "glm4_moe-fp8", "deepseek_v3", "deepseek_v3-fp8"] {
+        assert_drafts_match(&format!("tiny/{name}"), name);
+    }
+    assert_drafts_match("gguf/qwen3_5.gguf", "qwen3_5");
+    assert_drafts_match("gguf/qwen3_5_moe.gguf", "qwen3_5_moe");
+    assert_drafts_match("gguf/glm4_moe-00001-of-00003.gguf", "glm4_moe");
+}
+
+fn assert_drafts_match(model: &str, reference: &str) {
+    let (folder, layers) =
+        (in_repository(&format!("tests/fixtures/tiny/{reference}")), 3 + u32::from(reference == "qwen3_5"));
+    let executor = &mut load(in_repository(&format!("tests/fixtures/{model}")).to_str().unwrap(), 0..layers, None);
+    let settled = |span| if model.contains("qwen3_5") { settled_at(40, span) } else { span };
+    let expected: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
+    let context: Vec<_> =
+        expected["tokens"].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect();
+    let reference = TensorFile::open(&folder.join("logits.safetensors")).unwrap().tensor("drafts", &[3, 270]).unwrap();
+    for depth in 0..3 {
+        let (_, _, got) = draft(executor, &[settled(span(0, &context, SAMPLE, depth as u8 + 1))]);
+        let mut want = [0; 4 * 270];
+        reference.read_rows(depth, &mut want).unwrap();
+        let errors = got.iter().zip(want.as_chunks().0).map(|(got, want)| (got - f32::from_le_bytes(*want)).abs());
+        assert!(
+            got.len() == 270 && errors.clone().all(|error| error < 0.02),
+            "{model}, draft {depth}: {}",
+            errors.fold(0.0, f32::max)
+        );
+    }
+}
+
+#[test]
+fn a_state_used_wrongly_is_an_error_and_not_a_panic() {
+    let faults: [fn(&mut Span); 7] = [
+        |span| span.state = None,
+        |span| span.start = Position(16),
+        |span| span.state.as_mut().unwrap().slot = StateSlot(2),
+        |span| span.state.as_mut().unwrap().settled = Position(7),
+        |span| span.state.as_mut().unwrap().settled = Position(41),
+        |span| span.state.as_mut().unwrap().save = Some(StateSlot(0)),
+        |span| span.state.as_mut().unwrap().restore = Some(StateSlot(1)),
+    ];
+    for (index, fault) in faults.into_iter().enumerate() {
+        let executor = &mut load(in_repository("tests/fixtures/tiny/qwen3_5").to_str().unwrap(), 0..4, None);
+        let mut span = settled_at(40, span(0, &[Token(1); 40], SAMPLE, 0));
+        fault(&mut span);
+        let step = Step { spans: vec![span], ..Step::default() };
+        assert!(matches!(run(executor, step), Err(Error::Protocol(_))), "fault {index}");
+    }
+}
+
+#[test]
+fn a_step_that_does_not_fit_is_an_error_and_not_a_panic() {
+    let executor = &mut load(in_repository("tests/fixtures/tiny/llama").to_str().unwrap(), 1..5, None);
+    let good = Step { spans: vec![span(0, &[Token(1); 2], SAMPLE, 0)], activations: vec![0.5; 80], ..Step::default() };
+    let faults: [fn(&mut Step); 11] = [
+        |step| step.spans[0].pages = vec![PageId(0); 33],
+        |step| step.spans[0].sampling.logprobs = Some(513),
+        |step| step.activations.push(0.0),
+        |step| step.spans[0].tokens[1] = Token(270),
+        |step| step.spans[0].kind = SpanKind::Prefill { next: Some(Token(270)), score: true },
+        |step| step.spans[0].pages[3] = PageId(32),
+        |step| step.spans[0].start = Position(255),
+        |step| step.spans[0].sampling.temperature = f32::NAN,
+        |step| (step.spans[0].tokens, step.activations) = (vec![], vec![]),
+        |step| (step.spans[0].tokens, step.activations) = (vec![Token(1); 129], vec![0.0; 129 * 40]),
+        |step| (step.spans, step.activations) = (vec![step.spans[0].clone(); 2], vec![0.0; 160]),
+    ];
+    for (index, fault) in faults.into_iter().enumerate() {
+        let mut step = good.clone();
+        fault(&mut step);
+        assert!(matches!(run(executor, step), Err(Error::Protocol(_))), "fault {index}");
+    }
+    assert!(run(executor, good).is_ok());
+}
