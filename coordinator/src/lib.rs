@@ -1,35 +1,37 @@
 //! The coordinator: everything between a client's request and the steps that go down the pipeline.
 //!
-//! A request enters by `http` or `grpc`, becomes tokens in `text`, and is checked and queued by the [`Engine`]. The `pipeline`
-//! task asks the [`scheduler`] for steps, sends them, and feeds it the verdicts. The tokens that result reach the
-//! request's [`Answer`], which turns them back into text.
+//! A request enters by `http` or `grpc`, becomes tokens in `text`, and is checked and queued by the [`Engine`]. The
+//! `supervisor` asks the [`scheduler`] for steps, sends them to the `cluster`, and feeds it the verdicts. The tokens
+//! that result reach the request's [`Answer`], which turns them back into text.
+//!
+//! Imports run one way: from the dialects to the engine, to the supervisor, to text, the scheduler and the cluster.
+//! [`monitor`] only listens.
 
-mod answer;
+mod cluster;
 mod engine;
 mod grpc;
 pub mod http;
-mod lanes;
 pub mod monitor;
-mod pipeline;
-mod prepare;
-mod quota;
-mod request;
-mod sampler;
+mod refusal;
+mod sampling;
 pub mod scheduler;
+mod server;
+mod supervisor;
 mod text;
-mod trace;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use answer::{Answer, Ending, Piece, TokenScore, Usage};
-use baton_topology::membership::Roster;
-use baton_wire::{ClusterKey, Quantization};
+use baton_wire::Quantization;
+pub use cluster::{Cluster, Source, StageStatus, State, Status};
 pub use engine::Engine;
-pub use pipeline::{Model, StageStatus, State, Status, Supervisor};
-pub use request::{Caller, Chat, Prompt, Refusal, Request, Shape, ToolChoice};
-pub use sampler::Sampler;
-pub use text::{ChatOptions, Part, Parts, Tool, ToolFormat};
+pub use engine::answer::{Answer, Ending, Piece, TokenScore, Usage};
+pub use engine::request::{Caller, Prompt, Request};
+pub use refusal::Refusal;
+pub use sampling::SamplingOptions;
+pub use server::start_server;
+pub use supervisor::{Model, Supervisor};
+pub use text::{Chat, ChatOptions, Constraint, Part, Parts, Tool, ToolChoice, ToolFormat};
 
 /// How to run a model.
 pub struct Options {
@@ -55,28 +57,6 @@ pub struct Options {
     /// A request that has not ended after this long fails, unless it asks for less.
     pub request_timeout: Option<Duration>,
     pub chat: ChatOptions,
-}
-
-/// Where a pipeline's stages come from.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Source {
-    /// Processes that are started again when they end, and so are waited for.
-    Local,
-    /// All are used, in order. After a loss, those that remain are.
-    Listed,
-    /// The planner chooses among them.
-    Discovered { min_stages: usize },
-}
-
-/// Where to run it.
-pub struct Cluster {
-    pub roster: tokio::sync::watch::Receiver<Roster>,
-    pub source: Source,
-    pub key: ClusterKey,
-    /// A stage that is silent for this long is lost.
-    pub stage_timeout: Duration,
-    /// How long requests wait while no plan fits.
-    pub recovery_timeout: Duration,
 }
 
 /// Why a model can't be served.

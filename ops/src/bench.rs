@@ -23,7 +23,7 @@ const LEAD_IN: &str = ". Here is a long story. Once upon a time";
 const LEAD_IN_TOKENS: usize = 12;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct BenchArgs {
     /// The server
     #[arg(env = "BATON_URL", default_value = "http://127.0.0.1:8000")]
     url: String,
@@ -82,7 +82,7 @@ struct Client {
     authorisation: String,
 }
 
-pub fn main(args: Args) -> Result<()> {
+pub fn main(args: BenchArgs) -> Result<()> {
     let (url, key) = (base_url(&args.url), args.key.first()?);
     let config = baton_topology::http_client(&url);
     let client = Client {

@@ -36,21 +36,21 @@ struct Line {
 #[derive(Subcommand)]
 enum Command {
     /// Stream one answer, or chat, through a local pipeline
-    Run(run::Args),
+    Run(run::RunArgs),
     /// Serve a model over an OpenAI-compatible HTTP API
-    Serve(serve::Args),
+    Serve(serve::ServeArgs),
     /// Run one stage, which learns its model and layers from a coordinator
-    Stage(stage::Args),
+    Stage(stage::StageArgs),
     /// Show how a model would be split over some hosts, without downloading it
-    Plan(plan::Args),
+    Plan(plan::PlanArgs),
     /// Show a running pipeline's stages, links, load and bottleneck
-    Status(status::Args),
+    Status(status::StatusArgs),
     /// Have a running coordinator plan again, with its spares
-    Replan(replan::Args),
+    Replan(replan::ReplanArgs),
     /// Measure any OpenAI-compatible server
-    Bench(bench::Args),
+    Bench(bench::BenchArgs),
     /// Check that this machine's GPUs are found, right and fast, or that a cluster's links work
-    Doctor(doctor::Args),
+    Doctor(doctor::DoctorArgs),
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
 }

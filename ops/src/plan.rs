@@ -15,7 +15,7 @@ const USUAL_BYTES_PER_SECOND: f64 = 900e9;
 const USUAL_FLOP_PER_BYTE: f64 = 80.0;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct PlanArgs {
     /// A Hugging Face id, a folder, a GGUF file, or a config.json
     model: String,
     /// The branch, tag or commit of a model on the hub [default: main]
@@ -75,7 +75,7 @@ fn parse_hosts(text: &str) -> Result<(usize, Host), String> {
     ))
 }
 
-pub fn main(args: Args) -> Result<()> {
+pub fn main(args: PlanArgs) -> Result<()> {
     let text = match Path::new(&args.model) {
         path if path.is_file() && path.extension().is_some_and(|extension| extension == "json") => {
             ModelFiles::config_text_at(path)?

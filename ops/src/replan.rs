@@ -9,7 +9,7 @@ use crate::cli::secrets::keys;
 use crate::remote::Target;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ReplanArgs {
     #[command(flatten)]
     target: Target,
     /// The coordinator's admin key, which it wants unless it is on loopback and has no keys
@@ -23,7 +23,7 @@ pub struct Args {
     any_device: bool,
 }
 
-pub fn main(args: Args) -> Result<()> {
+pub fn main(args: ReplanArgs) -> Result<()> {
     let key = keys("--admin-key", args.admin_key, args.admin_key_file)?.into_iter().next();
     let reply: Value =
         args.target.open()?.with_key(key).post("/cluster/replan", json!({"any_device": args.any_device}))?;

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use baton_coordinator::{Chat, Engine, Part, Prompt, Request, Sampler};
+use baton_coordinator::{Chat, Engine, Part, Prompt, Request, SamplingOptions};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
@@ -12,7 +12,7 @@ use crate::pipeline::{EngineArgs, Load, describe_split};
 use crate::supervise::{CtrlC, Ended};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct RunArgs {
     /// A Hugging Face id, a folder or a GGUF file
     model: String,
     /// Without one, chat at the terminal, or read the prompt from a pipe
@@ -36,8 +36,8 @@ struct Sampling {
     max_tokens: Option<usize>,
 }
 
-pub fn main(args: Args) -> Result<()> {
-    let Args { model, prompt, sampling, engine } = args;
+pub fn main(args: RunArgs) -> Result<()> {
+    let RunArgs { model, prompt, sampling, engine } = args;
     let outcome = engine.run(&model, Load::OneStream, Duration::ZERO, async |engine, ctrl_c| {
         engine.readiness(true).await;
         let prompt = match prompt {
@@ -105,8 +105,9 @@ async fn answer(
         Some(text) if !engine.can_chat() => Prompt::Text(text.into()),
         _ => Prompt::Chat(Chat { messages: messages.to_vec(), ..Chat::default() }),
     };
-    let sampler = Sampler { temperature: Some(temperature), seed: seed.map(Into::into), ..Sampler::default() };
-    let request = Request { prompts: vec![prompt], sampler, max_tokens, ..Request::default() };
+    let sampling =
+        SamplingOptions { temperature: Some(temperature), seed: seed.map(Into::into), ..SamplingOptions::default() };
+    let request = Request { prompts: vec![prompt], sampling, max_tokens, ..Request::default() };
     let mut answer = engine.submit(request).await?.pop().context("the engine gave no answer")?;
     let (mut reply, mut first, mut out) = (String::new(), None, std::io::stdout());
     let mut stop = std::pin::pin!(stop);

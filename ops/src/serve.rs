@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use baton_coordinator::http::{self, Api};
+use baton_coordinator::http::Api;
+use baton_coordinator::start_server;
 
 use crate::access::AccessArgs;
 use crate::host::{cores, parse_seconds};
@@ -18,7 +19,7 @@ const MAX_HTTP_THREADS: usize = 4;
 const LAST_REPLIES: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ServeArgs {
     /// A Hugging Face id, a folder or a GGUF file
     model: String,
     /// The address to serve HTTP on
@@ -49,8 +50,8 @@ fn listen(host: &str, port: u16, flag: &str) -> Result<TcpListener> {
     Ok(listener)
 }
 
-pub fn main(args: Args) -> Result<()> {
-    let Args { model, host, port, grpc_port, served_model_name, drain_timeout, access, mut engine } = args;
+pub fn main(args: ServeArgs) -> Result<()> {
+    let ServeArgs { model, host, port, grpc_port, served_model_name, drain_timeout, access, mut engine } = args;
     let addresses = (&*host, port).to_socket_addrs();
     let addresses = addresses.with_context(|| format!("cannot listen on {host}:{port}; choose another --host"))?;
     let access = access.open(&host, addresses.map(|address| address.ip()))?;
@@ -65,8 +66,9 @@ pub fn main(args: Args) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let name = served_model_name.unwrap_or(model.clone());
     let api = Arc::new(Api { engine: OnceLock::new(), name, root: model.clone(), access, intake: Default::default() });
-    let finish = runtime
-        .block_on(async { http::start(listener.try_into()?, grpc.map(TryInto::try_into).transpose()?, api.clone()) })?;
+    let finish = runtime.block_on(async {
+        start_server(listener.try_into()?, grpc.map(TryInto::try_into).transpose()?, api.clone())
+    })?;
     tracing::info!("listening on http://{address}");
     grpc_address.inspect(|address| tracing::info!("serving gRPC on {address}"));
 

@@ -24,7 +24,7 @@ const CACHE_PER_MEMORY: u64 = 4;
 const LEAST_CACHE_BYTES: u64 = 32 << 30;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StageArgs {
     /// The UDP address to serve on
     #[arg(long, value_name = "HOST:PORT")]
     listen: String,
@@ -59,7 +59,7 @@ pub struct Args {
     etcd_args: EtcdArgs,
 }
 
-pub fn main(args: Args) -> Result<()> {
+pub fn main(args: StageArgs) -> Result<()> {
     let (key, etcd) = (secrets::cluster_key()?, args.etcd_args.open()?);
     let address = args.listen.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     let address =
@@ -79,7 +79,7 @@ pub fn main(args: Args) -> Result<()> {
 }
 
 fn serve<B: Backend>(
-    args: &Args,
+    args: &StageArgs,
     address: SocketAddr,
     key: ClusterKey,
     etcd: Option<Etcd>,

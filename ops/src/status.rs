@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use baton_coordinator::State;
-use baton_coordinator::monitor::view::{Download, Link, Part, Rates, Stage, View};
+use baton_coordinator::monitor::view::{Download, Link, PipelinePart, Rates, Stage, View};
 
 use crate::cli::plain;
 use crate::host::gibibytes;
@@ -20,7 +20,7 @@ const WIDTH: usize = 60;
 const TIMELINE_STEPS: usize = 12;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StatusArgs {
     #[command(flatten)]
     target: Target,
     /// Show it again every second
@@ -31,7 +31,7 @@ pub struct Args {
     json: bool,
 }
 
-pub fn main(args: Args) -> Result<()> {
+pub fn main(args: StatusArgs) -> Result<()> {
     let (remote, mut out) = (args.target.open()?, std::io::stdout());
     let clear = if args.watch && !args.json && out.is_terminal() { "\x1b[H\x1b[2J" } else { "" };
     let mut view = remote.get::<View>("/cluster/status").map(Some)?;
@@ -125,8 +125,8 @@ fn rows(view: &View) -> Vec<Vec<String>> {
     };
     let mut rows = vec![["PART", "STATE", "LAYERS", "BUSY", "TIME", "WAIT", "DETAILS"].map(String::from).to_vec()];
     for (index, link) in view.links.iter().enumerate() {
-        rows.push(link_row(link, mark(Part::Link, index)));
-        rows.extend(view.stages.get(index).map(|stage| stage_row("stage", stage, mark(Part::Stage, index))));
+        rows.push(link_row(link, mark(PipelinePart::Link, index)));
+        rows.extend(view.stages.get(index).map(|stage| stage_row("stage", stage, mark(PipelinePart::Stage, index))));
     }
     rows.extend(view.spares.iter().map(|spare| stage_row("spare", spare, "")));
     rows

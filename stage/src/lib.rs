@@ -8,12 +8,14 @@
 mod decoding;
 mod model;
 mod runtime;
+mod watchdog;
 
 pub use model::shards::Shards;
+pub use runtime::compute::Device;
 pub use runtime::executor::{Executor, Output};
 pub use runtime::ledger::Ledger;
-pub use runtime::server::{Device, Stage};
-pub use runtime::watchdog::Watchdog;
+pub use runtime::server::Stage;
+pub use watchdog::Watchdog;
 
 const _: () = assert!(baton_wire::PAGE_TOKENS == baton_kernels::PAGE_TOKENS);
 const _: () = assert!(baton_wire::MAX_UNSETTLED_TOKENS == baton_kernels::MAX_UNSETTLED_TOKENS);

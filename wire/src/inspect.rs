@@ -36,31 +36,6 @@ pub struct Stamp {
     pub rows: u32,
 }
 
-/// A link's figures since it was made, as one end counts them.
-#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
-pub struct Traffic {
-    /// Smoothed.
-    pub round_trip_micros: u32,
-    pub sent_bytes: u64,
-    pub received_bytes: u64,
-    pub sent_packets: u64,
-    pub lost_packets: u64,
-}
-
-impl Traffic {
-    /// What was added after `earlier`. A count that has fallen belongs to a new link.
-    pub fn since(self, earlier: Self) -> Self {
-        let earlier = if self.sent_bytes < earlier.sent_bytes { Self::default() } else { earlier };
-        Self {
-            round_trip_micros: self.round_trip_micros,
-            sent_bytes: self.sent_bytes - earlier.sent_bytes,
-            received_bytes: self.received_bytes.saturating_sub(earlier.received_bytes),
-            sent_packets: self.sent_packets.saturating_sub(earlier.sent_packets),
-            lost_packets: self.lost_packets.saturating_sub(earlier.lost_packets),
-        }
-    }
-}
-
 /// Anyone who has the key may ask, whichever coordinator the stage obeys.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub enum Question {

@@ -11,10 +11,13 @@ use quinn::{RecvStream, SendStream};
 use tokio::io::{AsyncRead, ReadBuf};
 
 use crate::Error;
-use crate::transport::STREAM_WINDOW_BYTES;
 
 /// The QUIC streams of one channel.
 pub(crate) const LANES: usize = 16;
+
+/// quinn closes a connection once a stream's unread data has over 1,024 gaps, which it looks for when that is in over
+/// 2,048 pieces. This window holds fewer of the smallest packets, so losing every other one is survived.
+pub(crate) const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 
 /// A window is renewed a little late, so a stripe that needed all of it would wait for the reader on every lap.
 const STRIPE_BYTES: usize = STREAM_WINDOW_BYTES as usize / 2;

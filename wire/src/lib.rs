@@ -14,11 +14,11 @@ mod weights;
 
 pub use control::{
     Assignment, Claimant, DeviceInfo, Fault, FromStage, Heartbeat, Purpose, Quantization, Speed, StageCounts,
-    StageInfo, ToStage,
+    StageInfo, ToStage, Traffic,
 };
 pub use frame::{MAX_FRAME_BYTES, Message, Receiver, Sender};
 pub use ids::{Epoch, Generation, ModelId, PageId, Position, SequenceId, StateSlot, StepId, Token};
-pub use inspect::{Finding, LinkTest, Question, Stamp, Stamped, Traffic, clock};
+pub use inspect::{Finding, LinkTest, Question, Stamp, Stamped, clock};
 pub use key::ClusterKey;
 pub use link::{Arrival, Channel, Link, Listener};
 pub use params::{

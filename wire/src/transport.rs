@@ -10,7 +10,7 @@ use quinn::{Endpoint, EndpointConfig, MtuDiscoveryConfig, ServerConfig, TokioRun
 use socket2::{Domain, Socket, Type};
 
 use crate::ClusterKey;
-use crate::lanes::LANES;
+use crate::lanes::{LANES, STREAM_WINDOW_BYTES};
 
 /// What is asked of the kernel, which grants at most `net.core.rmem_max` and `wmem_max`.
 const SOCKET_BUFFER_BYTES: usize = 8 << 20;
@@ -18,9 +18,6 @@ const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 /// quinn hands the kernel up to ten datagrams in one buffer of at most 64 KiB, so larger ones would cost that offload.
 const MAX_DATAGRAM_BYTES: u16 = 6400;
 
-/// quinn closes a connection once a stream's unread data has over 1,024 gaps, which it looks for when that is in over
-/// 2,048 pieces. This window holds fewer of the smallest packets, so losing every other one is survived.
-pub(crate) const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 const SEND_WINDOW_BYTES: u64 = 32 << 20;
 
 const MAX_CHANNELS: usize = 32;

@@ -9,15 +9,19 @@ use tokio::sync::oneshot;
 use tonic::Status;
 
 use super::messages::*;
-use crate::{Answer, Caller, Ending, Engine, Piece, Prompt, Refusal, Request, Sampler};
+use crate::engine::Engine;
+use crate::engine::answer::{Answer, Ending, Piece};
+use crate::engine::request::{Caller, Prompt, Request};
+use crate::refusal::Refusal;
+use crate::sampling::SamplingOptions;
 
 /// Each call's namespace and request id, so that one key can't abort another's, and the means to end it.
 #[derive(Clone, Default)]
-pub struct Calls(Arc<Mutex<Vec<Call>>>);
-type Call = (u64, String, oneshot::Sender<()>);
+pub struct OpenCalls(Arc<Mutex<Vec<OpenCall>>>);
+type OpenCall = (u64, String, oneshot::Sender<()>);
 
-impl Calls {
-    fn open(&self) -> MutexGuard<'_, Vec<Call>> {
+impl OpenCalls {
+    fn open(&self) -> MutexGuard<'_, Vec<OpenCall>> {
         let mut calls = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         calls.retain(|(.., abort)| !abort.is_closed());
         calls
@@ -70,7 +74,7 @@ fn request(caller: Caller, input: Option<Input>, params: SamplingParams) -> Resu
         Input::Text(text) => Prompt::Text(text),
     };
     let or_one = |value: f32| Some(if value == 0.0 { 1.0 } else { value });
-    let sampler = Sampler {
+    let sampling = SamplingOptions {
         temperature: params.temperature.or(Some(1.0)),
         top_k: Some(params.top_k.into()),
         top_p: or_one(params.top_p),
@@ -82,14 +86,14 @@ fn request(caller: Caller, input: Option<Input>, params: SamplingParams) -> Resu
         logit_bias: params.logit_bias.into_iter().map(|(token, bias)| (token.cast_unsigned(), bias)).collect(),
         stop_token_ids: params.stop_token_ids,
         ignore_eos: params.ignore_eos,
-        ..Sampler::default()
+        ..SamplingOptions::default()
     };
     let (max_tokens, logprobs) =
         (params.max_tokens.map(|count| count as usize), params.logprobs.map(i32::cast_unsigned));
     Ok(Request {
         caller,
         prompts: vec![prompt],
-        sampler,
+        sampling,
         max_tokens,
         logprobs,
         keep_special_tokens: true,

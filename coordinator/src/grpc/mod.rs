@@ -12,7 +12,7 @@ use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
 use data_encoding::HEXLOWER;
 use futures_util::stream::{self, Stream};
-use generate::Calls;
+use generate::OpenCalls;
 use messages::*;
 use prost::Message;
 use ring::digest::{SHA256, digest};
@@ -23,8 +23,10 @@ use tonic_prost::ProstCodec;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
+use crate::engine::request::Caller;
 use crate::http::{Api, ApiError, MAX_BODY_BYTES, labels};
-use crate::{Caller, Model, Refusal};
+use crate::refusal::Refusal;
+use crate::supervisor::Model;
 
 const SERVICE: &str = "/mlx.grpc.engine.MlxEngine/";
 const ZIP_CHUNK_BYTES: usize = 512 << 10;
@@ -32,12 +34,12 @@ const ZIP_CHUNK_BYTES: usize = 512 << 10;
 #[derive(Clone)]
 struct Service {
     api: Arc<Api>,
-    calls: Calls,
+    calls: OpenCalls,
     started: Instant,
 }
 
 pub fn router(api: Arc<Api>) -> Router {
-    Router::new().fallback(route).with_state(Service { api, calls: Calls::default(), started: Instant::now() })
+    Router::new().fallback(route).with_state(Service { api, calls: OpenCalls::default(), started: Instant::now() })
 }
 
 fn method(request: &Request) -> &str {
@@ -49,9 +51,9 @@ async fn route(State(service): State<Service>, request: Request) -> Response {
     let serve = async {
         let caller = Caller::new(access.admit(&request, method(&request) == "HealthCheck")?);
         let (head, body) = request.into_parts();
-        let (bytes, memory, holdings) = intake.receive(caller.client, body).await?;
+        let (bytes, memory, leases) = intake.receive(caller.client, body).await?;
         let caller = Caller { _memory: Some(memory.into()), ..caller };
-        Ok(intake.send(dispatch(&service, caller, Request::from_parts(head, bytes.into())).await, holdings))
+        Ok(intake.send(dispatch(&service, caller, Request::from_parts(head, bytes.into())).await, leases))
     };
     serve.await.unwrap_or_else(|error: ApiError| Status::from(error).into_http())
 }

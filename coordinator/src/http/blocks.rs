@@ -1,7 +1,7 @@
 //! An answer as a list of blocks, which is how the `messages` and `responses` dialects give it.
 
 use super::reply::new_call_id;
-use crate::Part;
+use crate::text::Part;
 
 #[derive(Clone, PartialEq)]
 pub enum Kind {

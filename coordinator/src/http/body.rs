@@ -9,9 +9,10 @@ use serde_json::{Map, Value, json};
 
 use super::Api;
 use super::error::ApiError;
-use super::intake::Holdings;
+use super::intake::RequestLeases;
 use super::lenient;
-use crate::{Caller, Refusal};
+use crate::engine::request::Caller;
+use crate::refusal::Refusal;
 
 /// It counts against the memory that requests may hold, so a handler drops it before it waits for an answer.
 pub struct Body {
@@ -34,7 +35,7 @@ impl FromRequest<std::sync::Arc<Api>> for Body {
 
     async fn from_request(request: Request, api: &std::sync::Arc<Api>) -> Result<Self, ApiError> {
         let caller = request.extensions().get::<Caller>().cloned().unwrap_or_default();
-        let holdings = request.extensions().get::<Holdings>().cloned();
+        let leases = request.extensions().get::<RequestLeases>().cloned();
         let bytes = Bytes::from_request(request, api).await;
         let bytes = bytes.map_err(|rejection| ApiError::new(rejection.status(), rejection.body_text()))?;
         // Some editors begin a file with a byte order mark.
@@ -48,7 +49,7 @@ impl FromRequest<std::sync::Arc<Api>> for Body {
         if let Some((name, _)) = fields.iter().find(|(name, value)| is_beyond_us(name, value)) {
             return Err(unsupported(name).into());
         }
-        holdings.iter().try_for_each(|holdings| api.intake.keep(holdings, &fields))?;
+        leases.iter().try_for_each(|leases| api.intake.keep(leases, &fields))?;
         let mut body = Self { fields: fields.into(), caller };
         let Addressing { model, cache_salt } = body.read()?;
         model.iter().try_for_each(|model| api.check_name(model))?;

@@ -12,9 +12,9 @@ use super::error::ApiError;
 use super::options::StreamOptions;
 use super::reply::{Dialect, data, new_id};
 use super::usage::CompletionUsage;
-use crate::answer::{Confidence, Totals};
-use crate::trace::Report;
-use crate::{Ending, Piece};
+use crate::engine::Totals;
+use crate::engine::answer::{Confidence, Ending, Piece};
+use crate::monitor::trace::Report;
 
 /// These dialects have no event for a pause, so it gets a chunk with nothing in it, and only when it has grown this long.
 const LONG_PAUSE_SECONDS: u64 = 10;
@@ -87,7 +87,7 @@ impl<C: Content> Choices<C> {
             index,
             fields: self.content.fields(index, &piece, self.stream.is_some()),
             finish_reason: piece.ending.as_ref().map(Ending::name),
-            confidence: Confidence::of(&piece),
+            confidence: piece.confidence(),
         };
         Reply {
             choices: pieces.into_iter().map(choice).collect(),

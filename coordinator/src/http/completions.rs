@@ -11,7 +11,8 @@ use super::choices::{Choices, Content};
 use super::error::ApiError;
 use super::reply::{self, token_name};
 use super::{Shared, options};
-use crate::{Piece, Prompt, Request, TokenScore};
+use crate::engine::answer::{Piece, TokenScore};
+use crate::engine::request::{Prompt, Request};
 
 pub const DEFAULT_MAX_TOKENS: usize = 16;
 
@@ -54,11 +55,11 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
     let (request, stream) = options::read(&body, prompt.list(add_special_tokens))?;
     drop(body);
     let max_tokens = request.max_tokens.or(Some(DEFAULT_MAX_TOKENS));
-    let dialect = Choices::new(&api, stream, Writer { logprobs: logprobs.is_some() });
+    let dialect = Choices::new(&api, stream, CompletionWriter { logprobs: logprobs.is_some() });
     Ok(reply::send(&api, Request { echo, logprobs, max_tokens, ..request }, stream.is_some(), dialect).await?)
 }
 
-struct Writer {
+struct CompletionWriter {
     logprobs: bool,
 }
 
@@ -76,7 +77,7 @@ struct Columns {
     text_offset: Vec<usize>,
 }
 
-impl Content for Writer {
+impl Content for CompletionWriter {
     const ID_PREFIX: &str = "cmpl-";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
     type Fields = Completion;

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::pin::pin;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 use std::time::Duration;
 
 use axum::Router;
@@ -21,7 +21,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tower::ServiceExt;
 
-use super::exchange::Exchange;
+use super::exchange::{Exchange, lock};
 
 /// Longer than load balancers keep an idle connection, so that they are the ones to close it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
@@ -41,10 +41,6 @@ pub(super) static MAX_CONNECTIONS: LazyLock<usize> = LazyLock::new(|| {
 
 /// By number. All of the process's listeners draw on the same descriptors.
 static OPEN: LazyLock<Mutex<HashMap<u64, Arc<Connection>>>> = LazyLock::new(Mutex::default);
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 struct Connection {
     /// HTTP/2 has several at once.

@@ -5,7 +5,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use crate::Refusal;
+use crate::refusal::Refusal;
 
 /// A message may quote the request, but not all of a large one.
 const MAX_MESSAGE_BYTES: usize = 600;

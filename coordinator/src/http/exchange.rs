@@ -1,7 +1,7 @@
 //! One request and its reply, watched for whether the server is waiting for the client.
 
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -10,8 +10,6 @@ use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::Instant;
-
-use super::connections::lock;
 
 /// A large reply is handed over in pieces, so that each piece that is asked for shows that the client still reads.
 const PIECE_BYTES: usize = 32 << 10;
@@ -57,10 +55,10 @@ impl Exchange {
         }))
     }
 
-    pub fn reply(self: Arc<Self>, body: Body) -> Reply {
+    pub fn reply(self: Arc<Self>, body: Body) -> ReplyBody {
         *lock(&self.reply) = Some((body, Bytes::new()));
         *lock(&self.waiting_since) = Some(Instant::now());
-        Reply(self)
+        ReplyBody(self)
     }
 
     /// Dropping the reply ends its work on every stage. Other exchanges on the same connection go on.
@@ -69,9 +67,9 @@ impl Exchange {
     }
 }
 
-pub struct Reply(Arc<Exchange>);
+pub struct ReplyBody(Arc<Exchange>);
 
-impl HttpBody for Reply {
+impl HttpBody for ReplyBody {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -102,4 +100,8 @@ impl HttpBody for Reply {
         let exact = |(body, rest): &(Body, Bytes)| Some(body.size_hint().exact()? + rest.len() as u64);
         lock(&self.0.reply).as_ref().and_then(exact).map_or_else(SizeHint::default, SizeHint::with_exact)
     }
+}
+
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

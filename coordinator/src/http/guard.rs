@@ -11,9 +11,10 @@ use ring::digest::{SHA256, digest};
 
 use super::error::ApiError;
 use super::{Access, Shared};
+use crate::engine::request::Caller;
+use crate::monitor::trace::Trace;
+use crate::refusal::Refusal;
 use crate::scheduler::ClientId;
-use crate::trace::Trace;
-use crate::{Caller, Refusal};
 
 /// The probes, and the page, which asks for a key before it shows anything.
 const OPEN_PATHS: [&str; 3] = ["/", "/health", "/live"];

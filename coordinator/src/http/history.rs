@@ -4,11 +4,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::census::Census;
 use super::content::Words;
+use super::json_size::JsonSize;
 use super::lenient::without_lone_surrogates;
-use crate::Refusal;
 use crate::monitor::count;
+use crate::refusal::Refusal;
 use crate::text::mend_json;
 
 /// Claude Code begins its system prompt with such a line. It is for Anthropic's accounts, and differs in every request.
@@ -121,7 +121,7 @@ impl History {
     }
 
     pub fn call(&mut self, id: Option<String>, name: String, arguments: Value) {
-        self.argument_memory += arguments.as_str().map_or(0, |json| Census::of(json.as_bytes()).memory());
+        self.argument_memory += arguments.as_str().map_or(0, |json| JsonSize::of(json.as_bytes()).memory());
         let mut call = json!({"type": "function", "function": {"name": name}});
         call["function"]["arguments"] = as_object(arguments, self.argument_memory <= MAX_ARGUMENT_MEMORY);
         id.into_iter().for_each(|id| call["id"] = id.into());

@@ -1,29 +1,24 @@
 //! Taking a request's body in, within bounds on the memory and the connections that requests may hold.
 
-use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
-use axum::extract::{Request, State};
-use axum::http::{Method, StatusCode};
-use axum::middleware::Next;
+use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::StreamExt;
 use http_body_util::BodyExt;
 use serde_json::{Map, Value};
-use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-use super::census::{Census, heap_bytes};
+use super::MAX_BODY_BYTES;
 use super::connections::MAX_CONNECTIONS;
 use super::error::ApiError;
-use super::{Api, MAX_BODY_BYTES, Shared, routes};
-use crate::lanes::SMALL_BYTES;
-use crate::quota::{Lease, Quota};
+use super::json_size::heap_bytes;
+use crate::engine::lanes::SMALL_BYTES;
+use crate::engine::quota::{Lease, Quota};
+use crate::refusal::Refusal;
 use crate::scheduler::ClientId;
-use crate::{Caller, Refusal};
 
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -32,12 +27,8 @@ const MEMORY_BYTES: usize = 256 << 20;
 const GUARANTEED_BYTES: usize = 32 << 20;
 const GUARANTEED_REQUESTS: usize = 16;
 
-/// The estimates of one request's memory are cut to these, so that any body within the limits fits an idle server.
-const MOST_PARSED_BYTES: usize = 128 << 20;
+/// The estimate of what one request keeps is cut to this, so that any body within the limits fits an idle server.
 const MOST_KEPT_BYTES: usize = 80 << 20;
-
-/// A parsed request of up to this size is not counted, so that it gets in however much the large ones hold.
-const FREE_PARSED_BYTES: usize = 1 << 20;
 
 const PROMPT_FIELDS: [&str; 6] = ["prompt", "messages", "system", "input", "documents", "tokens"];
 
@@ -66,7 +57,7 @@ fn charge(bytes: usize) -> usize {
 
 /// What a request holds until its reply has been sent.
 #[derive(Clone)]
-pub struct Holdings {
+pub struct RequestLeases {
     client: ClientId,
     _request: Arc<Lease>,
     fields: Arc<OnceLock<Lease>>,
@@ -74,7 +65,11 @@ pub struct Holdings {
 
 impl Intake {
     /// Reads a whole body. The lease is for its bytes.
-    pub(crate) async fn receive(&self, client: ClientId, body: Body) -> Result<(Vec<u8>, Lease, Holdings), ApiError> {
+    pub(crate) async fn receive(
+        &self,
+        client: ClientId,
+        body: Body,
+    ) -> Result<(Vec<u8>, Lease, RequestLeases), ApiError> {
         let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
         let (mut lease, mut beginning) = (self.memory.take(client, 0), self.beginnings.take(client, 0)?);
         let read = async {
@@ -99,21 +94,21 @@ impl Intake {
             || ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("a body must arrive within {UPLOAD_TIMEOUT:?}"));
         timeout(UPLOAD_TIMEOUT, read).await.map_err(|_| late())??;
         let request = self.requests.take(client, 1)?.into();
-        Ok((bytes, lease?, Holdings { client, _request: request, fields: Arc::default() }))
+        Ok((bytes, lease?, RequestLeases { client, _request: request, fields: Arc::default() }))
     }
 
     /// A request's prompt is dropped once it is tokenized. Its other `fields` may stay until its answers end, twice
     /// over: calls are parsed against its tools, and a reply may repeat them.
-    pub(super) fn keep(&self, holdings: &Holdings, fields: &Map<String, Value>) -> Result<(), Refusal> {
+    pub(super) fn keep(&self, leases: &RequestLeases, fields: &Map<String, Value>) -> Result<(), Refusal> {
         let kept = fields.iter().filter(|(name, _)| !PROMPT_FIELDS.contains(&name.as_str()));
         let bytes = 2 * kept.map(|(_, value)| heap_bytes(value)).sum::<usize>();
-        _ = holdings.fields.set(self.memory.take(holdings.client, charge(bytes).min(MOST_KEPT_BYTES))?);
+        _ = leases.fields.set(self.memory.take(leases.client, charge(bytes).min(MOST_KEPT_BYTES))?);
         Ok(())
     }
 
-    pub(crate) fn send(&self, response: Response, holdings: Holdings) -> Response {
-        let unsent = self.memory.record(holdings.client, charge(response.body().size_hint().lower() as usize));
-        let held = (unsent, holdings);
+    pub(crate) fn send(&self, response: Response, leases: RequestLeases) -> Response {
+        let unsent = self.memory.record(leases.client, charge(response.body().size_hint().lower() as usize));
+        let held = (unsent, leases);
         // Of the adapters, this one keeps the body's length.
         response.map(|body| {
             Body::new(body.map_err(move |error| {
@@ -122,38 +117,4 @@ impl Intake {
             }))
         })
     }
-}
-
-/// Stands between the guard and every route that takes a body.
-pub(super) async fn take_in(State(api): Shared, request: Request, next: Next) -> Result<Response, ApiError> {
-    if request.method() != Method::POST {
-        return Ok(next.run(request).await);
-    }
-    let (mut head, body) = request.into_parts();
-    let mut caller = head.extensions.remove::<Caller>().unwrap_or_default();
-    let (bytes, lease, holdings) = api.intake.receive(caller.client, body).await?;
-    let is_large = bytes.len() > SMALL_BYTES;
-    let census = if is_large { block_in_place(|| Census::of(&bytes)) } else { Census::of(&bytes) };
-    await_turn(&api, &mut caller, &census, lease).await?;
-
-    let (ticket, generates) = (caller.ticket.clone(), routes::generates(head.uri.path()));
-    head.extensions.insert(caller);
-    head.extensions.insert(holdings.clone());
-    // Reading a large body, or writing a reply of tokens or vectors, must not hold up the streams of this thread.
-    let mut handler = pin!(next.run(Request::from_parts(head, bytes.into())));
-    let response = poll_fn(|context| match !generates || (is_large && !ticket.is_spent()) {
-        true => block_in_place(|| handler.as_mut().poll(context)),
-        false => handler.as_mut().poll(context),
-    });
-    Ok(api.intake.send(response.await, holdings))
-}
-
-/// Waits until the body may be parsed, and leaves with the caller what that takes.
-async fn await_turn(api: &Api, caller: &mut Caller, census: &Census, mut memory: Lease) -> Result<(), ApiError> {
-    census.check().map_err(|problem| ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, problem))?;
-    let permit = api.engine()?.lanes.enter(caller.client, &caller.ticket, census.work()).await;
-    caller.ticket.replace(Some(permit));
-    memory.grow_to(census.memory().saturating_sub(FREE_PARSED_BYTES).min(MOST_PARSED_BYTES))?;
-    caller._memory = Some(memory.into());
-    Ok(())
 }

@@ -8,7 +8,6 @@
 mod access;
 mod blocks;
 mod body;
-mod census;
 mod chat;
 mod choices;
 mod completions;
@@ -19,9 +18,12 @@ mod exchange;
 mod guard;
 mod history;
 mod intake;
+mod json_size;
 mod lenient;
 mod messages;
+mod monitoring;
 mod options;
+mod receive;
 mod reply;
 mod reports;
 mod responses;
@@ -38,15 +40,15 @@ use std::sync::{Arc, OnceLock};
 pub use access::{Access, Keys};
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{HeaderValue, StatusCode};
-use axum::middleware;
+use axum::{Router, middleware};
 pub use connections::serve;
 pub(crate) use error::ApiError;
 pub(crate) use guard::labels;
 pub use intake::Intake;
-use tokio::net::TcpListener;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
-use crate::{Engine, Refusal};
+use crate::engine::Engine;
+use crate::refusal::Refusal;
 
 pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;
 
@@ -78,31 +80,23 @@ impl Api {
 
 type Shared = State<Arc<Api>>;
 
-/// Starts serving HTTP, and gRPC if it has a listener, on the current runtime. It installs the process's metrics
-/// recorder, so it can be called only once. The result, if it is awaited, stops the server once the replies in hand
-/// have been sent.
-pub fn start(
-    listener: TcpListener,
-    grpc: Option<TcpListener>,
-    api: Arc<Api>,
-) -> std::io::Result<impl Future<Output = ()>> {
+/// It installs the process's metrics recorder, so it can be called only once.
+pub(crate) fn router(api: Arc<Api>) -> std::io::Result<Router> {
     let mut router = routes::router()
         .merge(reports::router())
-        .merge(crate::monitor::routes()?)
+        .merge(monitoring::router()?)
         .fallback(|| async { ApiError::new(StatusCode::NOT_FOUND, "there is no such route") })
         .method_not_allowed_fallback(|| async {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
         })
         .layer(DefaultBodyLimit::disable())
-        .layer(middleware::from_fn_with_state(api.clone(), intake::take_in))
+        .layer(middleware::from_fn_with_state(api.clone(), receive::take_in))
         .layer(middleware::from_fn_with_state(api.clone(), guard::guard));
     if !api.access.origins.is_empty() {
         // Outside the guard, since a browser sends no key when it asks what it may send.
         router = router.layer(cors(&api.access.origins)?);
     }
-    let grpc = grpc.map(|listener| serve(listener, crate::grpc::router(api.clone())));
-    let servers = Vec::from_iter([serve(listener, router.with_state(api))].into_iter().chain(grpc));
-    Ok(async { _ = futures_util::future::join_all(servers).await })
+    Ok(router.with_state(api))
 }
 
 fn cors(origins: &[String]) -> std::io::Result<CorsLayer> {

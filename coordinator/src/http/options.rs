@@ -8,7 +8,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::body::{Body, TextOr, unsupported};
-use crate::{Prompt, Refusal, Request, Shape};
+use crate::engine::request::{Prompt, Request};
+use crate::refusal::Refusal;
+use crate::text::Constraint;
 
 const DEFAULT_CONFIDENCE_WINDOW: usize = 32;
 
@@ -102,8 +104,8 @@ fn any_object() -> Value {
 }
 
 /// Some clients send a schema as a string.
-fn json_shape(schema: Value) -> Shape {
-    Shape::Json(schema.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(schema))
+fn json_shape(schema: Value) -> Constraint {
+    Constraint::Json(schema.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(schema))
 }
 
 impl ResponseFormat {
@@ -117,12 +119,12 @@ impl ResponseFormat {
                 .or(schema)
                 .ok_or_else(|| Refusal::invalid(param, "has no schema"))?,
         };
-        set_shape(request, param, json_shape(schema))
+        set_constraint(request, param, json_shape(schema))
     }
 }
 
-fn set_shape(request: &mut Request, param: &'static str, shape: Shape) -> Result<(), Refusal> {
-    match request.shape.replace((param, shape)) {
+fn set_constraint(request: &mut Request, param: &'static str, constraint: Constraint) -> Result<(), Refusal> {
+    match request.constraint.replace((param, constraint)) {
         Some((other, _)) => Err(Refusal::invalid(param, format!("an answer has one shape, and {other} gives another"))),
         None => Ok(()),
     }
@@ -141,7 +143,7 @@ pub fn read(body: &Body, prompts: Vec<Prompt>) -> Result<(Request, Option<Stream
         prompts,
         n: fields.n,
         max_tokens: fields.max_completion_tokens.or(fields.max_tokens).map(|Ceiling(most)| most),
-        sampler: body.read()?,
+        sampling: body.read()?,
         stop: match fields.stop {
             Some(TextOr::Text(stop)) => stops([stop]),
             Some(TextOr::List(all)) => stops(all),
@@ -162,15 +164,20 @@ pub fn read(body: &Body, prompts: Vec<Prompt>) -> Result<(Request, Option<Stream
     }
     let StructuredOutputs { json, json_object, regex, choice, grammar } = fields.structured_outputs.unwrap_or_default();
     let json = json.or((json_object == Some(true)).then(any_object));
-    let nested = [json.map(json_shape), regex.map(Shape::Regex), choice.map(Shape::Choice), grammar.map(Shape::Lark)];
+    let nested = [
+        json.map(json_shape),
+        regex.map(Constraint::Regex),
+        choice.map(Constraint::Choice),
+        grammar.map(Constraint::Lark),
+    ];
     let flat = [
         ("json_schema", fields.json_schema.map(json_shape)),
-        ("regex", fields.regex.map(Shape::Regex)),
-        ("grammar", fields.grammar.filter(|grammar| !grammar.is_empty()).map(Shape::Lark)),
-        ("guided_choice", fields.guided_choice.map(Shape::Choice)),
+        ("regex", fields.regex.map(Constraint::Regex)),
+        ("grammar", fields.grammar.filter(|grammar| !grammar.is_empty()).map(Constraint::Lark)),
+        ("guided_choice", fields.guided_choice.map(Constraint::Choice)),
     ];
-    for (param, shape) in nested.map(|shape| ("structured_outputs", shape)).into_iter().chain(flat) {
-        shape.into_iter().try_for_each(|shape| set_shape(&mut request, param, shape))?;
+    for (param, constraint) in nested.map(|constraint| ("structured_outputs", constraint)).into_iter().chain(flat) {
+        constraint.into_iter().try_for_each(|constraint| set_constraint(&mut request, param, constraint))?;
     }
     fields.response_format.into_iter().try_for_each(|format| format.apply("response_format", &mut request))?;
     Ok((request, fields.stream.then_some(fields.stream_options)))

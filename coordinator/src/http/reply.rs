@@ -13,8 +13,10 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Api;
 use super::error::ApiError;
-use crate::answer::{Answers, Totals};
-use crate::{Piece, Refusal, Request};
+use crate::engine::answer::Piece;
+use crate::engine::request::Request;
+use crate::engine::{Answers, Totals};
+use crate::refusal::Refusal;
 
 /// A stream that pauses, as in a failover, shows this often that it is alive.
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
@@ -50,9 +52,9 @@ pub async fn send(api: &Api, request: Request, streams: bool, mut dialect: impl 
 }
 
 /// A stream's answers and dialect, and how long it has paused. `None` once it has ended.
-type Progress<D> = Option<(Answers, D, Duration)>;
+type StreamState<D> = Option<(Answers, D, Duration)>;
 
-async fn next_events<D: Dialect>(progress: Progress<D>) -> Option<(Vec<Event>, Progress<D>)> {
+async fn next_events<D: Dialect>(progress: StreamState<D>) -> Option<(Vec<Event>, StreamState<D>)> {
     let ((mut answers, mut dialect, pause), deadline) = (progress?, Instant::now() + KEEP_ALIVE);
     loop {
         let (events, pause) = match timeout_at(deadline, answers.next()).await {

@@ -11,7 +11,9 @@ use serde_json::{Map, Value, json};
 use super::body::Body;
 use super::error::ApiError;
 use super::{Api, Shared};
-use crate::{Engine, Refusal, Status};
+use crate::cluster::Status;
+use crate::engine::Engine;
+use crate::refusal::Refusal;
 
 pub fn router() -> Router<Arc<Api>> {
     let started = chrono::Utc::now().timestamp();

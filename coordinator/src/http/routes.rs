@@ -13,7 +13,7 @@ use super::choices::Reply;
 use super::options::Generation;
 use super::turns::Templating;
 use super::{Api, chat, completions, messages, responses, scores, tokens, vectors};
-use crate::Sampler;
+use crate::sampling::SamplingOptions;
 
 type Describe = fn(&mut SchemaGenerator) -> Schema;
 
@@ -42,7 +42,7 @@ impl Route {
     }
 
     fn generates<Event: JsonSchema>(mut self) -> Self {
-        self.request.extend([of::<Generation>(), of::<Sampler>()]);
+        self.request.extend([of::<Generation>(), of::<SamplingOptions>()]);
         Self { event: Some(of::<Event>()), ..self }
     }
 

@@ -13,9 +13,12 @@ use super::error::ApiError;
 use super::options::Ceiling;
 use super::reply::token_name;
 use super::{Api, Shared};
-use crate::answer::Answers;
-use crate::trace::Report;
-use crate::{Prompt, Refusal, Request, Sampler, TokenScore};
+use crate::engine::Answers;
+use crate::engine::answer::TokenScore;
+use crate::engine::request::{Prompt, Request};
+use crate::monitor::trace::Report;
+use crate::refusal::Refusal;
+use crate::sampling::SamplingOptions;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "must be a string or a list of token ids")]
@@ -80,7 +83,11 @@ async fn score(
             OnePrompt::Text(text) => Prompt::text(text, add_special_tokens),
             OnePrompt::Tokens(ids) => Prompt::ids(ids),
         }],
-        sampler: Sampler { temperature: Some(0.0), repetition_penalty: Some(1.0), ..Sampler::default() },
+        sampling: SamplingOptions {
+            temperature: Some(0.0),
+            repetition_penalty: Some(1.0),
+            ..SamplingOptions::default()
+        },
         echo: max_tokens.is_none(),
         max_tokens: max_tokens.or(Some(0)),
         logprobs: Some(0),

@@ -9,7 +9,8 @@ use super::Shared;
 use super::body::Body;
 use super::chat::ChatRequest;
 use super::error::ApiError;
-use crate::{Prompt, Refusal};
+use crate::engine::request::Prompt;
+use crate::refusal::Refusal;
 
 /// It has a `prompt`, or else the `messages` and other fields of a chat.
 #[derive(Deserialize, JsonSchema)]

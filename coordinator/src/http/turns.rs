@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::body::Body;
-use crate::{Chat, Refusal};
+use crate::refusal::Refusal;
+use crate::text::Chat;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::Usage;
+use crate::engine::answer::Usage;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Timing {

@@ -13,10 +13,12 @@ use super::error::ApiError;
 use super::history::{Role, turn};
 use super::reply::new_id;
 use super::{Api, Shared};
-use crate::answer::Answers;
-use crate::request::MAX_CHOICES;
-use crate::trace::Report;
-use crate::{Chat, Model, Prompt, Refusal, Request};
+use crate::engine::Answers;
+use crate::engine::request::{MAX_CHOICES, Prompt, Request};
+use crate::monitor::trace::Report;
+use crate::refusal::Refusal;
+use crate::supervisor::Model;
+use crate::text::Chat;
 
 const MAX_INPUTS: usize = 2048;
 

@@ -1,7 +1,7 @@
 //! Which stage or link holds the pipeline back.
 
-use super::record::{Route, Trips};
-use super::view::{Bottleneck, Part};
+use super::record::{StageLayout, Trips};
+use super::view::{Bottleneck, PipelinePart};
 
 /// A stage that is this busy sets the pace, however long the links are: steps in flight hide those.
 const SATURATED: f64 = 0.85;
@@ -21,7 +21,7 @@ pub(super) struct Pauses {
 }
 
 /// `None` if there were no steps.
-pub(super) fn find(trips: &Trips, route: &Route, pauses: &Pauses) -> Option<Bottleneck> {
+pub(super) fn find(trips: &Trips, layout: &StageLayout, pauses: &Pauses) -> Option<Bottleneck> {
     let (first, last) = trips.span?;
     let mut stages: Vec<_> = trips.stages.iter().map(|work| work.compute.sum).collect();
     let mut links: Vec<_> = trips.links.iter().map(|times| times.sum).collect();
@@ -41,8 +41,11 @@ pub(super) fn find(trips: &Trips, route: &Route, pauses: &Pauses) -> Option<Bott
     let busiest = trips.stages.iter().map(|work| work.compute.sum).fold(0.0, f64::max) / (last - first).as_secs_f64();
     let is_saturated = busiest >= SATURATED;
 
-    let mut parts: Vec<_> = stages.iter().enumerate().map(|(index, time)| (Part::Stage, index, *time)).collect();
-    parts.extend(links.iter().enumerate().filter(|_| !is_saturated).map(|(index, time)| (Part::Link, index, *time)));
+    let mut parts: Vec<_> =
+        stages.iter().enumerate().map(|(index, time)| (PipelinePart::Stage, index, *time)).collect();
+    parts.extend(
+        links.iter().enumerate().filter(|_| !is_saturated).map(|(index, time)| (PipelinePart::Link, index, *time)),
+    );
     parts.sort_by(|a, b| b.2.total_cmp(&a.2));
     let &(part, index, time) = parts.first()?;
     let stands_out = parts.get(1).is_none_or(|next| time >= STANDS_OUT * next.2);
@@ -50,13 +53,13 @@ pub(super) fn find(trips: &Trips, route: &Route, pauses: &Pauses) -> Option<Bott
     let millis = 1e3 * time / trips.links.first()?.count as f64;
     let mut reason = format!("{millis:.1} ms a step, {:.0}% of the trip", 100.0 * time / total.max(f64::MIN_POSITIVE));
     let name = match part {
-        Part::Link => route.links().nth(index).map(|(from, to)| format!("link {from} → {to}"))?,
-        Part::Stage => format!("stage {}", route.addresses.get(index)?),
+        PipelinePart::Link => layout.links().nth(index).map(|(from, to)| format!("link {from} → {to}"))?,
+        PipelinePart::Stage => format!("stage {}", layout.addresses.get(index)?),
     };
-    if part == Part::Stage && is_saturated {
+    if part == PipelinePart::Stage && is_saturated {
         reason += &format!(", busy {:.0}% of the time", 100.0 * busiest.min(1.0));
     }
-    if part == Part::Stage && stalls(index) {
+    if part == PipelinePart::Stage && stalls(index) {
         reason += "; its process was being paused, as by a CPU limit or an overloaded host";
     }
     Some(Bottleneck { part, index, name, reason, stands_out, age_seconds: last.elapsed().as_secs() })
@@ -79,7 +82,8 @@ mod tests {
             links: links.map(times).into(),
         };
         let pauses = Pauses { lateness: lateness.into(), usual_crossings: vec![least_link / 1e3; 3] };
-        let found = find(&trips, &Route { addresses: vec!["a".into(), "b".into()], bytes: vec![] }, &pauses).unwrap();
+        let found =
+            find(&trips, &StageLayout { addresses: vec!["a".into(), "b".into()], bytes: vec![] }, &pauses).unwrap();
         (found.name, found.stands_out)
     }
 

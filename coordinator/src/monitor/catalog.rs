@@ -5,8 +5,9 @@ use std::time::Duration;
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
-use super::record::Route;
-use crate::{Engine, State};
+use super::Observed;
+use super::count::label;
+use crate::cluster::State;
 
 const SECONDS: [f64; 20] = [
     1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0,
@@ -93,34 +94,22 @@ pub fn install() -> std::io::Result<PrometheusHandle> {
     Ok(handle)
 }
 
-/// The exporter takes a backslash for the start of an escape, so it would drop some and make two names one.
-pub fn label(text: &str) -> String {
-    text.replace('\\', r"\\")
-}
-
-pub fn plan_changed(old: &Route, new: &Route) {
-    let planned = |address: &String| gauge!("baton_stage_planned_memory_bytes", "stage" => label(address));
-    old.addresses.iter().for_each(|address| planned(address).set(0));
-    new.addresses.iter().zip(&new.bytes).for_each(|(address, bytes)| planned(address).set(*bytes as f64));
-}
-
-pub fn refresh(model: &str, engine: Option<&Engine>) {
+pub fn refresh(model: &str, engine: Option<Observed>) {
     gauge!("baton_info", "model_name" => label(model), "version" => env!("CARGO_PKG_VERSION")).set(1);
-    let status = engine.map(Engine::status);
-    gauge!("baton_ready").set(u8::from(status.as_ref().is_some_and(|status| status.not_ready.is_none())));
-    let (Some(engine), Some(status)) = (engine, status) else { return };
+    gauge!("baton_ready").set(u8::from(engine.as_ref().is_some_and(|engine| engine.status.not_ready.is_none())));
+    let Some(Observed { status, record, .. }) = engine else { return };
     for state in State::ALL {
         let count = status.stages.iter().chain(&status.spares).filter(|stage| stage.state == state).count();
         gauge!("baton_stages", "state" => state.name()).set(count as f64);
     }
-    let past = engine.record.read();
-    gauge!("baton_num_requests_running").set(past.occupancy.running as f64);
-    gauge!("baton_num_requests_waiting").set(past.occupancy.waiting as f64);
-    gauge!("baton_kv_cache_usage_perc").set(past.occupancy.kv_usage);
-    counter!("baton_num_preemptions_total").absolute(past.preemptions);
-    let windows = past.drafts.iter().filter(|(origin, _)| origin.position == 0).map(|(_, [settled, _])| settled);
+    let recent = record.read();
+    gauge!("baton_num_requests_running").set(recent.occupancy.running as f64);
+    gauge!("baton_num_requests_waiting").set(recent.occupancy.waiting as f64);
+    gauge!("baton_kv_cache_usage_perc").set(recent.occupancy.kv_usage);
+    counter!("baton_num_preemptions_total").absolute(recent.preemptions);
+    let windows = recent.drafts.iter().filter(|(origin, _)| origin.position == 0).map(|(_, [settled, _])| settled);
     counter!("baton_spec_decode_num_drafts_total").absolute(windows.sum());
-    for (origin, [settled, held]) in past.drafts {
+    for (origin, [settled, held]) in recent.drafts {
         let labels = [("source", origin.source.name().to_owned()), ("position", origin.position.to_string())];
         counter!("baton_spec_decode_num_draft_tokens_per_pos_total", &labels).absolute(settled);
         counter!("baton_spec_decode_num_accepted_tokens_per_pos_total", &labels).absolute(held);

@@ -1,10 +1,9 @@
-//! The metrics that follow an answer from its first token to its end. The `catalog` says what each means.
+//! The metrics that are counted as answers go out and heartbeats come in. The `catalog` says what each means.
 
 use std::time::Duration;
 
+use baton_wire::{Heartbeat, Traffic};
 use metrics::{counter, histogram};
-
-use crate::Ending;
 
 pub fn start(prompt_tokens: usize, cached_tokens: usize, since_arrival: Duration) {
     counter!("baton_prompt_tokens_total").increment(prompt_tokens as u64);
@@ -19,8 +18,8 @@ pub fn token(was_drafted: bool, rejected_drafts: usize) {
     counter!("baton_spec_decode_num_draft_tokens_total").increment(u64::from(was_drafted) + rejected_drafts as u64);
 }
 
-pub fn ending(ending: &Ending, since_arrival: Duration) {
-    counter!("baton_request_success_total", "finished_reason" => ending.name()).increment(1);
+pub fn ending(reason: &'static str, since_arrival: Duration) {
+    counter!("baton_request_success_total", "finished_reason" => reason).increment(1);
     histogram!("baton_e2e_request_latency_seconds").record(since_arrival);
 }
 
@@ -34,4 +33,18 @@ pub fn adjustment(kind: &'static str) {
 
 pub fn failure() {
     counter!("baton_request_failure_total").increment(1);
+}
+
+/// `traffic` is what the coordinator's link to the stage has carried since the `last` heartbeat.
+pub fn heartbeat(address: &str, traffic: Traffic, last: &Heartbeat, heartbeat: &Heartbeat) {
+    let count = |name: &'static str, more: u64| counter!(name, "stage" => label(address)).increment(more);
+    count("baton_coordinator_link_sent_packets_total", traffic.sent_packets);
+    count("baton_coordinator_link_lost_packets_total", traffic.lost_packets);
+    count("baton_stage_graph_captures_total", heartbeat.graph_captures.saturating_sub(last.graph_captures));
+    count("baton_stage_graph_reuses_total", heartbeat.graph_reuses.saturating_sub(last.graph_reuses));
+}
+
+/// The exporter takes a backslash for the start of an escape, so it would drop some and make two names one.
+pub fn label(text: &str) -> String {
+    text.replace('\\', r"\\")
 }

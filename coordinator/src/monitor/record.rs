@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use metrics::{Histogram, histogram};
+use metrics::{Histogram, gauge, histogram};
 
 use super::StepTrace;
-use super::catalog::label;
-use super::view::{Event, Level, Occupancy};
+use super::count::label;
+use super::view::{LogEntry, Occupancy, Severity};
 use crate::scheduler::Origin;
 
 pub const KEPT_SECONDS: u64 = 120;
@@ -22,24 +22,24 @@ const USUAL_LATENESS: Duration = Duration::from_millis(3);
 
 /// Clones share one record.
 #[derive(Clone, Default)]
-pub struct Record(Arc<Mutex<Past>>);
+pub struct Record(Arc<Mutex<Recent>>);
 
 /// The stages of a plan, and the memory that it gives each to hold.
 #[derive(Clone, Default)]
-pub struct Route {
+pub struct StageLayout {
     pub addresses: Vec<String>,
     pub bytes: Vec<u64>,
 }
 
 #[derive(Clone)]
-pub struct Past {
+pub struct Recent {
     pub occupancy: Occupancy,
     pub preemptions: u64,
-    pub(super) route: Route,
+    pub(super) layout: StageLayout,
     /// Those in which something happened, oldest first.
     pub(super) seconds: VecDeque<Second>,
     pub(super) steps: VecDeque<Arc<StepTrace>>,
-    pub(super) events: VecDeque<Event>,
+    pub(super) events: VecDeque<LogEntry>,
     /// Since the start: drafts settled, and those of them that held.
     pub(super) drafts: BTreeMap<Origin, [u64; 2]>,
     queue_seconds: Histogram,
@@ -142,7 +142,7 @@ impl Trips {
     }
 }
 
-impl Route {
+impl StageLayout {
     /// Each link's two ends.
     pub(super) fn links(&self) -> impl Iterator<Item = (&str, &str)> {
         let ends =
@@ -152,46 +152,46 @@ impl Route {
 }
 
 impl Record {
-    pub fn write(&self) -> MutexGuard<'_, Past> {
+    pub fn write(&self) -> MutexGuard<'_, Recent> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// A copy, so that readers don't keep the supervisor waiting.
-    pub(super) fn read(&self) -> Past {
+    pub(super) fn read(&self) -> Recent {
         self.write().clone()
     }
 
     /// Logs it too.
-    pub fn event(&self, level: Level, text: String) {
+    pub fn event(&self, level: Severity, text: String) {
         // Parts of it come from peers, and must not break a line of the log.
         let text = text.replace(char::is_control, " ");
         match level {
-            Level::Info => tracing::info!("{text}"),
-            Level::Warning => tracing::warn!("{text}"),
-            Level::Error => tracing::error!("{text}"),
+            Severity::Info => tracing::info!("{text}"),
+            Severity::Warning => tracing::warn!("{text}"),
+            Severity::Error => tracing::error!("{text}"),
         }
-        let event = Event { unix_millis: chrono::Utc::now().timestamp_millis(), level, text };
+        let event = LogEntry { unix_millis: chrono::Utc::now().timestamp_millis(), level, text };
         keep(&mut self.write().events, event, KEPT_EVENTS);
     }
 
     /// A new plan begins, to which the last one's timings don't apply.
-    pub fn begin(&self, route: Route) {
+    pub fn begin(&self, layout: StageLayout) {
         let transit = |(from, to): (&str, &str)| histogram!("baton_link_transit_seconds", "from" => label(from), "to" => label(to));
-        let mut past = self.write();
-        past.steps.clear();
-        past.seconds.iter_mut().for_each(|second| (second.trips, second.lateness) = Default::default());
-        past.transit_seconds = route.links().map(transit).collect();
-        super::catalog::plan_changed(&past.route, &route);
-        past.route = route;
+        let mut recent = self.write();
+        recent.steps.clear();
+        recent.seconds.iter_mut().for_each(|second| (second.trips, second.lateness) = Default::default());
+        recent.transit_seconds = layout.links().map(transit).collect();
+        plan_changed(&recent.layout, &layout);
+        recent.layout = layout;
     }
 }
 
-impl Default for Past {
+impl Default for Recent {
     fn default() -> Self {
         Self {
             occupancy: Occupancy::default(),
             preemptions: 0,
-            route: Route::default(),
+            layout: StageLayout::default(),
             seconds: VecDeque::new(),
             steps: VecDeque::new(),
             events: VecDeque::new(),
@@ -203,7 +203,7 @@ impl Default for Past {
     }
 }
 
-impl Past {
+impl Recent {
     pub fn queued(&mut self, time: Duration) {
         self.queue_seconds.record(time);
     }
@@ -244,8 +244,8 @@ impl Past {
 
     /// A stage's heartbeat left this long after it was due.
     pub fn late(&mut self, address: &str, lateness: Duration) {
-        let stages = self.route.addresses.len();
-        let Some(stage) = self.route.addresses.iter().position(|its| its == address) else { return };
+        let stages = self.layout.addresses.len();
+        let Some(stage) = self.layout.addresses.iter().position(|its| its == address) else { return };
         if lateness > USUAL_LATENESS {
             let sums = &mut self.second(Instant::now()).lateness;
             sums.resize(stages, 0.0);
@@ -272,4 +272,10 @@ fn keep<T>(items: &mut VecDeque<T>, item: T, most: usize) {
         items.pop_front();
     }
     items.push_back(item);
+}
+
+fn plan_changed(old: &StageLayout, new: &StageLayout) {
+    let planned = |address: &String| gauge!("baton_stage_planned_memory_bytes", "stage" => label(address));
+    old.addresses.iter().for_each(|address| planned(address).set(0));
+    new.addresses.iter().zip(&new.bytes).for_each(|(address, bytes)| planned(address).set(*bytes as f64));
 }

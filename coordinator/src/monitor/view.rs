@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::State;
+use crate::cluster::State;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct View {
@@ -25,7 +25,7 @@ pub struct View {
     /// For each whole second, oldest first.
     pub history: Vec<Rates>,
     pub steps: Vec<Step>,
-    pub events: Vec<Event>,
+    pub events: Vec<LogEntry>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,14 +53,14 @@ pub struct Rates {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Part {
+pub enum PipelinePart {
     Stage,
     Link,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Bottleneck {
-    pub part: Part,
+    pub part: PipelinePart,
     /// In `stages` or `links`.
     pub index: usize,
     pub name: String,
@@ -112,11 +112,11 @@ pub struct Step {
     /// Since the oldest of these steps was sent, as are the visits' times.
     pub sent: f64,
     pub returned: f64,
-    pub visits: Vec<Visit>,
+    pub visits: Vec<VisitView>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Visit {
+pub struct VisitView {
     pub received: f64,
     pub started: f64,
     pub finished: f64,
@@ -125,15 +125,15 @@ pub struct Visit {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Level {
+pub enum Severity {
     Info,
     Warning,
     Error,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Event {
+pub struct LogEntry {
     pub unix_millis: i64,
-    pub level: Level,
+    pub level: Severity,
     pub text: String,
 }

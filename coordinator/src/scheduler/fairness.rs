@@ -130,13 +130,13 @@ impl Scheduler {
     /// Divides a step's prompt `rows`. Half go to the shortest prompts, so that they don't wait for long ones. The rest
     /// go to the oldest, so that long ones end too, and clients take turns to come first.
     pub(super) fn divide_prefill(&mut self, mut rows: usize) -> Vec<(JobId, usize)> {
-        struct Part {
+        struct PrefillShare {
             id: JobId,
             client: ClientId,
             unsent: usize,
             rows: usize,
         }
-        let part = |(&id, sequence): (&JobId, &Sequence)| Part {
+        let part = |(&id, sequence): (&JobId, &Sequence)| PrefillShare {
             id,
             client: sequence.job.client,
             unsent: sequence.unsent_prefill(),
@@ -144,7 +144,7 @@ impl Scheduler {
         };
         let mut parts: Vec<_> = self.running.iter().map(part).filter(|part| part.unsent > 0).collect();
         let half = rows / 2;
-        let mut hand_out = |parts: &mut [Part], most: usize| {
+        let mut hand_out = |parts: &mut [PrefillShare], most: usize| {
             let kept = rows.saturating_sub(most);
             for part in parts {
                 let more = (part.unsent - part.rows).min(rows - kept);

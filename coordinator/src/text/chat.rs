@@ -3,11 +3,11 @@
 use serde_json::{Map, Value, json};
 
 use super::controls::{Controls, unescape};
+use super::conversation::Chat;
 use super::fit::Limits;
 use super::probe::Findings;
 use super::template::Template;
 use super::{REASONING_MARKS, ToolFormat};
-use crate::Chat;
 
 pub struct ChatTemplate {
     pub template: Template,

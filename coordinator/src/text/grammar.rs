@@ -6,7 +6,15 @@ use serde_json::{Value, json};
 
 use super::Text;
 use super::tools::{Frame, Tool, ToolFormat};
-use crate::request::Shape;
+
+/// What an answer must match.
+#[derive(Clone, Debug)]
+pub enum Constraint {
+    Json(Value),
+    Regex(String),
+    Choice(Vec<String>),
+    Lark(String),
+}
 
 /// A model that may pad its JSON without end sometimes does.
 const JSON_SPACE: &str = r"[ \t\n]{1,24}";
@@ -20,12 +28,12 @@ pub struct Calls<'a> {
     pub tools: Vec<&'a Tool>,
     pub is_required: bool,
     pub is_parallel: bool,
-    pub rigour: Rigour,
+    pub strictness: Strictness,
 }
 
 /// How much of its schema binds a call that is required, to a tool that isn't strict.
 #[derive(Clone, Copy)]
-pub enum Rigour {
+pub enum Strictness {
     /// All but the keywords that llguidance doesn't know.
     Schema,
     Outline,
@@ -33,13 +41,13 @@ pub enum Rigour {
 }
 
 /// `None` if the answer is free.
-pub fn write(text: &Text, shape: Option<&Shape>, calls: Option<&Calls>, may_reason: bool) -> Option<String> {
+pub fn write(text: &Text, constraint: Option<&Constraint>, calls: Option<&Calls>, may_reason: bool) -> Option<String> {
     let lead = if may_reason { BLANK_LINE } else { "" };
-    let shaped = match shape {
-        Some(Shape::Lark(grammar)) => return Some(grammar.clone()),
-        Some(Shape::Json(schema)) => Some(format!("{lead} {}", json_rule(schema.clone()))),
-        Some(Shape::Regex(regex)) => Some(format!("/{}/", llguidance::regex_to_lark(regex, ""))),
-        Some(Shape::Choice(choices)) => {
+    let shaped = match constraint {
+        Some(Constraint::Lark(grammar)) => return Some(grammar.clone()),
+        Some(Constraint::Json(schema)) => Some(format!("{lead} {}", json_rule(schema.clone()))),
+        Some(Constraint::Regex(regex)) => Some(format!("/{}/", llguidance::regex_to_lark(regex, ""))),
+        Some(Constraint::Choice(choices)) => {
             // As one lexeme. The parser allows only 2,000 alternatives at a point.
             let regex = choices.iter().map(|choice| regex::escape(choice)).collect::<Vec<_>>().join("|");
             Some(format!("/({})/", llguidance::regex_to_lark(&regex, "")))
@@ -63,7 +71,7 @@ pub fn write(text: &Text, shape: Option<&Shape>, calls: Option<&Calls>, may_reas
     Some(format!("{start}\n{}", call_rules(text, calls)))
 }
 
-fn call_rules(text: &Text, Calls { format, tools, is_required, is_parallel, rigour }: &Calls) -> String {
+fn call_rules(text: &Text, Calls { format, tools, is_required, is_parallel, strictness }: &Calls) -> String {
     let (Frame { lead, separator, closer, .. }, literal) = (format.frame(), |part: &str| literal(text, *format, part));
     let more =
         separator.filter(|_| *is_parallel).map_or(String::new(), |between| format!("({} call)*", literal(between)));
@@ -71,14 +79,14 @@ fn call_rules(text: &Text, Calls { format, tools, is_required, is_parallel, rigo
     let mut rules = format!("calls: {} call {more} {}\ncall: {}\n", literal(lead), literal(closer), names.join(" | "));
     for (name, tool) in names.iter().zip(tools) {
         let (before, after) = format.around_arguments(&tool.name);
-        let schema = match rigour {
+        let schema = match strictness {
             _ if tool.strict => tool.schema(),
-            Rigour::Schema if *is_required => {
+            Strictness::Schema if *is_required => {
                 let mut schema = tool.schema();
                 schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACE, "lenient": true});
                 schema
             }
-            Rigour::Outline if *is_required => tool.outline(),
+            Strictness::Outline if *is_required => tool.outline(),
             _ => json!({"type": "object"}),
         };
         _ = writeln!(rules, "{name}: {} {} {}", literal(&before), json_rule(schema), literal(&after));

@@ -2,9 +2,11 @@
 
 mod chat;
 mod controls;
+mod conversation;
 mod decoder;
 mod fit;
 pub mod grammar;
+mod grammar_check;
 mod marks;
 mod parts;
 mod probe;
@@ -15,7 +17,6 @@ mod template;
 mod token_table;
 mod tokenizer;
 mod tools;
-mod trial;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -25,7 +26,10 @@ use baton_topology::{Error, ModelFiles, read_text};
 use baton_wire::{Phase, Thinking, Token, Vocabulary};
 use chat::ChatTemplate;
 use controls::Controls;
+pub use conversation::{Chat, ToolChoice};
 pub use decoder::Decoder;
+pub use grammar::Constraint;
+use grammar_check::GrammarChecker;
 use llguidance::toktrie::TokTrie;
 pub use parts::{Part, Parts};
 pub use reader::Reader;
@@ -36,10 +40,9 @@ use token_table::TokenTable;
 use tokenizer::TokenizerFiles;
 use tokenizers::Tokenizer;
 pub use tools::{CallParser, Tool, ToolFormat, mend_json};
-use trial::Trials;
 
-use crate::quota::Lease;
-use crate::{Chat, Refusal, Sampler};
+use crate::refusal::Refusal;
+use crate::sampling::SamplingOptions;
 
 const REASONING_MARKS: [[&str; 2]; 2] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
 
@@ -64,12 +67,12 @@ pub struct Text {
     tool_format: Option<ToolFormat>,
     controls: Controls,
     end_tokens: Vec<Token>,
-    pub defaults: Sampler,
+    pub defaults: SamplingOptions,
     /// The names and contents of the files that describe all this, for a gateway that tokenizes by itself.
     pub files: Vec<(&'static str, String)>,
     /// The model's, which may be more than the tokenizer's.
     vocab: usize,
-    trials: OnceLock<Result<Trials, String>>,
+    grammar_checker: OnceLock<Result<GrammarChecker, String>>,
 }
 
 impl Text {
@@ -85,7 +88,7 @@ impl Text {
         }
 
         let (config, defaults): (Value, _) =
-            (serde_json::from_str(config).unwrap_or_default(), Sampler::of_model(&generation));
+            (serde_json::from_str(config).unwrap_or_default(), SamplingOptions::of_model(&generation));
         defaults.check(vocab).map_err(|refusal| damaged("generation_config.json", refusal.to_string()))?;
         let end_tokens = end_tokens(&tokenizer, vocab, &settings, [&generation, &config["text_config"], &config]);
 
@@ -119,7 +122,7 @@ impl Text {
             defaults,
             files: texts,
             vocab,
-            trials: OnceLock::new(),
+            grammar_checker: OnceLock::new(),
         })
     }
 
@@ -194,16 +197,21 @@ impl Text {
     }
 
     /// Blocks. Returns what stages need to run the grammar, which came from the field `param`.
-    pub fn try_grammar(&self, param: &str, grammar: &str, slot: Lease) -> Result<Arc<Vocabulary>, Refusal> {
+    pub fn try_grammar(
+        &self,
+        param: &str,
+        grammar: &str,
+        slot: impl Send + 'static,
+    ) -> Result<Arc<Vocabulary>, Refusal> {
         let spell = |token: Token| {
             let is_marked = self.token_table.is_special(token) || self.end_tokens.contains(&token);
             is_marked.then_some(TokTrie::SPECIAL_TOKEN_MARKER).into_iter().chain(self.bytes(token).to_vec()).collect()
         };
         let tokens = || (0..self.vocab as u32).map(Token).map(spell).collect();
-        let trials = self
-            .trials
-            .get_or_init(|| Trials::new(Vocabulary { tokens: tokens(), end_tokens: self.end_tokens.clone() }));
-        trials.as_ref().map_err(|problem| Refusal::invalid(param, problem))?.run(param, grammar, slot)
+        let grammar_checker = self
+            .grammar_checker
+            .get_or_init(|| GrammarChecker::new(Vocabulary { tokens: tokens(), end_tokens: self.end_tokens.clone() }));
+        grammar_checker.as_ref().map_err(|problem| Refusal::invalid(param, problem))?.run(param, grammar, slot)
     }
 
     /// The one token that the tokenizer spells so, if the model has it.

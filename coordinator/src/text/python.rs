@@ -2,12 +2,11 @@
 
 use std::fmt::Write;
 
-use minijinja::Error;
 use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
 use super::controls::{letters, stand_ins};
-use super::template::invalid;
 
 struct Style {
     ensure_ascii: bool,
@@ -107,4 +106,8 @@ fn float(value: f64) -> String {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None => text,
     }
+}
+
+pub fn invalid(reason: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, reason.to_string())
 }

@@ -4,10 +4,10 @@ use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
-use minijinja::{Environment, Error, ErrorKind};
+use minijinja::{Environment, Error};
 use serde_json::{Map, Value};
 
-use super::python::{to_json, to_text};
+use super::python::{invalid, to_json, to_text};
 
 /// Put after a message that is to be continued, to find where the template has its end.
 const CUT: &str = "BATON_CONTINUES_HERE ";
@@ -103,10 +103,6 @@ fn without_generation_tags(source: &str) -> String {
         }
     };
     source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
-}
-
-pub fn invalid(reason: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, reason.to_string())
 }
 
 #[cfg(test)]

@@ -112,7 +112,7 @@ fn older_listed_tokens(ids: &Value, settings: &Value, tokenizer: &Tokenizer) -> 
         .collect()
 }
 
-/// Adds or amends the `listed` tokens, then adds the special ones that are still missing. Returns whether any was news.
+/// Adds or amends the `listed` tokens, then adds the special ones that are still missing. Returns whether any was new.
 fn add_tokens(
     tokenizer: &mut Tokenizer,
     listed: BTreeMap<u64, AddedToken>,
@@ -124,9 +124,9 @@ fn add_tokens(
     let has_role = |token: &AddedToken| {
         ROLES.iter().any(|role| added_token(&settings[role], true).is_some_and(|its| its.content == token.content))
     };
-    let news = listed.values().filter(|token| known.get(&token.content) != Some(token));
+    let changed = listed.values().filter(|token| known.get(&token.content) != Some(token));
     let mut tokens: Vec<_> =
-        news.map(|token| AddedToken { special: token.special || has_role(token), ..token.clone() }).collect();
+        changed.map(|token| AddedToken { special: token.special || has_role(token), ..token.clone() }).collect();
     for token in special {
         if !known.contains_key(&token.content) && tokens.iter().all(|other| other.content != token.content) {
             tokens.push(token);

@@ -62,7 +62,7 @@ pub fn check(args: &LinkArgs) -> Result<bool> {
         !addresses.is_empty(),
         "there are no stages; start each with `baton stage`, and the same --etcd and --cluster"
     );
-    let mut report = Report { key: secrets::cluster_key()?, failures: 0 };
+    let mut report = LinkReport { key: secrets::cluster_key()?, failures: 0 };
     let spans_hosts = spans_hosts(addresses.iter().map(String::as_str).chain(args.etcd_args.hosts()));
     runtime.block_on(report.cluster(&addresses, any_order, spans_hosts));
     ensure!(report.failures == 0, "{} of the checks of stages and links failed", report.failures);
@@ -92,12 +92,12 @@ fn address_fault(address: &str, spans_hosts: bool) -> Option<(String, bool)> {
     }
 }
 
-struct Report {
+struct LinkReport {
     key: ClusterKey,
     failures: usize,
 }
 
-impl Report {
+impl LinkReport {
     async fn cluster(&mut self, addresses: &[String], any_order: bool, spans_hosts: bool) {
         let mut reached = Vec::new();
         for address in addresses {

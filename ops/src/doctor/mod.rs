@@ -12,7 +12,7 @@ use crate::device::{self, Choice};
 use crate::host::{self, gibibytes};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DoctorArgs {
     /// The GPUs to check, which must then be there [default: all, or none when links are checked]
     #[arg(long, value_name = "DEVICE", default_value = "auto", hide_default_value = true)]
     device: Choice,
@@ -36,7 +36,7 @@ fn show(name: &str, found: Result<impl std::fmt::Display, Error>) {
     println!("{name:<10}{}", found.map_or_else(|error| error.to_string(), |found| found.to_string()));
 }
 
-pub fn main(args: Args) -> Result<()> {
+pub fn main(args: DoctorArgs) -> Result<()> {
     let (isa, cores, memory) = (device::isa()?.name(), host::cores(), gibibytes(host::available_memory()));
     show("CPU", Ok(format!("{isa}, {cores} cores, {memory} available")));
     let buffers = baton_wire::socket_buffer_bytes()?;

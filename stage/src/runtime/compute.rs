@@ -10,10 +10,10 @@ use std::time::Instant;
 
 use baton_kernels::Backend;
 use baton_topology::{TensorFile, Weights};
-use baton_wire::{Assignment, Stamp, Stamped, Step};
+use baton_wire::{Assignment, DeviceInfo, Stamp, Stamped, Step};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{Device, Error, Executor, Ledger, Output, Shards, Watchdog};
+use crate::{Error, Executor, Ledger, Output, Shards, Watchdog};
 
 /// Jobs that were given up wait their turn too, and then end at once.
 const QUEUE_JOBS: usize = 16;
@@ -36,7 +36,7 @@ pub struct Work {
     pub outputs: mpsc::Sender<Result<(Output, Ticket), Error>>,
 }
 
-struct Job {
+struct ComputeJob {
     assignment: Assignment,
     weights: Weights,
     /// Closing it gives the job up.
@@ -44,11 +44,19 @@ struct Job {
     work: Option<Work>,
 }
 
-pub struct Compute(SyncSender<Job>);
+/// What a stage computes on.
+pub struct Device<B> {
+    pub info: DeviceInfo,
+    /// Gives a back end for each shard. Called on the thread that will compute: at first, and again after a failed
+    /// load.
+    pub open: Box<dyn Fn() -> Result<Vec<B>, baton_kernels::Error> + Send + Sync>,
+}
+
+pub struct Compute(SyncSender<ComputeJob>);
 
 impl Compute {
     pub fn start<B: Backend>(device: Device<B>, watchdog: Watchdog) -> Self {
-        let (jobs, queue) = sync_channel::<Job>(QUEUE_JOBS);
+        let (jobs, queue) = sync_channel::<ComputeJob>(QUEUE_JOBS);
         let work = move || {
             let mut shards = None;
             for job in queue.into_iter().filter(|job| !job.loaded.is_closed()) {
@@ -65,12 +73,12 @@ impl Compute {
     /// Returns once the layers are loaded and any `work` can begin. Dropping the future gives the job up.
     pub async fn load(&self, assignment: Assignment, weights: Weights, work: Option<Work>) -> Result<(), Error> {
         let (loaded, outcome) = oneshot::channel();
-        self.0.try_send(Job { assignment, weights, loaded, work }).map_err(|_| Error::ComputeStopped)?;
+        self.0.try_send(ComputeJob { assignment, weights, loaded, work }).map_err(|_| Error::ComputeStopped)?;
         outcome.await.unwrap_or(Err(Error::ComputeStopped))
     }
 }
 
-impl Job {
+impl ComputeJob {
     /// Returns the shards if they are still sound.
     fn run<B: Backend>(self, shards: Option<Shards<B>>, device: &Device<B>, watchdog: &Watchdog) -> Option<Shards<B>> {
         let Self { assignment, weights, loaded, work } = self;

@@ -7,7 +7,7 @@ use baton_wire::{Link, Manifest, Purpose, WeightReply, WeightRequest};
 use tokio::runtime::Handle;
 
 use crate::Error;
-use crate::runtime::server::Shared;
+use crate::runtime::shared::Shared;
 
 /// Dropping the future stops the work. What has arrived by then stays in the cache.
 pub async fn fetch(stage: Arc<Shared>, coordinator: Link, manifest: Manifest, need: Need) -> Result<Weights, Error> {

@@ -8,4 +8,4 @@ pub mod meter;
 pub mod relay;
 pub mod server;
 pub mod session;
-pub mod watchdog;
+pub mod shared;

@@ -13,34 +13,14 @@ use tokio::sync::mpsc;
 
 use crate::runtime::compute::{Arrived, Ticket, Work};
 use crate::runtime::fetch::fetch;
-use crate::runtime::meter::{Holdings, Meter};
-use crate::runtime::server::Shared;
+use crate::runtime::meter::Meter;
+use crate::runtime::shared::{Inbox, Shared};
 use crate::{Error, Ledger, Output};
 
 /// Steps that may wait on each side of the compute thread. Beyond that, QUIC's flow control holds the sender back.
 const QUEUE_STEPS: usize = 8;
 
-/// Where the server delivers a generation's channels.
-#[derive(Clone)]
-pub struct Inbox {
-    pub generation: Generation,
-    pub ledger: Ledger,
-    /// The link to the next stage, once it is made.
-    pub next: Arc<OnceLock<Link>>,
-    layers: u32,
-    kv_pages: u32,
-    steps: mpsc::Sender<Arrived>,
-    verdicts: mpsc::Sender<Channel>,
-}
-
-impl Inbox {
-    pub fn holdings(&self) -> Holdings {
-        let queued_steps = self.steps.max_capacity() - self.steps.capacity();
-        Holdings { layers: self.layers, queued_steps, kv_pages: self.kv_pages, kv_pages_used: self.ledger.pages() }
-    }
-}
-
-pub struct Mail {
+pub struct InboxReceiver {
     next: Arc<OnceLock<Link>>,
     ledger: Ledger,
     steps: mpsc::Receiver<Arrived>,
@@ -48,19 +28,20 @@ pub struct Mail {
 }
 
 /// It replaces the last generation's, whose channels then close.
-pub fn open_inbox(stage: &Shared, assignment: &Assignment) -> Mail {
+pub fn open_inbox(stage: &Shared, assignment: &Assignment) -> InboxReceiver {
     let (steps, verdicts) = (mpsc::channel(QUEUE_STEPS), mpsc::channel(1));
-    let mail = Mail { next: Arc::default(), ledger: Ledger::default(), steps: steps.1, verdicts: verdicts.1 };
+    let receiver =
+        InboxReceiver { next: Arc::default(), ledger: Ledger::default(), steps: steps.1, verdicts: verdicts.1 };
     stage.inbox.send_replace(Some(Inbox {
         generation: assignment.generation,
-        ledger: mail.ledger.clone(),
-        next: mail.next.clone(),
+        ledger: receiver.ledger.clone(),
+        next: receiver.next.clone(),
         layers: assignment.layers.len() as u32,
         kv_pages: assignment.kv_pages,
         steps: steps.0,
         verdicts: verdicts.0,
     }));
-    mail
+    receiver
 }
 
 /// Holds a channel of steps or verdicts until its generation's assignment comes, and drops it when another's does.
@@ -127,10 +108,11 @@ pub async fn serve(
     coordinator: Link,
     assignment: Assignment,
     mtp_head: Option<TensorFile>,
-    mail: Mail,
+    receiver: InboxReceiver,
     reports: mpsc::Sender<FromStage>,
 ) -> Result<Infallible, Error> {
-    let (Mail { next, ledger, steps, mut verdicts }, (outputs, mut finished)) = (mail, mpsc::channel(QUEUE_STEPS));
+    let (InboxReceiver { next, ledger, steps, mut verdicts }, (outputs, mut finished)) =
+        (receiver, mpsc::channel(QUEUE_STEPS));
     let (generation, address) = (assignment.generation, assignment.next.clone());
     let timeout = Duration::from_millis(assignment.timeout_millis.into());
     let cut_off = |reason| Error::NextStage { address: address.clone().unwrap_or_default(), reason };

@@ -8,46 +8,22 @@ use std::time::{Duration, Instant};
 use baton_kernels::Backend;
 use baton_topology::Store;
 use baton_wire::{
-    Arrival, Channel, Claimant, ClusterKey, DeviceInfo, Finding, FromStage, Heartbeat, Link, Listener, Purpose,
-    Question, StageInfo, ToStage,
+    Arrival, Channel, Claimant, ClusterKey, Finding, FromStage, Link, Listener, Purpose, Question, StageInfo, ToStage,
 };
-use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::Watchdog;
-use crate::runtime::compute::Compute;
-use crate::runtime::meter::{Meter, Peer};
-use crate::runtime::relay::{self, Inbox};
+use crate::runtime::compute::{Compute, Device};
+use crate::runtime::meter::Meter;
+use crate::runtime::relay;
 use crate::runtime::session;
+use crate::runtime::shared::Shared;
 
 /// Long enough for the coordinator to have heard why.
 const LAST_REPORT: Duration = Duration::from_millis(200);
 
 /// A coordinator that is alive acknowledges a heartbeat within this time.
 const SIGN_OF_LIFE: Duration = Duration::from_millis(500);
-
-/// What a stage computes on.
-pub struct Device<B> {
-    pub info: DeviceInfo,
-    /// Gives a back end for each shard. Called on the thread that will compute: at first, and again after a failed load.
-    pub open: Box<dyn Fn() -> Result<Vec<B>, baton_kernels::Error> + Send + Sync>,
-}
-
-pub(crate) struct Shared {
-    pub key: ClusterKey,
-    pub info: StageInfo,
-    pub store: Store,
-    pub compute: Compute,
-    pub watchdog: Watchdog,
-    pub meter: Meter,
-    /// Of the generation being served.
-    pub inbox: watch::Sender<Option<Inbox>>,
-    pub draining: watch::Sender<bool>,
-    pub dismissed: watch::Sender<bool>,
-    pub broken: watch::Sender<Option<String>>,
-    /// The coordinator that it obeys, and a mark of this claim.
-    claim: watch::Sender<Option<(Claimant, Link, Arc<()>)>>,
-}
 
 #[derive(Clone)]
 pub struct Stage(Arc<Shared>);
@@ -98,26 +74,6 @@ impl Stage {
 }
 
 impl Shared {
-    pub fn heartbeat(&self) -> Heartbeat {
-        let coordinator_link = self.claim.borrow().as_ref().map(|(_, link, _)| link.traffic());
-        let inbox = self.inbox.borrow();
-        Heartbeat {
-            coordinator_link,
-            counts: inbox.as_ref().map(|inbox| inbox.ledger.counts()).unwrap_or_default(),
-            next_link: inbox.as_ref().and_then(|inbox| inbox.next.get()).map(Link::traffic),
-            draining: *self.draining.borrow(),
-            ..self.watchdog.heartbeat()
-        }
-    }
-
-    fn metrics(&self) -> String {
-        let heartbeat = self.heartbeat();
-        self.meter.link(Peer::Next, heartbeat.next_link);
-        self.meter.link(Peer::Coordinator, heartbeat.coordinator_link);
-        let holdings = self.inbox.borrow().as_ref().map(Inbox::holdings).unwrap_or_default();
-        self.meter.render(&heartbeat, &holdings)
-    }
-
     async fn answer(self: Arc<Self>, channel: Channel) {
         let (mut findings, mut questions) = channel.split::<Finding, Question>();
         let Ok(question) = questions.receive().await else { return };

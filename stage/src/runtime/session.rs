@@ -14,7 +14,7 @@ use tokio::task::JoinSet;
 use crate::Error;
 use crate::runtime::fetch::fetch;
 use crate::runtime::relay;
-use crate::runtime::server::Shared;
+use crate::runtime::shared::Shared;
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
 const QUEUE_REPORTS: usize = 64;
@@ -121,12 +121,12 @@ impl Session {
     fn assign(&mut self, assignment: Assignment) {
         self.preparing.abort_all();
         let (stage, coordinator, reports) = (self.stage.clone(), self.coordinator.clone(), self.reports.clone());
-        let (generation, head, mail) =
+        let (generation, head, receiver) =
             (assignment.generation, self.head.take(), relay::open_inbox(&stage, &assignment));
         let serve = async move {
             let head = head.transpose().map_err(Error::HeadFile)?;
             let head = head.map(|file| TensorFile::new(file, "the MTP head".into())).transpose()?;
-            let Err(error) = relay::serve(stage, coordinator, assignment, head, mail, reports).await;
+            let Err(error) = relay::serve(stage, coordinator, assignment, head, receiver, reports).await;
             Err(error)
         };
         self.serving = Some((generation, task(&self.stage, self.reports.clone(), generation, serve)));

@@ -15,12 +15,10 @@ use ureq::http::{Method, Request};
 use super::Settings;
 use super::progress::download_bar;
 use super::retry::{Backoff, Failure};
+use super::settings::HUB;
 use crate::Sink;
 use crate::http::{http_client, is_loopback};
 use crate::weights::{digest_of, read_range};
-
-/// A mirror may send a request on to the hub itself, which needs the token too.
-pub const HUB: &str = "https://huggingface.co";
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 

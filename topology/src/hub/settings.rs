@@ -4,7 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::client::HUB;
+/// A mirror may send a request on to the hub itself, which needs the token too.
+pub const HUB: &str = "https://huggingface.co";
 
 #[derive(Clone)]
 pub struct Settings {

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 pub use writer::ChatCompletion;
-use writer::Writer;
+use writer::ChatWriter;
 
 use super::body::{Body, TextOr};
 use super::choices::Choices;
@@ -18,7 +18,9 @@ use super::history::{History, Role};
 use super::toolbox::{OpenAiToolChoice, ToolSpec, Toolbox, custom_arguments};
 use super::turns::{self, Effort};
 use super::{Shared, options, reply};
-use crate::{Chat, Prompt, Refusal, Request};
+use crate::engine::request::{Prompt, Request};
+use crate::refusal::Refusal;
+use crate::text::Chat;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ChatRequest {
@@ -70,7 +72,7 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
     let (chat, budget, toolbox) = fields.chat(&body)?;
     let (request, stream) = options::read(&body, vec![Prompt::Chat(chat)])?;
     let request = Request { logprobs, thinking_budget: request.thinking_budget.or(budget), ..request };
-    let dialect = Choices::new(&api, stream, Writer::new(logprobs.is_some(), toolbox));
+    let dialect = Choices::new(&api, stream, ChatWriter::new(logprobs.is_some(), toolbox));
     drop(body);
     Ok(reply::send(&api, request, stream.is_some(), dialect).await?)
 }

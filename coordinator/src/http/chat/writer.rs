@@ -5,32 +5,33 @@ use std::collections::HashMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::engine::answer::{Piece, TokenScore};
 use crate::http::choices::Content;
 use crate::http::reply::{new_call_id, token_name};
 use crate::http::toolbox::{ToolKind, Toolbox, custom_input};
-use crate::{Part, Piece, TokenScore};
+use crate::text::Part;
 
-pub struct Writer {
+pub struct ChatWriter {
     logprobs: bool,
     toolbox: Toolbox,
     /// Of each choice that has begun.
-    choices: HashMap<usize, Progress>,
+    choices: HashMap<usize, CallProgress>,
 }
 
 #[derive(Default)]
-struct Progress {
+struct CallProgress {
     calls: usize,
     /// A custom tool's name and arguments so far. Its text goes out once they are whole.
     custom: Option<(String, String)>,
 }
 
-impl Writer {
+impl ChatWriter {
     pub fn new(logprobs: bool, toolbox: Toolbox) -> Self {
         Self { logprobs, toolbox, choices: HashMap::new() }
     }
 }
 
-impl Progress {
+impl CallProgress {
     fn begin(&mut self, kind: &'static str, is_chunk: bool) -> Call {
         self.calls += 1;
         Call {
@@ -116,7 +117,7 @@ struct Score {
     top_logprobs: Option<Vec<Score>>,
 }
 
-impl Content for Writer {
+impl Content for ChatWriter {
     const ID_PREFIX: &str = "chatcmpl-";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
     type Fields = ChatCompletion;

@@ -8,7 +8,7 @@ use axum::response::Response;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use writer::Writer;
+use writer::MessageWriter;
 pub use writer::{MessageEvent, MessageReply};
 
 use super::body::{Body, TextOr};
@@ -19,7 +19,9 @@ use super::options::{self, ResponseFormat};
 use super::toolbox::{ToolSpec, Toolbox};
 use super::turns::{self, Effort};
 use super::{Shared, reply};
-use crate::{Chat, Prompt, Refusal, ToolChoice};
+use crate::engine::request::Prompt;
+use crate::refusal::Refusal;
+use crate::text::{Chat, ToolChoice};
 
 #[derive(Deserialize, JsonSchema)]
 pub struct MessagesRequest {
@@ -178,7 +180,7 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
         format.into_iter().try_for_each(|format| format.apply(param, &mut request))?;
     }
     drop(body);
-    let sent = reply::send(&api, request, streams, Writer::new(api.name.clone())).await;
+    let sent = reply::send(&api, request, streams, MessageWriter::new(api.name.clone())).await;
     Ok(sent.map_err(|refusal| refusal.renamed("stop", "stop_sequences"))?)
 }
 

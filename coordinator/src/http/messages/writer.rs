@@ -7,13 +7,13 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::answer::{Confidence, Totals};
+use crate::engine::Totals;
+use crate::engine::answer::{Confidence, Ending, Piece};
 use crate::http::blocks::{Blocks, Kind};
 use crate::http::error::ApiError;
 use crate::http::reply::{Dialect, new_id, typed};
 use crate::http::usage::Timing;
-use crate::trace::Report;
-use crate::{Ending, Piece};
+use crate::monitor::trace::Report;
 
 #[derive(Serialize, JsonSchema)]
 pub struct MessageReply {
@@ -106,7 +106,7 @@ struct MessageEnd {
     stop_sequence: Option<String>,
 }
 
-pub struct Writer {
+pub struct MessageWriter {
     id: String,
     model: String,
     blocks: Blocks,
@@ -125,7 +125,7 @@ fn block(kind: &Kind, text: &str) -> OutputBlock {
     }
 }
 
-impl Writer {
+impl MessageWriter {
     pub fn new(model: String) -> Self {
         Self { id: new_id("msg_"), model, blocks: Blocks::default(), answer: Piece::default() }
     }
@@ -155,13 +155,13 @@ impl Writer {
                 timing: usage.into(),
             },
             system_fingerprint: (totals.fingerprint)(),
-            confidence: Confidence::of(answer),
+            confidence: answer.confidence(),
             trace: answer.ending.as_ref().and_then(|_| totals.trace()),
         }
     }
 }
 
-impl Dialect for Writer {
+impl Dialect for MessageWriter {
     fn whole(mut self, answers: Vec<Piece>, totals: &Totals) -> impl Serialize {
         answers[0].parts.iter().for_each(|part| _ = self.blocks.add(part));
         if !matches!(answers[0].ending, Some(Ending::ToolCalls)) {

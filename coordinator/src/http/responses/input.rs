@@ -46,14 +46,14 @@ pub struct ReasoningOptions {
 }
 
 /// What items add to, beside the messages.
-pub struct Settings {
+pub struct InputSettings {
     pub toolbox: Toolbox,
     pub effort: Option<Effort>,
 }
 
 impl InputItem {
     /// Reasoning, text and calls are items here, and one message to a template.
-    pub fn add_to(mut self, history: &mut History, settings: &mut Settings) -> Result<(), String> {
+    pub fn add_to(mut self, history: &mut History, settings: &mut InputSettings) -> Result<(), String> {
         let kind = self.r#type.take().unwrap_or("message".into());
         let id = self.call_id.take().or(self.id.take());
         match kind.as_str() {

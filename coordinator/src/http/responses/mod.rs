@@ -6,12 +6,12 @@ mod writer;
 
 use axum::extract::State;
 use axum::response::Response;
-use input::{InputItem, ReasoningOptions, Settings};
+use input::{InputItem, InputSettings, ReasoningOptions};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 pub use shapes::{ResponseEvent, ResponseReply};
-use writer::Writer;
+use writer::ResponseWriter;
 
 use super::body::{Body, TextOr, unsupported};
 use super::error::ApiError;
@@ -20,7 +20,8 @@ use super::options::{self, Ceiling, ResponseFormat};
 use super::toolbox::{OpenAiToolChoice, ToolSpec, Toolbox};
 use super::turns::{self, Effort};
 use super::{Shared, reply};
-use crate::{Chat, Prompt};
+use crate::engine::request::Prompt;
+use crate::text::Chat;
 
 #[derive(Deserialize, JsonSchema)]
 pub struct ResponsesRequest {
@@ -53,7 +54,7 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
         return Err(unsupported("include").into());
     }
     let effort = fields.reasoning.effort.or(fields.reasoning_effort);
-    let (mut history, mut settings) = (History::default(), Settings { toolbox: Toolbox::default(), effort });
+    let (mut history, mut settings) = (History::default(), InputSettings { toolbox: Toolbox::default(), effort });
     settings.toolbox.offer(fields.tools, Value::Null)?;
     fields.instructions.into_iter().for_each(|text| history.say(Role::System, "", text.into()));
     match fields.input {
@@ -73,7 +74,8 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
         body.get(name).into_iter().for_each(|value| asked[name] = value);
     }
     drop(body);
-    let sent = reply::send(&api, request, streams, Writer::new(api.name.clone(), asked, settings.toolbox)).await;
+    let sent =
+        reply::send(&api, request, streams, ResponseWriter::new(api.name.clone(), asked, settings.toolbox)).await;
     Ok(sent.map_err(|refusal| refusal.renamed("messages", "input").renamed("max_tokens", "max_output_tokens"))?)
 }
 

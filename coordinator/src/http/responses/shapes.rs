@@ -4,9 +4,9 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::answer::Confidence;
+use crate::engine::answer::Confidence;
 use crate::http::usage::Timing;
-use crate::trace::Report;
+use crate::monitor::trace::Report;
 
 /// Those that clients require of a response.
 pub fn default_settings() -> Value {

@@ -7,17 +7,17 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::shapes::*;
-use crate::answer::{Confidence, Totals};
+use crate::engine::Totals;
+use crate::engine::answer::{Ending, Piece};
 use crate::http::blocks::{Blocks, Kind};
 use crate::http::error::ApiError;
 use crate::http::reply::{Dialect, new_id, typed};
-use crate::http::toolbox::{Origin, Standard, ToolKind, Toolbox, custom_input};
-use crate::{Ending, Piece};
+use crate::http::toolbox::{Standard, ToolKind, ToolOrigin, Toolbox, custom_input};
 
 const IN_PROGRESS: &str = "in_progress";
 const COMPLETED: &str = "completed";
 
-pub struct Writer {
+pub struct ResponseWriter {
     id: String,
     created_at: i64,
     model: String,
@@ -52,7 +52,7 @@ fn standard_call(tool: &Standard, call: CallItem, arguments: &str) -> OutputItem
     OutputItem::StandardCall(fields.into_iter().chain(execution).map(|(name, value)| (name.into(), value)).collect())
 }
 
-impl Writer {
+impl ResponseWriter {
     pub fn new(model: String, asked: Value, toolbox: Toolbox) -> Self {
         let (id, created_at) = (new_id(""), chrono::Utc::now().timestamp());
         Self { id, created_at, model, asked, toolbox, blocks: Blocks::default(), answer: Piece::default(), events: 0 }
@@ -79,7 +79,7 @@ impl Writer {
             Kind::Text => OutputItem::Message { id, status, role: "assistant", content },
             Kind::Reasoning => OutputItem::Reasoning { id, status, summary: Vec::new(), content },
             Kind::Call { id: call_id, name } => {
-                let Origin { namespace, name, kind } = self.toolbox.origin(&name);
+                let ToolOrigin { namespace, name, kind } = self.toolbox.origin(&name);
                 let call = CallItem { id, status, call_id, name, namespace };
                 match kind {
                     ToolKind::Function => OutputItem::FunctionCall { call, arguments: text.clone() },
@@ -106,7 +106,7 @@ impl Writer {
             output: (0..self.blocks.0.len()).map(|index| self.item(index)).collect(),
             usage: totals.map(Totals::usage).map(usage),
             asked: self.asked.clone(),
-            confidence: Confidence::of(&self.answer),
+            confidence: self.answer.confidence(),
             system_fingerprint: totals.map(|totals| (totals.fingerprint)()),
             trace: totals.and_then(Totals::trace),
             ..self.bare_response()
@@ -155,7 +155,7 @@ impl Writer {
     }
 }
 
-impl Dialect for Writer {
+impl Dialect for ResponseWriter {
     fn whole(mut self, mut answers: Vec<Piece>, totals: &Totals) -> impl Serialize {
         self.answer = answers.remove(0);
         self.answer.parts.iter().for_each(|part| _ = self.blocks.add(part));

@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Toolbox, full_name};
-use crate::{Chat, Refusal, ToolChoice};
+use crate::refusal::Refusal;
+use crate::text::{Chat, ToolChoice};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "must be auto, none, required, a tool, or allowed_tools")]

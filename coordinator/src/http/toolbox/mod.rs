@@ -12,8 +12,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 pub use standard::Standard;
 
-use crate::Refusal;
 use crate::monitor::count;
+use crate::refusal::Refusal;
 use crate::text::Tool;
 
 /// The one argument of a custom tool.
@@ -53,7 +53,7 @@ pub enum ToolKind {
 
 /// A tool as its client knows it.
 #[derive(Clone)]
-pub struct Origin {
+pub struct ToolOrigin {
     pub namespace: Option<String>,
     pub name: String,
     pub kind: ToolKind,
@@ -64,7 +64,7 @@ pub struct Toolbox {
     /// `None` where one was taken away.
     tools: Vec<Option<Tool>>,
     /// By the name that the model knows, with the place in `tools`.
-    origins: HashMap<String, (usize, Origin)>,
+    origins: HashMap<String, (usize, ToolOrigin)>,
 }
 
 /// OpenAI's names have no dots, so this is no other tool's name.
@@ -155,7 +155,7 @@ impl Toolbox {
         };
         let usual_name = if let ToolKind::Standard(standard) = kind { Some(standard.name.into()) } else { None };
         let origin =
-            Origin { namespace: namespace.map(Into::into), name: name.or(usual_name).ok_or("needs a name")?, kind };
+            ToolOrigin { namespace: namespace.map(Into::into), name: name.or(usual_name).ok_or("needs a name")?, kind };
         let name = full_name(namespace, &origin.name);
         // Some templates join the description to a string, and fail without one.
         let mut function = json!({"name": name, "description": description});
@@ -178,10 +178,10 @@ impl Toolbox {
     }
 
     /// Of the tool that the model calls `name`. It may leave out a namespace that isn't needed to tell which.
-    pub fn origin(&self, name: &str) -> Origin {
+    pub fn origin(&self, name: &str) -> ToolOrigin {
         let mut alike = self.origins.values().filter(|(_, origin)| origin.name == name);
         let found = self.origins.get(name).or_else(|| alike.next().filter(|_| alike.next().is_none()));
-        found.map_or(Origin { namespace: None, name: name.into(), kind: ToolKind::Function }, |(_, origin)| {
+        found.map_or(ToolOrigin { namespace: None, name: name.into(), kind: ToolKind::Function }, |(_, origin)| {
             origin.clone()
         })
     }

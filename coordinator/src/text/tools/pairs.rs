@@ -23,12 +23,12 @@ pub struct Pairs {
     tags: &'static Tags,
     schema: Value,
     count: usize,
-    place: Place,
+    place: PairState,
     /// What has been read in that place, and not passed on.
     text: String,
 }
 
-enum Place {
+enum PairState {
     BetweenPairs,
     Key,
     AfterKey(String),
@@ -37,14 +37,14 @@ enum Place {
 
 impl Pairs {
     pub fn new(tags: &'static Tags, schema: Value) -> Self {
-        Self { tags, schema, count: 0, place: Place::BetweenPairs, text: String::new() }
+        Self { tags, schema, count: 0, place: PairState::BetweenPairs, text: String::new() }
     }
 
     /// Takes what it can from `held`. Returns whether the call is over.
     pub fn read(&mut self, held: &mut String, parts: &mut Parts) -> bool {
         let [open, close, before_value] = self.tags.key;
         loop {
-            if let Place::Value { awaits_padding, .. } = &mut self.place
+            if let PairState::Value { awaits_padding, .. } = &mut self.place
                 && !held.is_empty()
                 && std::mem::take(awaits_padding)
                 && held.starts_with('\n')
@@ -52,16 +52,16 @@ impl Pairs {
                 held.remove(0);
             }
             let ends: &[&str] = match self.place {
-                Place::BetweenPairs => &[open, CALL_END],
-                Place::Key => &[close],
-                Place::AfterKey(_) => &[before_value],
-                Place::Value { .. } => self.tags.value_ends,
+                PairState::BetweenPairs => &[open, CALL_END],
+                PairState::Key => &[close],
+                PairState::AfterKey(_) => &[before_value],
+                PairState::Value { .. } => self.tags.value_ends,
             };
             let (length, end) = marks::find(held, ends);
             self.text.extend(held.drain(..length));
             let Some(end) = end else {
                 // A string goes out as it comes, and any other value once it is whole.
-                if matches!(&self.place, Place::Value { types, .. } if *types == Types::STRING) {
+                if matches!(&self.place, PairState::Value { types, .. } if *types == Types::STRING) {
                     parts.add(Part::Arguments(escaped(&std::mem::take(&mut self.text))));
                 }
                 return false;
@@ -77,7 +77,7 @@ impl Pairs {
 
     /// Ends the arguments. `rest` is the end of the value in hand, if there is one.
     pub fn close(&mut self, rest: &str, parts: &mut Parts) {
-        if matches!(self.place, Place::Value { .. }) {
+        if matches!(self.place, PairState::Value { .. }) {
             self.text += rest;
             self.move_on(parts);
         }
@@ -87,21 +87,21 @@ impl Pairs {
     fn move_on(&mut self, parts: &mut Parts) {
         let text = std::mem::take(&mut self.text);
         self.place = match &self.place {
-            Place::BetweenPairs => Place::Key,
-            Place::Key => Place::AfterKey(text.trim().into()),
-            Place::AfterKey(key) => {
+            PairState::BetweenPairs => PairState::Key,
+            PairState::Key => PairState::AfterKey(text.trim().into()),
+            PairState::AfterKey(key) => {
                 let types = Types::of_argument(&self.schema, key);
                 let lead = if self.count == 0 { "{" } else { ", " };
                 let quote = if types == Types::STRING { "\"" } else { "" };
                 parts.add(Part::Arguments(format!("{lead}{}: {quote}", Value::from(key.as_str()))));
                 self.count += 1;
-                Place::Value { types, awaits_padding: self.tags.is_padded }
+                PairState::Value { types, awaits_padding: self.tags.is_padded }
             }
-            Place::Value { types, .. } => {
+            PairState::Value { types, .. } => {
                 let json =
                     if *types == Types::STRING { escaped(&text) + "\"" } else { typed(&text, *types).to_string() };
                 parts.add(Part::Arguments(json));
-                Place::BetweenPairs
+                PairState::BetweenPairs
             }
         };
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::pairs::Pairs;
-use super::syntax::{Body, Syntax, syntax};
+use super::syntax::{CallBody, Syntax, syntax};
 use super::{Tool, ToolFormat};
 use crate::text::marks::{self, Gap};
 use crate::text::{Part, Parts};
@@ -13,7 +13,7 @@ use crate::text::{Part, Parts};
 /// What has no name and no start of arguments within this many bytes is not a call.
 const LONGEST_HEAD: usize = 512;
 
-enum State {
+enum ParserState {
     Text,
     /// Where a call is likely: after another, or at the start of Llama's answer.
     Between,
@@ -43,7 +43,7 @@ pub struct CallParser {
     is_parallel: bool,
     /// A call to any other tool stays text.
     pub only_known: bool,
-    state: State,
+    state: ParserState,
     /// Text that can't be placed yet.
     held: String,
     /// Before that.
@@ -53,7 +53,7 @@ pub struct CallParser {
 
 impl CallParser {
     pub fn new(format: ToolFormat, tools: Arc<[Tool]>, is_parallel: bool) -> Self {
-        let state = if format == ToolFormat::Llama { State::Between } else { State::Text };
+        let state = if format == ToolFormat::Llama { ParserState::Between } else { ParserState::Text };
         Self {
             syntax: syntax(format),
             tools,
@@ -75,8 +75,8 @@ impl CallParser {
     pub fn finish(&mut self, is_complete: bool, parts: &mut Parts) {
         while self.step(parts, true) {}
         match &mut self.state {
-            State::Pairs(pairs) if is_complete => pairs.close(&self.held, parts),
-            State::Text | State::Between if self.calls == 0 => parts.add(Part::Text(self.gap.take())),
+            ParserState::Pairs(pairs) if is_complete => pairs.close(&self.held, parts),
+            ParserState::Text | ParserState::Between if self.calls == 0 => parts.add(Part::Text(self.gap.take())),
             _ => {}
         }
     }
@@ -86,22 +86,22 @@ impl CallParser {
     }
 
     pub fn is_done(&self) -> bool {
-        matches!(self.state, State::Done)
+        matches!(self.state, ParserState::Done)
     }
 
     /// Places what it can of the held text. Returns whether it may now place more.
     fn step(&mut self, parts: &mut Parts, is_last: bool) -> bool {
         let Syntax { openers, fillers, takes_bare, .. } = *self.syntax;
         self.state = match &mut self.state {
-            State::Text => {
+            ParserState::Text => {
                 let (start, opener) = marks::find(&self.held, openers);
                 self.release(if is_last && opener.is_none() { self.held.len() } else { start }, parts);
                 if opener.is_none() {
                     return false;
                 }
-                State::Head
+                ParserState::Head
             }
-            State::Between => {
+            ParserState::Between => {
                 self.release(self.held.len() - self.held.trim_start().len(), parts);
                 let fillers = if self.calls > 0 { fillers } else { &[] };
                 if let Some(filler) = fillers.iter().find(|filler| self.held.starts_with(**filler)) {
@@ -112,30 +112,30 @@ impl CallParser {
                 if self.held.is_empty() || marks::unfinished(&self.held, fillers) == 0 {
                     return false;
                 }
-                if takes_bare && self.held.starts_with('{') { State::Head } else { State::Text }
+                if takes_bare && self.held.starts_with('{') { ParserState::Head } else { ParserState::Text }
             }
-            State::Head => match self.head(parts, is_last) {
+            ParserState::Head => match self.head(parts, is_last) {
                 Some(state) => state,
                 None => return false,
             },
-            State::LongEnvelope { nesting, seen, parsed } => {
+            ParserState::LongEnvelope { nesting, seen, parsed } => {
                 let has_ended = nesting.end(&self.held[*seen..], false).is_some();
                 *seen = self.held.len();
                 if !has_ended && !is_last && *seen < 2 * *parsed {
                     return false;
                 }
-                State::Head
+                ParserState::Head
             }
-            State::Json { nesting, is_enveloped } => {
+            ParserState::Json { nesting, is_enveloped } => {
                 let (end, is_enveloped) = (nesting.end(&self.held, false), *is_enveloped);
                 parts.add(Part::Arguments(self.held.drain(..end.unwrap_or(self.held.len())).collect()));
                 match end {
                     None => return false,
-                    Some(_) if is_enveloped => State::RestOfEnvelope(Nesting { depth: 1, ..Nesting::default() }),
+                    Some(_) if is_enveloped => ParserState::RestOfEnvelope(Nesting { depth: 1, ..Nesting::default() }),
                     Some(_) => self.after_call(),
                 }
             }
-            State::RestOfEnvelope(nesting) => {
+            ParserState::RestOfEnvelope(nesting) => {
                 let end = nesting.end(&self.held, true);
                 self.held.drain(..end.unwrap_or(self.held.len()));
                 if end.is_none() {
@@ -143,22 +143,22 @@ impl CallParser {
                 }
                 self.after_call()
             }
-            State::Pairs(pairs) => {
+            ParserState::Pairs(pairs) => {
                 if !pairs.read(&mut self.held, parts) {
                     return false;
                 }
                 self.after_call()
             }
-            State::Done => return false,
+            ParserState::Done => return false,
         };
         true
     }
 
     /// The state after the head that `held` begins with, or `None` if that can't be told yet.
-    fn head(&mut self, parts: &mut Parts, is_last: bool) -> Option<State> {
+    fn head(&mut self, parts: &mut Parts, is_last: bool) -> Option<ParserState> {
         if let Some(empty) = self.syntax.empty_list.as_ref().and_then(|list| list.find(&self.held)) {
             self.held.drain(..empty.end());
-            return Some(State::Text);
+            return Some(ParserState::Text);
         }
         // With no opener, only a tool's name tells a call from an answer in JSON.
         let takes_any = !self.only_known && !self.held.starts_with('{');
@@ -168,8 +168,12 @@ impl CallParser {
             let (name, start) = (head["name"].to_owned(), head.name("body").map_or(head[0].len(), |body| body.start()));
             let tool = self.tools.iter().find(|tool| tool.name == name);
             let state = match body {
-                Body::Pairs(tags) => State::Pairs(Pairs::new(tags, tool.map(Tool::schema).unwrap_or_default())),
-                body => State::Json { nesting: Nesting::default(), is_enveloped: matches!(body, Body::Enveloped) },
+                CallBody::Pairs(tags) => {
+                    ParserState::Pairs(Pairs::new(tags, tool.map(Tool::schema).unwrap_or_default()))
+                }
+                body => {
+                    ParserState::Json { nesting: Nesting::default(), is_enveloped: matches!(body, CallBody::Enveloped) }
+                }
             };
             self.begin(name, start, parts);
             return Some(state);
@@ -194,13 +198,13 @@ impl CallParser {
             Some(Err(error)) if error.is_eof() && !is_last => {
                 let (mut nesting, length) = (Nesting::default(), self.held.len());
                 let is_long = length > LONGEST_HEAD && nesting.end(&self.held[envelope?..], false).is_none();
-                return is_long.then_some(State::LongEnvelope { nesting, seen: length, parsed: length });
+                return is_long.then_some(ParserState::LongEnvelope { nesting, seen: length, parsed: length });
             }
             None if self.held.len() < LONGEST_HEAD && !is_last => return None,
             _ => {}
         }
         self.release(self.held.ceil_char_boundary(1), parts);
-        Some(State::Text)
+        Some(ParserState::Text)
     }
 
     fn begin(&mut self, name: String, head_bytes: usize, parts: &mut Parts) {
@@ -210,8 +214,8 @@ impl CallParser {
         parts.add(Part::Call(name));
     }
 
-    fn after_call(&self) -> State {
-        if self.is_parallel { State::Between } else { State::Done }
+    fn after_call(&self) -> ParserState {
+        if self.is_parallel { ParserState::Between } else { ParserState::Done }
     }
 
     /// The first `length` bytes that are held are text.

@@ -9,7 +9,7 @@ use super::{DEEPSEEK_CALL, DEEPSEEK_CALLS, DEEPSEEK_SEPARATOR, ToolFormat};
 
 /// How a call's arguments are written.
 #[derive(Clone, Copy)]
-pub enum Body {
+pub enum CallBody {
     Json,
     /// JSON, within an object that also has the name.
     Enveloped,
@@ -19,7 +19,7 @@ pub enum Body {
 pub struct Syntax {
     pub openers: &'static [&'static str],
     /// From an opener to the arguments, which begin at the group `body` if there is one.
-    pub heads: Vec<(Regex, Body)>,
+    pub heads: Vec<(Regex, CallBody)>,
     /// What may stand between an opener and an envelope, if the format has envelopes.
     pub before_envelope: Option<Regex>,
     /// Where a call is likely, an envelope needs no opener.
@@ -34,22 +34,24 @@ pub fn syntax(format: ToolFormat) -> &'static Syntax {
     const NAME: &str = r"(?<name>[\w.:-]{1,128})";
     static ALL: LazyLock<[Syntax; 4]> = LazyLock::new(|| {
         let regex = |pattern: String| Regex::new(&format!("^{pattern}")).expect("a fixed pattern");
-        let syntax = |openers, lead: Option<&str>, others: Vec<(String, Body)>, takes_bare, fillers| {
+        let syntax = |openers, lead: Option<&str>, others: Vec<(String, CallBody)>, takes_bare, fillers| {
             let named = format!(r#"\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"{NAME}"\s*,\s*"#);
             let envelope = |lead| format!(r#"{lead}{named}"(?:arguments|parameters)"\s*:\s*(?<body>\{{)"#);
-            let heads = lead.map(|lead| (envelope(lead), Body::Enveloped)).into_iter().chain(others);
+            let heads = lead.map(|lead| (envelope(lead), CallBody::Enveloped)).into_iter().chain(others);
             let heads = heads.map(|(pattern, body)| (regex(pattern), body)).collect();
             let before_envelope = lead.map(|lead| regex(format!(r"{lead}\{{")));
             Syntax { openers, heads, before_envelope, takes_bare, fillers, empty_list: None }
         };
         let tagged = vec![
-            (format!(r"<tool_call>\s*<function={NAME}>"), Body::Pairs(&pairs::QWEN)),
-            (format!(r"<tool_call>\s*{NAME}\s*(?<body><arg_key>|</tool_call>)"), Body::Pairs(&pairs::GLM)),
+            (format!(r"<tool_call>\s*<function={NAME}>"), CallBody::Pairs(&pairs::QWEN)),
+            (format!(r"<tool_call>\s*{NAME}\s*(?<body><arg_key>|</tool_call>)"), CallBody::Pairs(&pairs::GLM)),
         ];
         let mistral = format!(r"\[TOOL_CALLS\]\s*{NAME}(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*(?<body>\{{)");
         let deepseek =
             [format!(r"function{DEEPSEEK_SEPARATOR}{NAME}\s*```json"), format!("{NAME}{DEEPSEEK_SEPARATOR}")].map(
-                |head| (format!(r"(?:{}\s*)?{}{head}\s*(?<body>\{{)", DEEPSEEK_CALLS[0], DEEPSEEK_CALL[0]), Body::Json),
+                |head| {
+                    (format!(r"(?:{}\s*)?{}{head}\s*(?<body>\{{)", DEEPSEEK_CALLS[0], DEEPSEEK_CALL[0]), CallBody::Json)
+                },
             );
         [
             Syntax {
@@ -66,7 +68,7 @@ pub fn syntax(format: ToolFormat) -> &'static Syntax {
             syntax(
                 &["[TOOL_CALLS]"],
                 Some(r"(?:\[TOOL_CALLS\]\s*\[?\s*)?"),
-                vec![(mistral, Body::Json)],
+                vec![(mistral, CallBody::Json)],
                 true,
                 &[",", "]"],
             ),

@@ -30,13 +30,13 @@ pub struct Processor {
     workers: Option<Arc<Workers>>,
     /// Absent while a worker has it.
     state: Option<Box<ProcessorState>>,
-    errand: Option<Errand>,
+    pending: Option<PendingWork>,
     /// Tokens that have been sampled, and that the state has not yet seen.
     sampled: Vec<Token>,
 }
 
 /// Work that has been handed to the workers. Dropping it cancels that.
-struct Errand {
+struct PendingWork {
     result: Receiver<(Box<ProcessorState>, Option<Masks>)>,
     drafts: Vec<Token>,
     progress: Arc<Progress>,
@@ -51,20 +51,20 @@ struct Progress {
     is_abandoned: AtomicBool,
 }
 
-impl Drop for Errand {
+impl Drop for PendingWork {
     fn drop(&mut self) {
         self.progress.is_abandoned.store(true, Relaxed);
         self.cancellation.iter().for_each(CancellationHandle::cancel);
     }
 }
 
-enum Work {
+enum MaskWork {
     Setup { logits_params: Box<LogitsParams>, sequence_start: Box<SequenceStart>, vocab: usize },
     Masks { state: Box<ProcessorState>, sampled: Vec<Token>, drafts: Vec<Token> },
 }
 
-struct Order {
-    work: Work,
+struct MaskTask {
+    work: MaskWork,
     grammar: Option<Arc<Grammar>>,
     progress: Arc<Progress>,
     result: SyncSender<(Box<ProcessorState>, Option<Masks>)>,
@@ -74,17 +74,17 @@ fn last_cost(grammar: &Option<Arc<Grammar>>) -> Duration {
     grammar.as_deref().map_or(Duration::ZERO, Grammar::last_cost)
 }
 
-impl Task for Order {
+impl Task for MaskTask {
     fn lane(&self) -> Lane {
         match self.work {
             _ if last_cost(&self.grammar) > SLOW => Lane::Slow,
-            Work::Setup { .. } if self.grammar.is_some() => Lane::Setup,
+            MaskWork::Setup { .. } if self.grammar.is_some() => Lane::Setup,
             _ => Lane::Quick,
         }
     }
 
     fn expected(&self) -> Duration {
-        let Work::Setup { logits_params, sequence_start, .. } = &self.work else { return last_cost(&self.grammar) };
+        let MaskWork::Setup { logits_params, sequence_start, .. } = &self.work else { return last_cost(&self.grammar) };
         let items = logits_params.grammar.as_ref().map_or(0, String::len) + sequence_start.tokens.len()
             - sequence_start.prompt_tokens as usize;
         last_cost(&self.grammar) + SETUP_PER_ITEM * items as u32
@@ -97,10 +97,10 @@ impl Task for Order {
         }
         let (fresh, start) = (grammar.as_deref().map(Grammar::compiled), Instant::now());
         let done = match work {
-            Work::Setup { logits_params, sequence_start, vocab } => {
+            MaskWork::Setup { logits_params, sequence_start, vocab } => {
                 (ProcessorState::new(*logits_params, &sequence_start, fresh, vocab).into(), None)
             }
-            Work::Masks { mut state, sampled, drafts } => {
+            MaskWork::Masks { mut state, sampled, drafts } => {
                 progress.mask_started.get_or_init(|| start);
                 sampled.into_iter().for_each(|token| state.advance(token));
                 let masks = state.edits(&drafts);
@@ -121,7 +121,7 @@ impl Processor {
         workers: Option<Arc<Workers>>,
         vocab: usize,
     ) -> Self {
-        let mut processor = Self { grammar, workers, state: None, errand: None, sampled: Vec::new() };
+        let mut processor = Self { grammar, workers, state: None, pending: None, sampled: Vec::new() };
         if processor.workers.is_some() {
             let sequence_start = SequenceStart {
                 tokens: sequence_start.tokens.clone(),
@@ -129,7 +129,7 @@ impl Processor {
                 ..Default::default()
             };
             processor.send(
-                Work::Setup { logits_params: logits_params.into(), sequence_start: sequence_start.into(), vocab },
+                MaskWork::Setup { logits_params: logits_params.into(), sequence_start: sequence_start.into(), vocab },
                 &[],
                 None,
             );
@@ -148,12 +148,12 @@ impl Processor {
         let Some(state) = self.state.take_if(|_| self.workers.is_some()) else { return };
         let drafts = if last_cost(&self.grammar) > SLOW { &[] } else { drafts };
         let (cancellation, sampled) = (state.cancellation(), std::mem::take(&mut self.sampled));
-        self.send(Work::Masks { state, sampled, drafts: drafts.to_vec() }, drafts, cancellation);
+        self.send(MaskWork::Masks { state, sampled, drafts: drafts.to_vec() }, drafts, cancellation);
     }
 
     /// Whether its masks are likely to take longer than a step would wait.
     pub fn is_lagging(&self) -> bool {
-        self.errand.as_ref().is_some_and(|errand| errand.is_late || last_cost(&self.grammar) > SLOW)
+        self.pending.as_ref().is_some_and(|pending| pending.is_late || last_cost(&self.grammar) > SLOW)
     }
 
     /// The masks that were [requested](Self::request), as far as they suit `drafts`. `None` if `deadline` comes first.
@@ -162,36 +162,36 @@ impl Processor {
             self.sampled.drain(..).for_each(|token| state.advance(token));
             return Some(state.edits(drafts));
         }
-        let Some(mut errand) = self.errand.take() else { return Some(Err("it has already failed".into())) };
-        let is_overdue = errand.progress.mask_started.get().is_some_and(|start| start.elapsed() > MASK_TIMEOUT);
-        let (state, masks) = match errand.result.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+        let Some(mut pending) = self.pending.take() else { return Some(Err("it has already failed".into())) };
+        let is_overdue = pending.progress.mask_started.get().is_some_and(|start| start.elapsed() > MASK_TIMEOUT);
+        let (state, masks) = match pending.result.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
             Ok(done) => done,
             Err(RecvTimeoutError::Disconnected) => return Some(Err("its matcher failed".into())),
             Err(RecvTimeoutError::Timeout) if is_overdue => {
                 return Some(Err(format!("one token took over {MASK_TIMEOUT:?}; make the grammar less ambiguous")));
             }
             Err(RecvTimeoutError::Timeout) => {
-                errand.is_late = true;
-                self.errand = Some(errand);
+                pending.is_late = true;
+                self.pending = Some(pending);
                 return None;
             }
         };
-        (self.state, errand.cancellation) = (Some(state), None);
+        (self.state, pending.cancellation) = (Some(state), None);
         let Some(masks) = masks else {
             self.request(drafts);
             return self.collect(drafts, deadline);
         };
         // A sample that was deferred may be asked for again with other drafts.
-        let common = errand.drafts.iter().zip(drafts).take_while(|(old, new)| old == new).count();
+        let common = pending.drafts.iter().zip(drafts).take_while(|(old, new)| old == new).count();
         Some(masks.map(|masks| masks.into_iter().take(1 + common).collect()))
     }
 
-    fn send(&mut self, work: Work, drafts: &[Token], cancellation: Option<CancellationHandle>) {
+    fn send(&mut self, work: MaskWork, drafts: &[Token], cancellation: Option<CancellationHandle>) {
         let ((sender, result), progress) = (sync_channel(1), Arc::<Progress>::default());
-        let order = Order { work, grammar: self.grammar.clone(), progress: progress.clone(), result: sender };
-        self.errand = Some(Errand { result, drafts: drafts.to_vec(), progress, cancellation, is_late: false });
+        let task = MaskTask { work, grammar: self.grammar.clone(), progress: progress.clone(), result: sender };
+        self.pending = Some(PendingWork { result, drafts: drafts.to_vec(), progress, cancellation, is_late: false });
         if let Some(workers) = &self.workers {
-            workers.add(Box::new(order));
+            workers.add(Box::new(task));
         }
     }
 }

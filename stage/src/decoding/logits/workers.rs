@@ -34,14 +34,14 @@ struct Queue {
 }
 
 #[derive(Default)]
-struct Shared {
+struct WorkerState {
     queue: Mutex<Queue>,
     /// One for each lane.
     arrivals: [Condvar; 3],
 }
 
 /// The threads end when it is dropped.
-pub struct Workers(Arc<Shared>);
+pub struct Workers(Arc<WorkerState>);
 
 impl Workers {
     pub fn start() -> std::io::Result<Self> {
@@ -66,7 +66,7 @@ impl Drop for Workers {
     }
 }
 
-impl Shared {
+impl WorkerState {
     fn queue(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }

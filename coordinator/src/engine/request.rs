@@ -1,0 +1,142 @@
+//! The one request type that every client dialect is translated into, and its limits.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use baton_wire::{Labels, Pooling, Token};
+use serde_json::Value;
+
+use crate::engine::lanes::Ticket;
+use crate::engine::quota::Lease;
+use crate::monitor::trace::Trace;
+use crate::refusal::Refusal;
+use crate::sampling::SamplingOptions;
+use crate::scheduler::ClientId;
+use crate::text::{Chat, Constraint};
+
+/// Prompts times `n`.
+pub const MAX_CHOICES: usize = 256;
+const MAX_LOGPROBS: u32 = 20;
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_SIGNAL_WINDOW: usize = 1024;
+
+pub enum Prompt {
+    /// The tokenizer adds its special tokens, such as one for the start.
+    Text(String),
+    /// It adds none.
+    Exact(String),
+    /// A client's `text`, which stays text, between raw text of the server's.
+    Framed {
+        before: String,
+        text: String,
+        after: &'static str,
+        add_special_tokens: bool,
+    },
+    Tokens(Vec<Token>),
+    Chat(Chat),
+}
+
+impl Prompt {
+    /// Special tokens are added unless a client says not to.
+    pub(crate) fn text(text: String, add_special_tokens: Option<bool>) -> Self {
+        if add_special_tokens == Some(false) { Self::Exact(text) } else { Self::Text(text) }
+    }
+
+    pub(crate) fn ids(ids: Vec<u32>) -> Self {
+        Self::Tokens(ids.into_iter().map(Token).collect())
+    }
+
+    /// About as many as have to be tokenized.
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Text(text) | Self::Exact(text) | Self::Framed { text, .. } => text.len(),
+            Self::Tokens(tokens) => tokens.len(),
+            Self::Chat(chat) => chat.messages.iter().map(text_bytes).sum(),
+        }
+    }
+
+    pub(crate) fn chat(&self) -> Option<&Chat> {
+        if let Self::Chat(chat) = self { Some(chat) } else { None }
+    }
+}
+
+fn text_bytes(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => items.iter().map(text_bytes).sum(),
+        Value::Object(fields) => fields.values().map(text_bytes).sum(),
+        other => other.as_str().map_or(0, str::len),
+    }
+}
+
+/// Who is asking.
+#[derive(Clone, Default)]
+pub struct Caller {
+    pub client: ClientId,
+    /// Requests share cached prefixes only within one.
+    pub namespace: u64,
+    pub labels: Labels,
+    /// Where the times of the request's steps are added up, if they were asked for.
+    pub trace: Option<Arc<Mutex<Trace>>>,
+    pub(crate) ticket: Ticket,
+    /// Stands for the memory of the parsed request, for as long as any form of it is kept.
+    pub(crate) _memory: Option<Arc<Lease>>,
+}
+
+#[derive(Default)]
+pub struct Request {
+    pub caller: Caller,
+    pub prompts: Vec<Prompt>,
+    /// Choices for each prompt; one by default.
+    pub n: Option<usize>,
+    /// A ceiling: an answer also ends with the context.
+    pub max_tokens: Option<usize>,
+    pub sampling: SamplingOptions,
+    pub stop: Arc<[String]>,
+    pub include_stop: bool,
+    pub keep_special_tokens: bool,
+    /// And the field that asked for it.
+    pub constraint: Option<(&'static str, Constraint)>,
+    /// The most tokens of reasoning.
+    pub thinking_budget: Option<u32>,
+    /// Begin each answer with its prompt.
+    pub echo: bool,
+    /// Report each token's log-probability, and this many of the likeliest alternatives.
+    pub logprobs: Option<u32>,
+    /// Report confidence, over a window of this many tokens.
+    pub signals: Option<usize>,
+    pub pooling: Option<Pooling>,
+    /// It fails if it has not ended after this long.
+    pub timeout: Option<Duration>,
+}
+
+impl Request {
+    pub(crate) fn choices(&self) -> usize {
+        self.n.unwrap_or(1)
+    }
+
+    /// The checks that need no tokens.
+    pub(crate) fn check(&self, vocab: usize) -> Result<(), Refusal> {
+        self.sampling.check(vocab)?;
+        let (param, problem) = if self.prompts.is_empty() {
+            ("prompt", "must not be empty".into())
+        } else if !(1..=MAX_CHOICES).contains(&self.choices().saturating_mul(self.prompts.len())) {
+            ("n", format!("n times the number of prompts must be from 1 to {MAX_CHOICES}"))
+        } else if self.max_tokens == Some(0) && !self.echo && self.pooling.is_none() {
+            ("max_tokens", "must be at least 1".into())
+        } else if self.max_tokens.is_some_and(|most| most < self.sampling.min_tokens as usize) {
+            ("min_tokens", "must not be more than max_tokens".into())
+        } else if self.logprobs > Some(MAX_LOGPROBS) {
+            ("logprobs", format!("at most {MAX_LOGPROBS} alternatives can be reported"))
+        } else if self.signals.is_some_and(|window| !(1..=MAX_SIGNAL_WINDOW).contains(&window)) {
+            ("confidence_window", format!("must be from 1 to {MAX_SIGNAL_WINDOW}"))
+        } else if self.stop.len() > MAX_STOPS
+            || self.stop.iter().any(|stop| stop.is_empty() || stop.len() > MAX_STOP_BYTES)
+        {
+            ("stop", format!("must be at most {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"))
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::invalid(param, problem))
+    }
+}

@@ -1,0 +1,237 @@
+//! Working out the `view` from the `record` and the pipeline's status.
+
+use std::time::{Duration, Instant};
+
+use baton_topology::ModelFiles;
+
+use super::Observed;
+use super::bottleneck::{self, Pauses};
+use super::record::{Counts, KEPT_SECONDS, Recent, Second, Times, Trips, Work, second_number};
+use super::view::{Bottleneck, Download, Link, Rates, Stage, Step, View, VisitView};
+use crate::cluster::{LinkRates, StageStatus, State};
+
+/// Figures are averages over this many seconds, the current one included.
+const WINDOW_SECONDS: u64 = 5;
+
+impl View {
+    /// There is no engine while the model is being fetched.
+    pub(crate) fn new(model: &str, engine: Option<Observed>) -> Self {
+        let (model, version) = (model.into(), env!("CARGO_PKG_VERSION").into());
+        let Some(Observed { status, record, can_chat }) = engine else {
+            let (reason, download) = (Some("the model is being fetched".into()), Download::current());
+            return Self { model, version, reason, download, ..Self::default() };
+        };
+        let (recent, now) = (record.read(), Instant::now());
+        let (current, into_second) = (second_number(now), (baton_wire::clock(now) % 1_000_000) as f64 / 1e6);
+        let seconds = (current.min(WINDOW_SECONDS - 1) as f64 + into_second).max(1e-3);
+        let (counts, trips) = window(&recent, current);
+
+        // After the last request, the bottleneck is still worth showing for a while.
+        let newest = recent.seconds.iter().rfind(|second| second.trips.span.is_some()).map(|second| second.number);
+        let bottleneck = newest
+            .filter(|newest| status.not_ready.is_none() && newest + KEPT_SECONDS > current)
+            .and_then(|newest| bottleneck_until(&recent, newest));
+
+        let planned = |(index, stage)| {
+            let (work, bytes) = (trips.stages.get(index).copied(), recent.layout.bytes.get(index).copied());
+            Stage::new(stage, work.unwrap_or_default(), bytes.unwrap_or(0), seconds)
+        };
+        let second = |ago: u64| recent.seconds.iter().find(|second| second.number + ago == current);
+        let rates = |ago| second(ago).map_or(Rates::default(), |second| Rates::new(&second.counts, 1.0));
+        Self {
+            model,
+            version,
+            can_chat,
+            ready: status.not_ready.is_none(),
+            download: None,
+            generation: status.generation,
+            occupancy: recent.occupancy,
+            rates: Rates::new(&counts, seconds),
+            bottleneck,
+            stages: status.stages.iter().enumerate().map(planned).collect(),
+            links: links(&recent, &status.stages, &trips),
+            spares: status.spares.iter().map(|stage| Stage::new(stage, Work::default(), 0, seconds)).collect(),
+            history: (1..=KEPT_SECONDS).rev().map(rates).collect(),
+            steps: steps(&recent),
+            events: recent.events.into(),
+            reason: status.not_ready,
+        }
+    }
+}
+
+fn window(recent: &Recent, last: u64) -> (Counts, Trips) {
+    let (mut counts, mut sum) = (Counts::default(), Trips::default());
+    let within = |second: &&Second| second.number <= last && second.number + WINDOW_SECONDS > last;
+    for Second { counts: more, trips, .. } in recent.seconds.iter().filter(within) {
+        counts.add(more);
+        if let Some(span) = trips.span {
+            sum.add(span, trips.stages.iter().copied(), trips.links.iter().copied());
+        }
+    }
+    (counts, sum)
+}
+
+/// Of the window that ends with the second `last`. Pauses count as they were then, however long ago that is.
+fn bottleneck_until(recent: &Recent, last: u64) -> Option<Bottleneck> {
+    // A step and the heartbeat that tells of its pause may fall on either side of a second's end.
+    let near = |second: &&Second| second.number <= last + 1 && second.number + WINDOW_SECONDS >= last;
+    let late = |stage| recent.seconds.iter().filter(near).filter_map(|second| second.lateness.get(stage)).sum();
+    let usual_crossing = |link| {
+        let times = recent.seconds.iter().filter_map(|second| second.trips.links.get(link));
+        // A lone crossing may be the very one that a pause held up.
+        if times.clone().map(|times| times.count).sum::<u64>() < 2 {
+            return 0.0;
+        }
+        let mut quickest: Vec<_> = times.map(|times: &Times| times.least).collect();
+        quickest.sort_by(f64::total_cmp);
+        quickest.get(quickest.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
+    };
+    let stages = recent.layout.addresses.len();
+    let pauses = Pauses {
+        lateness: (0..stages).map(late).collect(),
+        usual_crossings: (0..=stages).map(usual_crossing).collect(),
+    };
+    bottleneck::find(&window(recent, last).1, &recent.layout, &pauses)
+}
+
+fn millis(seconds: f64) -> f64 {
+    (seconds * 1e6).round() / 1e3
+}
+
+impl Download {
+    fn current() -> Option<Self> {
+        let (file, arrived, size) = ModelFiles::downloading().filter(|(.., size)| *size > 0)?;
+        Some(Self {
+            file,
+            progress: (arrived as f64 / size as f64).min(1.0),
+            bytes_to_fetch: size.saturating_sub(arrived),
+        })
+    }
+}
+
+impl Rates {
+    fn new(counts: &Counts, seconds: f64) -> Self {
+        Self {
+            generated_per_second: counts.generated_tokens as f64 / seconds,
+            prefill_per_second: counts.prefill_tokens as f64 / seconds,
+            first_token_ms: counts.first_token.mean().map(millis),
+            inter_token_ms: counts.gap.mean().map(millis),
+            acceptance: (counts.drafts > 0).then(|| counts.accepted as f64 / counts.drafts as f64),
+        }
+    }
+}
+
+impl Stage {
+    fn new(status: &StageStatus, work: Work, planned_bytes: u64, seconds: f64) -> Self {
+        let StageStatus { address, state, problem, device, layers, sequences, bytes_to_fetch, health, .. } =
+            status.clone();
+        Self {
+            address,
+            state,
+            problem,
+            device,
+            layers,
+            busy: (work.compute.sum / seconds).min(1.0),
+            step_ms: work.compute.mean().map(millis),
+            wait_ms: work.wait.mean().map(millis),
+            rows_per_step: (work.compute.count > 0).then(|| work.rows as f64 / work.compute.count as f64),
+            sequences,
+            planned_bytes,
+            memory_bytes: health.memory_bytes,
+            progress: health.progress.filter(|_| state != State::Absent),
+            bytes_to_fetch,
+        }
+    }
+}
+
+fn links(recent: &Recent, stages: &[StageStatus], trips: &Trips) -> Vec<Link> {
+    let link = |(index, (from, to)): (usize, (&str, &str))| {
+        let ends = [index.saturating_sub(1), index].map(|end| stages.get(end));
+        let is_down = ends.iter().flatten().any(|stage| stage.state == State::Absent);
+        let stage = ends[0].filter(|_| !is_down);
+        let rates = stage.and_then(|stage| match index {
+            0 => Some(stage.health.control),
+            _ if index == stages.len() => Some(stage.health.back),
+            _ => stage.health.next,
+        });
+        let loss = |rates: LinkRates| (rates.lost_packets / rates.sent_packets.max(f64::MIN_POSITIVE)).min(1.0);
+        Link {
+            from: from.into(),
+            to: to.into(),
+            is_down,
+            transit_ms: trips.links.get(index).and_then(|times| times.mean()).map(millis),
+            round_trip_ms: rates.map(|rates| f64::from(rates.total.round_trip_micros) / 1e3),
+            bytes_per_second: rates.map(|rates| rates.sent_bytes),
+            loss: rates.map(loss),
+        }
+    };
+    recent.layout.links().enumerate().map(link).collect()
+}
+
+fn steps(recent: &Recent) -> Vec<Step> {
+    let Some(oldest) = recent.steps.front() else { return Vec::new() };
+    let steps = recent.steps.iter().map(|trace| {
+        let at = |after: Duration| millis((trace.sent - oldest.sent + after).as_secs_f64());
+        let visits = trace.visits.iter().map(|visit| VisitView {
+            received: at(visit.received),
+            started: at(visit.started),
+            finished: at(visit.finished),
+            void_rows: trace.rows.saturating_sub(visit.rows),
+        });
+        let (sent, returned) = (at(Duration::ZERO), at(trace.round_trip));
+        Step {
+            id: trace.id.0,
+            rows: trace.rows,
+            prefill_rows: trace.prefill_rows,
+            sent,
+            returned,
+            visits: visits.collect(),
+        }
+    });
+    steps.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::StageLayout;
+    use super::*;
+
+    /// A second with one step, which took `to_b` seconds to reach the second stage.
+    fn second(number: u64, to_b: f64) -> Second {
+        let (times, now) = (|seconds| Times::of(Duration::from_secs_f64(seconds)), Instant::now());
+        let work = Work { compute: times(0.004), ..Work::default() };
+        let mut trips = Trips::default();
+        trips.add(
+            (now, now + Duration::from_secs(1)),
+            [work; 2].into_iter(),
+            [1e-4, to_b, 1e-4].map(times).into_iter(),
+        );
+        Second { number, trips, ..Second::default() }
+    }
+
+    #[test]
+    fn steps_are_judged_by_the_pauses_of_their_own_time() {
+        let named = |late_in: u64, has_history: bool| {
+            let mut recent = Recent::default();
+            recent.layout = StageLayout { addresses: ["a", "b"].map(String::from).into(), bytes: Vec::new() };
+            let late = Second { number: late_in, lateness: vec![0.0, 0.9], ..Second::default() };
+            recent.seconds = [second(20, 1.0), late].into();
+            recent.seconds.extend(has_history.then(|| second(1, 1e-4)));
+            bottleneck_until(&recent, 20).unwrap().name
+        };
+        assert_eq!([named(20, true), named(21, true), named(20, false)], ["stage b"; 3]);
+        assert_eq!([named(10, true), named(60, true)], ["link a → b"; 2]);
+    }
+
+    #[test]
+    fn the_links_on_both_sides_of_an_absent_stage_are_down() {
+        let mut recent = Recent::default();
+        recent.layout = StageLayout { addresses: ["a", "b", "c"].map(String::from).into(), bytes: Vec::new() };
+        let mut stages =
+            [State::Serving, State::Absent, State::Loading].map(|state| StageStatus { state, ..Default::default() });
+        stages[0].health.next = Some(LinkRates::default());
+        let shown = |link: &Link| (link.is_down, link.round_trip_ms.is_some());
+        let links: Vec<_> = links(&recent, &stages, &Trips::default()).iter().map(shown).collect();
+        assert_eq!(links, [(false, true), (true, false), (true, false), (false, true)]);
+    }
+}

@@ -1,0 +1,41 @@
+//! Why a request is refused or fails. Each dialect turns this into its own kind of error.
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("{message}")]
+    Invalid { param: Option<String>, message: String },
+    #[error("{0}")]
+    TooLong(String),
+    #[error("the queue is full; try again shortly")]
+    Overloaded,
+    #[error("the pipeline is unavailable: {0}")]
+    Unavailable(String),
+    #[error("the request did not end within its timeout")]
+    TimedOut,
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl Refusal {
+    pub(crate) fn invalid(param: &str, problem: impl std::fmt::Display) -> Self {
+        Self::Invalid { param: Some(param.into()), message: format!("{param}: {problem}") }
+    }
+
+    /// Clients look for these words, and shorten their history when they find them.
+    pub(crate) fn too_long(tokens: usize, context: usize) -> Self {
+        Self::TooLong(format!(
+            "prompt is too long: {tokens} tokens > {context} maximum; this model's maximum context length is {context} \
+             tokens, for the prompt and the answer together"
+        ))
+    }
+
+    /// For a dialect that calls the field `from` by another name.
+    pub(crate) fn renamed(self, from: &str, to: &str) -> Self {
+        match self {
+            Self::Invalid { param: Some(param), message } if param == from => {
+                Self::Invalid { param: Some(to.into()), message: message.replacen(from, to, 1) }
+            }
+            other => other,
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! What the coordinator knows of the model, and the shares and limits that it works out from it. It holds no weights.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_topology::planner::{self, Host, Links, Order, Planner, Terms, USABLE_MEMORY};
+use baton_topology::{Checkpoint, Drafting, Footprint, ModelConfig, ModelFiles, MtpHead, Room, TensorFile};
+use baton_wire::{Assignment, DeviceInfo, MAX_FRAME_BYTES, Manifest, ModelId, PAGE_TOKENS, Speed};
+
+use super::placement::Placement;
+use crate::cluster::Source;
+use crate::cluster::identity::model_id;
+use crate::scheduler::{MAX_SNAPSHOTS, Settings, Speculate};
+use crate::text::Text;
+use crate::{Error, Options};
+
+const DEFAULT_KV_TOKENS: usize = 65_536;
+const MAX_GPU_KV_TOKENS: usize = 1 << 24;
+const DEFAULT_STEP_TOKENS: usize = 512;
+/// A GPU needs steps this large to give each expert of a mixture enough rows.
+const MAX_GPU_STEP_TOKENS: usize = 4096;
+/// Of the memory that the plan leaves free on a GPU, what larger steps may take.
+const STEP_SHARE: f64 = 0.125;
+
+/// For stages that are all alike, any figure gives the same cut.
+pub(super) const UNMEASURED: Speed = Speed { bytes_per_second: 1e10, flops: [1e11; 2] };
+
+pub struct Model {
+    pub id: ModelId,
+    pub(crate) options: Options,
+    pub(crate) text: Text,
+    pub(crate) config: ModelConfig,
+    pub(super) checkpoint: Checkpoint,
+    /// The one that was asked for.
+    pub(super) split: Option<Vec<Range<usize>>>,
+    /// Kept open, so that every terminal stage gets the one that was checked.
+    pub(super) head_file: Option<Arc<File>>,
+    config_text: String,
+    drafting: Drafting,
+}
+
+/// How much a pipeline can hold.
+#[derive(Clone, Copy, Default)]
+pub struct Capacity {
+    pub kv_pages: usize,
+    pub state_slots: usize,
+    pub max_model_len: usize,
+    pub step_tokens: usize,
+}
+
+impl Model {
+    /// Reads the config, tokenizer and index of `name`, a folder, GGUF file or hub id, and checks that `stages` can run it.
+    /// For local stages it also downloads the weights. Blocks.
+    pub fn open(name: &str, source: Source, stages: usize, options: Options) -> Result<Self, Error> {
+        let find = || ModelFiles::find_at(name, options.revision.as_deref());
+        let files = find()?;
+        let config_text = files.config_text()?;
+        let config = ModelConfig::parse(&config_text)?;
+        if !(1..=config.layers()).contains(&stages) {
+            return Err(baton_topology::Error::StageCount { layers: config.layers(), stages }.into());
+        }
+        let named = (!matches!(source, Source::Discovered { .. })).then_some(stages);
+        let split =
+            options.split.as_deref().map(|counts| planner::split(counts, config.layers(), named)).transpose()?;
+        let head =
+            options.mtp_head.as_deref().map(|path| MtpHead::new(TensorFile::open(path)?, files.source(), &config));
+        let (head, text) = (head.transpose()?, Text::load(&files, &config_text, config.vocab, &options.chat)?);
+        let checkpoint = match Checkpoint::open(files, false) {
+            // A mirror may serve only whole files.
+            Err(baton_topology::Error::NoRanges(_)) if source == Source::Local => Checkpoint::open(find()?, true)?,
+            opened => opened?,
+        };
+        let head_file = head.as_ref().map(|head| head.tensors.file.clone());
+        let drafting = match head {
+            _ if !matches!(options.speculate, Speculate::Mtp | Speculate::Auto) => Drafting::None,
+            Some(head) => Drafting::File { draft_vocab: head.draft_vocab.len() },
+            None if config.claims_mtp && checkpoint.has_mtp_head(&config) => Drafting::Native,
+            None => Drafting::None,
+        };
+        let head_file = head_file.filter(|_| drafting != Drafting::None);
+        check(&options, &config, drafting != Drafting::None)?;
+        checkpoint.check(&checkpoint.resolve(&config), drafting)?;
+        let checkpoint = if source == Source::Local { checkpoint.downloaded()? } else { checkpoint };
+        let config = checkpoint.resolve(&config);
+        let id = model_id(options.served_model_name.as_deref(), &config_text, &config, &checkpoint)?;
+        Ok(Self { id, options, text, config, checkpoint, split, head_file, config_text, drafting })
+    }
+
+    /// The bytes that each of so many equal stages needs, with a usual KV cache.
+    pub fn memory_needs(&self, stages: usize) -> Result<Vec<f64>, Error> {
+        let host = Host { memory_bytes: u64::MAX, speed: UNMEASURED, shards: 1, kind: String::new(), held: 0..0 };
+        let room = Room { kv_tokens: self.context(), states: MAX_SNAPSHOTS };
+        let planner = self.planner(vec![host; stages], Links::uniform(stages, 0.0))?;
+        let plan = planner.plan(Terms { order: Order::Given, room, kinds: None, split: self.split.as_deref() });
+        let need = |layers: &Range<usize>| planner.footprint(0).least_bytes(layers, room) as f64;
+        Ok(plan.map_or(vec![1.0; stages], |plan| plan.stages.iter().map(|(_, layers)| need(layers)).collect()))
+    }
+
+    pub(super) fn planner(&self, hosts: Vec<Host>, links: Links) -> Result<Planner, baton_topology::Error> {
+        Planner::new(&self.config, self.options.quantization, self.drafting, hosts, links)
+    }
+
+    /// Of stages that each have room for their layers and `least`.
+    pub(super) fn capacity(&self, stages: &[(&DeviceInfo, &Footprint, &Range<usize>)], least: Room) -> Capacity {
+        let usual = self.context().max(DEFAULT_KV_TOKENS);
+        let all_gpus = stages.iter().all(|(device, ..)| device.is_gpu);
+        let wanted = if all_gpus {
+            (self.context() * self.options.max_sequences).clamp(usual, MAX_GPU_KV_TOKENS)
+        } else {
+            usual
+        };
+        let mut kv_pages = self.options.kv_cache_tokens.unwrap_or(wanted).div_ceil(PAGE_TOKENS);
+        let wanted_slots = self.options.max_sequences + if self.options.prefix_cache { MAX_SNAPSHOTS } else { 0 };
+        let mut state_slots = if self.config.delta.is_some() { wanted_slots } else { 0 };
+        let step_tokens = if all_gpus { self.gpu_step_tokens(stages, least) } else { self.least_step_tokens() };
+        let usable = |device: &DeviceInfo| device.memory_bytes as f64 * USABLE_MEMORY - self.further_bytes(step_tokens);
+        for (device, footprint, layers) in stages {
+            // Further states may take half of what is spare.
+            let spare = usable(device) - footprint.least_bytes(layers, least) as f64;
+            state_slots = state_slots
+                .min((least.states as f64 + spare / 2.0 / footprint.state_bytes(layers).max(1) as f64) as usize);
+        }
+        for (device, footprint, layers) in
+            stages.iter().filter(|(_, footprint, layers)| footprint.page_bytes(layers) > 0)
+        {
+            let taken = footprint.weight_bytes(layers) + state_slots as u64 * footprint.state_bytes(layers);
+            kv_pages = kv_pages.min(((usable(device) - taken as f64) / footprint.page_bytes(layers) as f64) as usize);
+        }
+        Capacity { kv_pages, state_slots, max_model_len: self.context().min(kv_pages * PAGE_TOKENS), step_tokens }
+    }
+
+    /// The size of step that every plan has room for.
+    fn least_step_tokens(&self) -> usize {
+        self.options.max_step_tokens.unwrap_or(DEFAULT_STEP_TOKENS)
+    }
+
+    /// Unless the size was set, it doubles while every stage has the memory to spare.
+    fn gpu_step_tokens(&self, stages: &[(&DeviceInfo, &Footprint, &Range<usize>)], least: Room) -> usize {
+        let most = self.options.max_step_tokens.unwrap_or(MAX_GPU_STEP_TOKENS.min(step_limit(&self.config)));
+        let spare = stages.iter().map(|(device, footprint, layers)| {
+            device.memory_bytes as f64 * USABLE_MEMORY - footprint.least_bytes(layers, least) as f64
+        });
+        let allowed = STEP_SHARE * spare.fold(f64::MAX, f64::min);
+        let mut tokens = self.least_step_tokens();
+        while 2 * tokens <= most && self.further_bytes(2 * tokens) <= allowed {
+            tokens *= 2;
+        }
+        tokens
+    }
+
+    /// What a GPU allocates for the rows of the step that every plan has room for. A CPU touches only what it uses.
+    pub fn working_bytes(&self) -> u64 {
+        (self.row_bytes() * self.least_step_tokens()) as u64
+    }
+
+    /// What it allocates beyond that for steps of so many tokens.
+    fn further_bytes(&self, step_tokens: usize) -> f64 {
+        (self.row_bytes() * (step_tokens - self.least_step_tokens())) as f64
+    }
+
+    fn row_bytes(&self) -> usize {
+        let ModelConfig { hidden, intermediate, heads, kv_heads, head_dim, delta, .. } = self.config;
+        let recurrent =
+            delta.map_or(0, |delta| 4 * (delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim));
+        let experts = self.config.experts.as_ref();
+        let experts =
+            experts.map_or(0, |experts| (experts.chosen + 1) * 3 * (hidden + experts.width) / 2 + experts.count);
+        let latent = self.config.latent.map_or(0, |latent| 4 * heads * latent.rank);
+        let row =
+            6 * hidden + experts + latent + 3 * intermediate / 2 + (4 * heads + 2 * kv_heads) * head_dim + recurrent;
+        // The MTP head has rows of its own, and twice as many.
+        4 * row * if self.drafting == Drafting::None { 1 } else { 3 }
+    }
+
+    pub(super) fn manifest(&self, layers: &Range<usize>) -> Manifest {
+        self.checkpoint.manifest(&self.config, layers, self.drafting)
+    }
+
+    pub(super) fn assignment(&self, placement: &Placement, stage: usize, stage_timeout: Duration) -> Assignment {
+        let (layers, next) =
+            (&placement.stages[stage].1, placement.stages.get(stage + 1).map(|(address, _)| address.clone()));
+        Assignment {
+            generation: placement.generation,
+            weights: self.manifest(layers),
+            config: self.config_text.clone(),
+            layers: layers.start as u32..layers.end as u32,
+            quantization: self.options.quantization,
+            kv_pages: placement.capacity.kv_pages as u32,
+            state_slots: placement.capacity.state_slots as u32,
+            native_mtp: self.drafting == Drafting::Native && next.is_none(),
+            max_step_tokens: placement.capacity.step_tokens as u32,
+            next,
+            timeout_millis: stage_timeout.as_millis() as u32,
+        }
+    }
+
+    pub(super) fn settings(&self, capacity: Capacity) -> Settings {
+        let Options { max_sequences, prefix_cache, speculate, draft_tokens, .. } = self.options;
+        let (Capacity { kv_pages, state_slots, max_model_len, step_tokens }, mtp_head) =
+            (capacity, self.drafting != Drafting::None);
+        Settings {
+            kv_pages,
+            state_slots,
+            max_model_len,
+            max_sequences,
+            max_step_tokens: step_tokens,
+            prefix_cache,
+            speculate,
+            draft_tokens,
+            mtp_head,
+        }
+    }
+
+    pub(super) fn context(&self) -> usize {
+        self.options.max_model_len.unwrap_or(self.config.max_positions)
+    }
+}
+
+/// Half a frame for activations leaves plenty for the spans.
+fn step_limit(config: &ModelConfig) -> usize {
+    MAX_FRAME_BYTES / 2 / (config.hidden * size_of::<f32>())
+}
+
+fn check(options: &Options, config: &ModelConfig, has_head: bool) -> Result<(), Error> {
+    let step_limit = step_limit(config);
+    let problem = match (options.max_model_len, options.kv_cache_tokens) {
+        _ if options.speculate == Speculate::Mtp && !has_head => {
+            "--speculate mtp needs an MTP head, and the checkpoint has none; name one with --mtp-head".into()
+        }
+        _ if options.max_step_tokens.unwrap_or(DEFAULT_STEP_TOKENS) > step_limit => {
+            format!("--max-num-batched-tokens can be at most {step_limit} for this model")
+        }
+        (Some(length), _) if length > config.max_positions => {
+            format!("--max-model-len can be at most {}, the model's max_position_embeddings", config.max_positions)
+        }
+        (Some(length), Some(tokens)) if length > tokens => "--kv-cache-tokens must be at least --max-model-len".into(),
+        _ => return Ok(()),
+    };
+    Err(Error::Options(problem))
+}

@@ -1,0 +1,31 @@
+//! A plan as the supervisor keeps it: which stage has which layers, and how much they can hold.
+
+use std::ops::Range;
+
+use baton_wire::Generation;
+
+use super::model::Capacity;
+use crate::cluster::identity::Fingerprint;
+
+#[derive(Clone)]
+pub struct Placement {
+    pub generation: Generation,
+    /// Each stage's address and layers.
+    pub stages: Vec<(String, Range<usize>)>,
+    pub capacity: Capacity,
+    /// The kind of device that each layer is on.
+    pub kinds: Vec<String>,
+    pub fingerprint: Fingerprint,
+    /// What each stage's weights, KV cache and states come to, on each of its devices.
+    pub bytes: Vec<u64>,
+}
+
+impl Placement {
+    pub fn addresses(&self) -> impl Iterator<Item = &str> {
+        self.stages.iter().map(|(address, _)| address.as_str())
+    }
+
+    pub fn has(&self, address: &str) -> bool {
+        self.addresses().any(|its| its == address)
+    }
+}
