@@ -8,6 +8,8 @@ use futures_util::stream::{self, BoxStream, StreamExt};
 use tokio::sync::oneshot;
 use tonic::Status;
 
+use super::messages::generate_request::Input;
+use super::messages::generate_response::Response;
 use super::messages::*;
 use crate::engine::Engine;
 use crate::engine::answer::{Answer, Ending, Piece};
@@ -102,7 +104,7 @@ fn request(caller: Caller, input: Option<Input>, params: SamplingParams) -> Resu
 }
 
 fn chunk(answer: &Answer, piece: &Piece) -> GenerateResponse {
-    GenerateResponse { chunk: Some(progress(answer, piece)), complete: None }
+    GenerateResponse { response: Some(Response::Chunk(progress(answer, piece))) }
 }
 
 fn progress(answer: &Answer, piece: &Piece) -> GenerateStreamChunk {
@@ -137,5 +139,5 @@ fn complete(answer: &Answer, piece: &Piece) -> GenerateResponse {
         output_logprobs,
         matched_stop_token_id: if let Some(Ending::Token(token)) = piece.ending { Some(token.0) } else { None },
     };
-    GenerateResponse { chunk: None, complete: Some(complete) }
+    GenerateResponse { response: Some(Response::Complete(complete)) }
 }

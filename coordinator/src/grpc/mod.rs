@@ -71,29 +71,29 @@ async fn dispatch(Service { api, calls, started }: &Service, caller: Caller, req
         "Abort" => {
             let abort = |call: AbortRequest| {
                 calls.abort(&caller, &call.request_ids);
-                Ok(Empty {})
+                Ok(AbortResponse {})
             };
             unary(request, abort).await
         }
         "HealthCheck" => {
             let problem =
                 api.engine().map_or_else(|refusal| Some(refusal.to_string()), |engine| engine.status().not_ready);
-            unary(request, |Empty {}| {
+            unary(request, |HealthCheckRequest {}| {
                 Ok(HealthCheckResponse { healthy: problem.is_none(), message: problem.unwrap_or("OK".into()) })
             })
             .await
         }
-        "GetModelInfo" => unary(request, |Empty {}| model_info(api)).await,
+        "GetModelInfo" => unary(request, |GetModelInfoRequest {}| model_info(api)).await,
         "GetServerInfo" => {
             let active_requests = api.engine().map_or(0, |engine| engine.choices_in_hand() as u32);
             let uptime_seconds = started.elapsed().as_secs_f64();
-            unary(request, |Empty {}| {
+            unary(request, |GetServerInfoRequest {}| {
                 Ok(GetServerInfoResponse { server_type: "baton".into(), active_requests, uptime_seconds })
             })
             .await
         }
         "GetTokenizer" => {
-            let chunks = async |Empty {}| {
+            let chunks = async |GetTokenizerRequest {}| {
                 Ok(stream::iter(
                     api.engine()?.off_thread(&caller, usize::MAX, tokenizer_zip).await?.into_iter().map(Ok),
                 ))
