@@ -25,7 +25,9 @@ fn run(step: Step) -> (Verdict, Duration) {
             SpanKind::Window => 1..right + 1,
         };
         let sample = |offset| Scored { token: token(start + offset), logprob: None, top: Vec::new(), entropy: None };
-        let (scores, drafts, pooled) = Default::default();
+        let scores = Default::default();
+        let drafts = Default::default();
+        let pooled = Default::default();
         Outcome::Done { samples: sampled.map(sample).collect(), scores, drafts, pooled }
     };
     let times = vec![StageTime { compute_micros: micros, held_micros: micros }; STAGES];
@@ -52,9 +54,11 @@ fn measure(sequences: usize, prompt_tokens: usize, speculate: Speculate) -> Resu
         let prompt = (0..prompt_tokens).map(token).collect();
         scheduler.submit(JobId(id), Job { prompt, max_tokens, namespace: id, ..Job::default() });
     }
-    let (mut steps, mut times) = (VecDeque::from_iter(scheduler.next_step()), Vec::new());
+    let mut steps = VecDeque::from_iter(scheduler.next_step());
+    let mut times = Vec::new();
     while let Some(step) = steps.pop_front().filter(|_| times.len() < STEPS) {
-        let (spans, only_decodes) = (step.spans.len(), step.spans.iter().all(|span| span.kind == SpanKind::Window));
+        let spans = step.spans.len();
+        let only_decodes = step.spans.iter().all(|span| span.kind == SpanKind::Window);
         let (verdict, round_trip) = run(step);
         let start = Instant::now();
         scheduler.on_verdict(verdict, round_trip)?;

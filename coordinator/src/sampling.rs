@@ -121,8 +121,8 @@ impl SamplingOptions {
             }
         }
         let is_unknown = |token: &u32| *token as usize >= vocab;
-        let (breakers, patterns) =
-            (self.dry_sequence_breakers.as_deref(), self.repetition_detection.unwrap_or_default());
+        let breakers = self.dry_sequence_breakers.as_deref();
+        let patterns = self.repetition_detection.unwrap_or_default();
         let (param, problem) = if self.top_k.is_some_and(|top_k| top_k < -1) {
             ("top_k", "must be positive, or 0 or -1 for no limit".into())
         } else if self.dry_penalty_last_n.is_some_and(|count| count < -1) {

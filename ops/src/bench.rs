@@ -83,7 +83,8 @@ struct Client {
 }
 
 pub fn main(args: BenchArgs) -> Result<()> {
-    let (url, key) = (base_url(&args.url), args.key.first()?);
+    let url = base_url(&args.url);
+    let key = args.key.first()?;
     let config = baton_topology::http_client(&url);
     let client = Client {
         agent: config.timeout_connect(Some(Duration::from_secs(10))).build().into(),
@@ -108,9 +109,11 @@ pub fn main(args: BenchArgs) -> Result<()> {
                 .collect(),
         };
         for body in &mut bodies {
-            (body["model"], body["max_tokens"], body["temperature"]) =
-                (model.as_str().into(), args.max_tokens.into(), 0.into());
-            (body["stream"], body["stream_options"]) = (true.into(), json!({"include_usage": true}));
+            body["model"] = model.as_str().into();
+            body["max_tokens"] = args.max_tokens.into();
+            body["temperature"] = 0.into();
+            body["stream"] = true.into();
+            body["stream_options"] = json!({"include_usage": true});
         }
         reports.push(serde_json::to_value(round(&client, &bodies, args.streams)?)?);
     }
@@ -126,13 +129,15 @@ pub fn main(args: BenchArgs) -> Result<()> {
 }
 
 fn made_up(rng: &mut StdRng, tokens: usize) -> String {
-    let (words, number): (Vec<_>, u32) = (WORDS.split_whitespace().collect(), rng.random_range(100..1000));
+    let words: Vec<_> = WORDS.split_whitespace().collect();
+    let number: u32 = rng.random_range(100..1000);
     let chosen: Vec<_> = (LEAD_IN_TOKENS + 1..tokens).filter_map(|_| words.choose(rng).copied()).collect();
     format!("{number} {}{LEAD_IN}", chosen.join(" "))
 }
 
 fn round(client: &Client, bodies: &[Value], streams: usize) -> Result<Report> {
-    let (start, mut timings) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut timings = Vec::new();
     for wave in bodies.chunks(streams) {
         std::thread::scope(|scope| {
             let requests: Vec<_> = wave.iter().map(|body| scope.spawn(|| client.time(body))).collect();
@@ -142,10 +147,13 @@ fn round(client: &Client, bodies: &[Value], streams: usize) -> Result<Report> {
             anyhow::Ok(())
         })?;
     }
-    let (seconds, count) = (start.elapsed().as_secs_f64(), timings.len() as f64);
+    let seconds = start.elapsed().as_secs_f64();
+    let count = timings.len() as f64;
     let total = |part: fn(&Timing) -> f64| timings.iter().map(part).sum::<f64>();
-    let (prefill_seconds, prompt_tokens) = (total(|t| t.to_first.as_secs_f64()), total(|t| t.prompt_tokens));
-    let (decode_seconds, later_tokens) = (total(|t| (t.to_last - t.to_first).as_secs_f64()), total(|t| t.tokens - 1.0));
+    let prefill_seconds = total(|t| t.to_first.as_secs_f64());
+    let prompt_tokens = total(|t| t.prompt_tokens);
+    let decode_seconds = total(|t| (t.to_last - t.to_first).as_secs_f64());
+    let later_tokens = total(|t| t.tokens - 1.0);
     let later_tokens = if later_tokens > 0.0 { later_tokens } else { f64::NAN };
     Ok(Report {
         prompt_tokens: prompt_tokens / count,
@@ -191,7 +199,9 @@ impl Client {
             .post(format!("{}/{route}", self.url))
             .header("authorization", &self.authorisation)
             .send_json(body);
-        let (mut to_first, mut to_last, mut usage) = (None, Duration::ZERO, Value::Null);
+        let mut to_first = None;
+        let mut to_last = Duration::ZERO;
+        let mut usage = Value::Null;
         for line in BufReader::new(self.accepted(reply)?.into_reader()).lines() {
             let line = line.context("the stream broke")?;
             let Some(data) = line.strip_prefix("data:").map(str::trim).filter(|data| *data != "[DONE]") else {
@@ -222,8 +232,8 @@ impl Client {
     fn accepted(&self, reply: Result<ureq::http::Response<ureq::Body>, ureq::Error>) -> Result<ureq::Body> {
         let (head, mut body) = reply.with_context(|| format!("cannot reach {}", self.url))?.into_parts();
         if !head.status.is_success() {
-            let (message, advice) =
-                (message_of(&body.read_to_string().unwrap_or_default()), "; give --api-key or set BATON_API_KEY");
+            let message = message_of(&body.read_to_string().unwrap_or_default());
+            let advice = "; give --api-key or set BATON_API_KEY";
             bail!(
                 "the server answered {}: {message:.300}{}",
                 head.status,

@@ -121,7 +121,8 @@ pub fn claimed_bytes(info: &DeviceInfo) -> u64 {
 
 /// The fastest instruction set, unless the environment names another.
 pub fn isa() -> Result<Isa> {
-    let (wanted, available) = (std::env::var(ISA_VARIABLE).ok(), Isa::available());
+    let wanted = std::env::var(ISA_VARIABLE).ok();
+    let available = Isa::available();
     let isa = available.iter().rfind(|isa| wanted.as_deref().is_none_or(|name| name == isa.name()));
     let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
     isa.copied().with_context(|| format!("{ISA_VARIABLE} must be one of {} on this processor", names.join(", ")))
@@ -145,8 +146,8 @@ pub fn gpus(cards: Vec<Card>, memory: Memory, measure: bool) -> Result<Device<Cu
     let free = opened.iter().map(Cuda::free_bytes).collect::<Result<Vec<_>, _>>()?;
     let free = free.into_iter().min().unwrap_or(0);
     let memory_bytes = memory.of(free).min(free).saturating_sub(GPU_WORKING_BYTES);
-    let (choice, Card { name, capability, .. }) =
-        (Choice::Cuda(cards.iter().map(|card| card.index).collect()), &cards[0]);
+    let choice = Choice::Cuda(cards.iter().map(|card| card.index).collect());
+    let Card { name, capability, .. } = &cards[0];
     let info = DeviceInfo {
         name: format!("{choice} ({name}, sm_{capability})"),
         kind: format!("{:?}, NVRTC {}", cards.iter().map(|card| card.capability).collect::<Vec<_>>(), cuda::nvrtc()?),

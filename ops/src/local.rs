@@ -81,7 +81,8 @@ impl LocalStage {
     pub async fn keep_running(mut self, roster: watch::Sender<Roster>, engine: Engine) -> Result<()> {
         let mut starts = 1;
         loop {
-            let (pid, was) = (self.pid, self.member());
+            let pid = self.pid;
+            let was = self.member();
             let is_lost = |status: &Status| {
                 let mut stages = status.stages.iter().chain(&status.spares);
                 stages.any(|stage| stage.pid == pid && matches!(stage.state, State::Absent | State::Hung))
@@ -98,7 +99,8 @@ impl LocalStage {
             );
             tracing::warn!("{ended}; starting it again");
             tokio::time::sleep(RESTART_DELAY).await;
-            (self, starts) = (Self::start_at(&self.address, self.recipe).await?, starts + 1);
+            self = Self::start_at(&self.address, self.recipe).await?;
+            starts += 1;
             roster.send_modify(|roster| {
                 roster.members.iter_mut().filter(|member| **member == was).for_each(|member| *member = self.member())
             });

@@ -151,7 +151,8 @@ impl EngineArgs {
 
         let unconnected = Roster { members: Vec::new(), term: Err("connecting to etcd".into()) };
         let roster = watch::Sender::new(if etcd.is_some() { unconnected } else { Roster::fixed(self.stage) });
-        let (stage_timeout, recovery_timeout) = (self.stage_timeout, self.recovery_timeout);
+        let stage_timeout = self.stage_timeout;
+        let recovery_timeout = self.recovery_timeout;
         let cluster = Cluster { roster: roster.subscribe(), source, key, stage_timeout, recovery_timeout };
         // The worker drives the pipeline, while `work` has this thread and may block it.
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;

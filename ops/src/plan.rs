@@ -86,7 +86,8 @@ pub fn main(args: PlanArgs) -> Result<()> {
     let hosts: Vec<_> = args.host.iter().flat_map(|(count, host)| vec![host.clone(); *count]).collect();
     ensure!(hosts.len() <= MOST_HOSTS, "it can plan for at most {MOST_HOSTS} hosts");
     ensure!(args.min_stages <= Some(hosts.len()), "--min-stages is more than the {} hosts", hosts.len());
-    let (layers, named) = (config.layers(), args.min_stages.is_none().then_some(hosts.len()));
+    let layers = config.layers();
+    let named = args.min_stages.is_none().then_some(hosts.len());
     ensure!(named <= Some(layers), "cannot split {layers} layers over {} stages; give --min-stages", hosts.len());
     let drafting = if config.claims_mtp { Drafting::Native } else { Drafting::None };
     let planner = |hosts: Vec<Host>| {
@@ -97,10 +98,12 @@ pub fn main(args: PlanArgs) -> Result<()> {
     let kv_tokens = args.kv_cache_tokens.unwrap_or(config.max_positions.min(Room::USUAL.kv_tokens));
     let room = Room { kv_tokens, states: args.streams };
     let order = args.min_stages.map_or(Order::Given, |min_stages| Order::Free { min_stages });
-    let (terms, mut whole) = (Terms { order, room, kinds: None, split: split.as_deref() }, planner(hosts.clone())?);
+    let terms = Terms { order, room, kinds: None, split: split.as_deref() };
+    let mut whole = planner(hosts.clone())?;
     let Some(plan) = whole.plan(terms) else {
         let missing = whole.missing_bytes(terms).context("--split needs more hosts")?;
-        let (each, all) = (gibibytes(missing), gibibytes(missing * hosts.len() as u64));
+        let each = gibibytes(missing);
+        let all = gibibytes(missing * hosts.len() as u64);
         bail!(
             "it doesn't fit with {kv_tokens} tokens of KV cache: each host needs {each} more, {all} in all; or lower --kv-cache-tokens, or use --quantization q8_0"
         );
@@ -116,12 +119,11 @@ pub fn main(args: PlanArgs) -> Result<()> {
         "Host", "Memory", "Layers", "Weights", "KV cache", "States", "To spare"
     );
     for (host, layers) in &plan.stages {
-        let (footprint, memory) = (whole.footprint(*host), hosts[*host].memory_bytes);
-        let (weights, state, least) = (
-            footprint.weight_bytes(layers),
-            args.streams as u64 * footprint.state_bytes(layers),
-            footprint.least_bytes(layers, room),
-        );
+        let footprint = whole.footprint(*host);
+        let memory = hosts[*host].memory_bytes;
+        let weights = footprint.weight_bytes(layers);
+        let state = args.streams as u64 * footprint.state_bytes(layers);
+        let least = footprint.least_bytes(layers, room);
         let spare = ((memory as f64 * USABLE_MEMORY) as u64).saturating_sub(least);
         let [memory, weights, cache, state, spare] =
             [memory, weights, least - weights - state, state, spare].map(gibibytes);
@@ -139,7 +141,8 @@ pub fn main(args: PlanArgs) -> Result<()> {
     );
 
     // Only memory decides this, so hosts of one size stand for one another.
-    let (mut tried, mut vital) = (Vec::new(), Vec::new());
+    let mut tried = Vec::new();
+    let mut vital = Vec::new();
     for (index, host) in hosts.iter().enumerate() {
         if !tried.contains(&host.memory_bytes) {
             tried.push(host.memory_bytes);

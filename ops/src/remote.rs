@@ -59,7 +59,8 @@ impl Remote {
     }
 
     pub fn new(url: &str, key: &ApiKey) -> Result<Self> {
-        let (url, key) = (base_url(url), key.first()?);
+        let url = base_url(url);
+        let key = key.first()?;
         let config = baton_topology::http_client(&url);
         Ok(Self { agent: config.timeout_global(Some(TIMEOUT)).build().into(), url, key })
     }

@@ -70,7 +70,8 @@ fn turn(role: &str, content: &str) -> Value {
 
 async fn chat(engine: &Engine, sampling: &Sampling, ctrl_c: &CtrlC) -> Result<()> {
     eprintln!("Type a message. Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D leaves.");
-    let (mut lines, mut messages) = (BufReader::new(tokio::io::stdin()).lines(), Vec::new());
+    let mut lines = BufReader::new(tokio::io::stdin()).lines();
+    let mut messages = Vec::new();
     loop {
         eprint!("> ");
         match lines.next_line().await?.as_deref().map(str::trim) {
@@ -109,7 +110,9 @@ async fn answer(
         SamplingOptions { temperature: Some(temperature), seed: seed.map(Into::into), ..SamplingOptions::default() };
     let request = Request { prompts: vec![prompt], sampling, max_tokens, ..Request::default() };
     let mut answer = engine.submit(request).await?.pop().context("the engine gave no answer")?;
-    let (mut reply, mut first, mut out) = (String::new(), None, std::io::stdout());
+    let mut reply = String::new();
+    let mut first = None;
+    let mut out = std::io::stdout();
     let mut stop = std::pin::pin!(stop);
     while let Some(piece) = tokio::select! { piece = answer.next() => piece.transpose()?, () = &mut stop => None } {
         first.get_or_insert((Instant::now(), answer.usage().completion_tokens));

@@ -57,9 +57,10 @@ pub fn main(args: ServeArgs) -> Result<()> {
     let access = access.open(&host, addresses.map(|address| address.ip()))?;
     engine.served_model_name = served_model_name.clone();
     // First, so that a port in use doesn't come to light only after a long download.
-    let (listener, grpc) =
-        (listen(&host, port, "--port")?, grpc_port.map(|port| listen(&host, port, "--grpc-port")).transpose()?);
-    let (address, grpc_address) = (listener.local_addr()?, grpc.as_ref().map(TcpListener::local_addr).transpose()?);
+    let listener = listen(&host, port, "--port")?;
+    let grpc = grpc_port.map(|port| listen(&host, port, "--grpc-port")).transpose()?;
+    let address = listener.local_addr()?;
+    let grpc_address = grpc.as_ref().map(TcpListener::local_addr).transpose()?;
 
     // HTTP has threads of its own, so that no client can keep the pipeline's steps and heartbeats waiting.
     let threads = (cores() / 2).clamp(1, MAX_HTTP_THREADS);

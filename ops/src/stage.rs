@@ -60,7 +60,8 @@ pub struct StageArgs {
 }
 
 pub fn main(args: StageArgs) -> Result<()> {
-    let (key, etcd) = (secrets::cluster_key()?, args.etcd_args.open()?);
+    let key = secrets::cluster_key()?;
+    let etcd = args.etcd_args.open()?;
     let address = args.listen.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
     let address =
         address.with_context(|| format!("cannot listen on {:?}; give an address such as 0.0.0.0:7000", args.listen))?;
@@ -92,7 +93,8 @@ fn serve<B: Backend>(
     // One thread does all the networking, so a step changes threads only to be computed.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
-        let (listener, signals) = (Listener::bind(address, &key)?, Signals::new()?);
+        let listener = Listener::bind(address, &key)?;
+        let signals = Signals::new()?;
         let http = args.metrics.as_deref().map(listen_for_http).transpose()?;
         let speed = info.speed.map(|Speed { bytes_per_second, flops: [plain, quantised] }| {
             format!(", {:.1}GB/s, {:.0}GFLOPS ({:.0} in Q8_0)", bytes_per_second / 1e9, plain / 1e9, quantised / 1e9)

@@ -32,7 +32,8 @@ pub struct StatusArgs {
 }
 
 pub fn main(args: StatusArgs) -> Result<()> {
-    let (remote, mut out) = (args.target.open()?, std::io::stdout());
+    let remote = args.target.open()?;
+    let mut out = std::io::stdout();
     let clear = if args.watch && !args.json && out.is_terminal() { "\x1b[H\x1b[2J" } else { "" };
     let mut view = remote.get::<View>("/cluster/status").map(Some)?;
     loop {
@@ -71,11 +72,13 @@ fn percent(share: Option<f64>) -> String {
 }
 
 fn render(view: &View) -> Result<String> {
-    let (View { occupancy, rates, .. }, mut text) = (view, String::new());
+    let View { occupancy, rates, .. } = view;
+    let mut text = String::new();
     let state = view.reason.as_ref().map_or("ready".into(), |reason| format!("not ready: {}", plain(reason)));
     writeln!(text, "{}, plan {}: {state}", plain(&view.model), view.generation)?;
     if let Some(Download { file, progress, bytes_to_fetch }) = &view.download {
-        let (done, rest) = (percent(Some(*progress)), gibibytes(*bytes_to_fetch));
+        let done = percent(Some(*progress));
+        let rest = gibibytes(*bytes_to_fetch);
         return Ok(format!("{text}{}: fetched {done}, {rest} to go", plain(file)));
     }
     let usage = percent(Some(occupancy.kv_usage));
@@ -145,7 +148,8 @@ fn link_row(link: &Link, mark: &str) -> Vec<String> {
 }
 
 fn stage_row(role: &str, stage: &Stage, mark: &str) -> Vec<String> {
-    let (device, done) = (stage.device.as_deref().unwrap_or_default(), percent(stage.progress.map(f64::from)));
+    let device = stage.device.as_deref().unwrap_or_default();
+    let done = percent(stage.progress.map(f64::from));
     let details = match (&stage.problem, stage.progress, stage.rows_per_step) {
         (Some(problem), ..) if stage.state != State::Serving => problem.clone(),
         _ if stage.bytes_to_fetch > 0 => format!("fetched {done}, {} to go", gibibytes(stage.bytes_to_fetch)),

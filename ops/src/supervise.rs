@@ -97,7 +97,9 @@ pub async fn supervise(
     drain_limit: Duration,
     work: impl AsyncFnOnce(Engine, CtrlC) -> Result<()>,
 ) -> Result<Ended> {
-    let (signals, Members { roster, local, etcd }, mut tasks) = (Signals::new()?, members, JoinSet::new());
+    let signals = Signals::new()?;
+    let Members { roster, local, etcd } = members;
+    let mut tasks = JoinSet::new();
     let model_id = model.id;
     let (engine, supervisor) = Engine::new(model, cluster);
     for recipe in local {

@@ -41,21 +41,27 @@ pub struct Watchdog(Arc<Mutex<Signs>>);
 impl Watchdog {
     pub(crate) fn loading(&self, share: f32) {
         let mut signs = self.signs();
-        (signs.since, signs.steps_done, signs.loaded) = (Some(Instant::now()), None, share.min(1.0));
+        signs.since = Some(Instant::now());
+        signs.steps_done = None;
+        signs.loaded = share.min(1.0);
     }
 
     pub(crate) fn stepping(&self, rows: usize) {
         let mut signs = self.signs();
         if signs.steps_done.is_none() {
-            (signs.steps_done, signs.longest, signs.most_rows) = (Some(0), Duration::ZERO, 1);
+            signs.steps_done = Some(0);
+            signs.longest = Duration::ZERO;
+            signs.most_rows = 1;
         }
         signs.longest = signs.longest.mul_f64((rows as f64 / signs.most_rows as f64).max(1.0));
-        (signs.most_rows, signs.since) = (signs.most_rows.max(rows), Some(Instant::now()));
+        signs.most_rows = signs.most_rows.max(rows);
+        signs.since = Some(Instant::now());
     }
 
     /// A layer or a tensor is done, or a wait for the device begins.
     pub(crate) fn tick(&self) {
-        let (mut signs, now) = (self.signs(), Instant::now());
+        let mut signs = self.signs();
+        let now = Instant::now();
         let taken = signs.since.replace(now).map_or(Duration::ZERO, |since| now - since);
         signs.longest = signs.longest.max(taken);
     }
@@ -63,7 +69,9 @@ impl Watchdog {
     pub(crate) fn step_done(&self, graphs: GraphCounts) {
         self.tick();
         let mut signs = self.signs();
-        (signs.since, signs.steps_done, signs.graphs) = (None, signs.steps_done.map(|steps| steps + 1), graphs);
+        signs.since = None;
+        signs.steps_done = signs.steps_done.map(|steps| steps + 1);
+        signs.graphs = graphs;
     }
 
     pub(crate) fn rest(&self) {

@@ -81,9 +81,11 @@ impl Link {
     /// Times a new link to the stage at `address`. It fills the path for up to about half a second.
     pub async fn test(address: &str, key: &ClusterKey) -> Result<LinkTest, Error> {
         let link = Self::dial(address, key).await?;
-        let (round_trip, mut bytes) = (link.round_trip().await?, BURST_BYTES[0]);
+        let round_trip = link.round_trip().await?;
+        let mut bytes = BURST_BYTES[0];
         let taken = loop {
-            let (ballast, start) = (Question::Ballast(vec![0; bytes]), Instant::now());
+            let ballast = Question::Ballast(vec![0; bytes]);
+            let start = Instant::now();
             link.ask(&ballast).await?;
             let taken = start.elapsed().saturating_sub(round_trip);
             if taken >= LONG_BURST || bytes >= BURST_BYTES[1] {

@@ -67,7 +67,8 @@ impl Link {
 
     /// The quickest of a few round trips to a peer that answers with [`Channel::echo`].
     pub async fn round_trip(&self) -> Result<Duration, Error> {
-        let ((mut there, mut back), mut quickest) = (self.open::<u8, u8>(Purpose::Echo).await?, Duration::MAX);
+        let (mut there, mut back) = self.open::<u8, u8>(Purpose::Echo).await?;
+        let mut quickest = Duration::MAX;
         for number in 0..4 {
             let start = Instant::now();
             there.send(&number).await?;
@@ -82,7 +83,8 @@ impl Link {
         // Counted in short sleeps, so that a pause of this process isn't blamed on the peer.
         const LOOKS: u32 = 8;
         let silence = async {
-            let (mut heard, mut looks) = (0, 0);
+            let mut heard = 0;
+            let mut looks = 0;
             while looks < LOOKS {
                 tokio::time::sleep((timeout + transport::KEEP_ALIVE) / LOOKS).await;
                 let now = self.connection.stats().udp_rx.datagrams;

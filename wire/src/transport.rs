@@ -95,7 +95,10 @@ mod tests {
     /// the server's replies until that has ended, as a long link would.
     async fn lossy_relay(socket: UdpSocket, server: SocketAddr) {
         const HANDSHAKE: usize = 20;
-        let (mut buffer, mut client, mut count, mut held) = (vec![0; 1 << 16], server, 0, Some(Vec::<Vec<u8>>::new()));
+        let mut buffer = vec![0; 1 << 16];
+        let mut client = server;
+        let mut count = 0;
+        let mut held = Some(Vec::<Vec<u8>>::new());
         loop {
             let Ok(arrival) = tokio::time::timeout(Duration::from_millis(40), socket.recv_from(&mut buffer)).await
             else {
@@ -108,7 +111,8 @@ mod tests {
             let burst = held.as_mut().filter(|_| count > HANDSHAKE);
             let to = if from == server { client } else { server };
             if from != server {
-                (client, count) = (from, count + 1);
+                client = from;
+                count += 1;
             }
             match burst {
                 Some(held) if from == server => held.push(buffer[..length].to_vec()),
@@ -121,13 +125,16 @@ mod tests {
     #[tokio::test]
     async fn a_stream_survives_the_loss_of_every_other_packet_of_a_large_burst() {
         const BYTES: usize = 8 << 20;
-        let (key, loopback) = (ClusterKey::new(&"k".repeat(32)).unwrap(), SocketAddr::from(([127, 0, 0, 1], 0)));
-        let ((server, _), (client, _)) = (bind(loopback, Some(&key)).unwrap(), bind(loopback, None).unwrap());
+        let key = ClusterKey::new(&"k".repeat(32)).unwrap();
+        let loopback = SocketAddr::from(([127, 0, 0, 1], 0));
+        let (server, _) = bind(loopback, Some(&key)).unwrap();
+        let (client, _) = bind(loopback, None).unwrap();
         let relay = socket(Domain::IPV4).unwrap();
         relay.bind(&loopback.into()).and_then(|()| relay.set_nonblocking(true)).unwrap();
         let relay = UdpSocket::from_std(relay.into()).unwrap();
         // The congestion window of a link that has been busy, and the packets of an ordinary network.
-        let (mut transport, mut config) = (settings(4 * BYTES), quinn::ClientConfig::new(key.client.clone()));
+        let mut transport = settings(4 * BYTES);
+        let mut config = quinn::ClientConfig::new(key.client.clone());
         transport.mtu_discovery_config(None);
         config.transport_config(Arc::new(transport));
         let connecting = client.connect_with(config, relay.local_addr().unwrap(), PEER_NAME).unwrap();
@@ -142,7 +149,8 @@ mod tests {
         };
         let receive = async {
             let connection = server.accept().await.unwrap().await.unwrap();
-            let (mut stream, mut bytes) = (connection.accept_bi().await.unwrap().1, vec![0; BYTES]);
+            let mut stream = connection.accept_bi().await.unwrap().1;
+            let mut bytes = vec![0; BYTES];
             stream.read_exact(&mut bytes).await.map(|()| bytes).unwrap()
         };
         let (connection, bytes) = tokio::join!(send, receive);

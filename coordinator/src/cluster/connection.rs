@@ -90,7 +90,8 @@ impl Dialer {
         loop {
             let event = match self.claim(&address).await {
                 Ok(Claim::Welcome(link, info, round_trip, (orders, reports), _reserved)) => {
-                    let ((queue, queued), clock_lead) = (mpsc::channel(QUEUE_ORDERS), Arc::<AtomicI64>::default());
+                    let (queue, queued) = mpsc::channel(QUEUE_ORDERS);
+                    let clock_lead = Arc::<AtomicI64>::default();
                     let connection = ControlConnection {
                         link: link.clone(),
                         orders: queue,
@@ -128,10 +129,9 @@ impl Dialer {
     }
 
     async fn claim(&self, address: &str) -> Result<Claim, baton_wire::Error> {
-        let (link, claimant) = (
-            Link::dial(address, &self.key).await?,
-            Claimant { incarnation: self.incarnation, term: self.term.load(Ordering::Relaxed), model: self.model },
-        );
+        let link = Link::dial(address, &self.key).await?;
+        let claimant =
+            Claimant { incarnation: self.incarnation, term: self.term.load(Ordering::Relaxed), model: self.model };
         let round_trip = link.round_trip().await?;
         let silent = |_| baton_wire::Error::Unreachable("it doesn't answer".into());
         let Finding::Setup { info, .. } =
@@ -187,7 +187,8 @@ async fn send_orders(mut stage: Sender<ToStage>, mut orders: mpsc::Receiver<Orde
             }
         };
         // If it can't be read to its end, the stage finds it damaged and says so.
-        let (mut piece, mut sent) = (vec![0; HEAD_PIECE_BYTES], 0);
+        let mut piece = vec![0; HEAD_PIECE_BYTES];
+        let mut sent = 0;
         while let Ok(count @ 1..) = file.read_at(&mut piece, sent) {
             stage.send(&ToStage::HeadBytes(piece[..count].to_vec())).await.map_err(|error| error.to_string())?;
             sent += count as u64;
@@ -217,7 +218,8 @@ async fn follow_clock(link: &Link, lead: &AtomicI64) -> Result<Infallible, Strin
 
 async fn answer(weights: Arc<dyn Supplier + Send>, channel: Channel) -> Result<(), baton_wire::Error> {
     let (mut replies, mut requests) = channel.split::<WeightReply, WeightRequest>();
-    let (request, (pieces, mut read)) = (requests.receive().await?, mpsc::channel(1));
+    let request = requests.receive().await?;
+    let (pieces, mut read) = mpsc::channel(1);
     tokio::task::spawn_blocking(move || {
         let mut send =
             |piece: &[u8]| pieces.blocking_send(WeightReply::Piece(piece.to_vec())).map_err(std::io::Error::other);

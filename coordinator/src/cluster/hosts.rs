@@ -83,16 +83,25 @@ impl Host {
 
     pub fn join(&mut self, connection: ControlConnection, info: StageInfo) {
         if self.info.as_ref() != Some(&info) {
-            (self.held, self.faults, self.backoff_until, self.heartbeat) = (0..0, 0, None, Heartbeat::default());
+            self.held = 0..0;
+            self.faults = 0;
+            self.backoff_until = None;
+            self.heartbeat = Heartbeat::default();
         }
         self.health = Health::new(&connection.link, &info);
-        (self.joined, self.heard) = (Instant::now(), Instant::now());
-        (self.connection, self.info, self.problem, self.has_prefetched) = (Some(connection), Some(info), None, false);
+        self.joined = Instant::now();
+        self.heard = Instant::now();
+        self.connection = Some(connection);
+        self.info = Some(info);
+        self.problem = None;
+        self.has_prefetched = false;
     }
 
     pub fn back_off(&mut self, reason: String) {
         self.backoff_until = Some(Instant::now() + (FIRST_BACKOFF * (1 << self.faults.min(16))).min(LONGEST_BACKOFF));
-        (self.faults, self.problem, self.held) = (self.faults + 1, Some(reason), 0..0);
+        self.faults += 1;
+        self.problem = Some(reason);
+        self.held = 0..0;
     }
 
     /// Returns what the coordinator's link to it has carried since the last one.

@@ -28,7 +28,8 @@ pub struct Totals {
 
 impl Answers {
     pub async fn start(engine: &Engine, request: Request) -> Result<Self, Refusal> {
-        let (n, trace) = (request.choices(), request.caller.trace.clone());
+        let n = request.choices();
+        let trace = request.caller.trace.clone();
         let fingerprint = Box::new(engine.fingerprint());
         let answers = engine.submit(request).await?;
         let pieces = |(index, answer): (usize, Answer)| {

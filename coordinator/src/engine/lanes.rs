@@ -95,7 +95,8 @@ mod tests {
 
     #[test]
     fn a_small_request_passes_large_ones_and_clients_take_turns() {
-        let (lanes, ticket) = (Lanes::default(), Ticket::default());
+        let lanes = Lanes::default();
+        let ticket = Ticket::default();
         let enter = |client, bytes| Box::pin(lanes.enter(ClientId(client), &ticket, bytes));
         let first = enter(0, 4 << 20).now_or_never().unwrap();
         let mut waiting = [0, 0, 1].map(|client| enter(client, 4 << 20));

@@ -54,13 +54,16 @@ pub struct Engine {
 impl Engine {
     /// Nothing happens until the supervisor is run.
     pub fn new(model: Model, cluster: Cluster) -> (Self, Supervisor) {
-        let (places, model) = (model.options.max_sequences + MAX_WAITING, Arc::new(model));
+        let places = model.options.max_sequences + MAX_WAITING;
+        let model = Arc::new(model);
         let (commands, queue) = mpsc::channel(2 * places);
         let supervisor = Supervisor::new(model.clone(), cluster, queue);
-        let (places, lanes, grammar_checks) =
-            (Quota::new(places, MAX_CHOICES), Arc::default(), Lane::new(GRAMMAR_CHECKS).into());
+        let places = Quota::new(places, MAX_CHOICES);
+        let lanes = Arc::default();
+        let grammar_checks = Lane::new(GRAMMAR_CHECKS).into();
         let grammar_check_threads = Quota::new(GRAMMAR_CHECK_THREADS, GRAMMAR_CHECKS);
-        let (status, record) = (supervisor.status(), supervisor.record());
+        let status = supervisor.status();
+        let record = supervisor.record();
         (Self { model, status, record, commands, places, lanes, grammar_checks, grammar_check_threads }, supervisor)
     }
 
@@ -167,7 +170,9 @@ impl Engine {
         let mut places = self.places.with_reserve(reserve).take(request.caller.client, choices)?;
         let (prompts, request) = self.prepare(request).await?;
 
-        let (caller, mut jobs, mut answers) = (&request.caller, Vec::new(), Vec::new());
+        let caller = &request.caller;
+        let mut jobs = Vec::new();
+        let mut answers = Vec::new();
         for prepared in prompts {
             let job = prepared.job(&self.model, &request);
             for choice in 0..request.choices() as u64 {
@@ -181,7 +186,8 @@ impl Engine {
         }
         self.commands.try_send(Command::Submit(jobs)).map_err(|_| Refusal::Overloaded)?;
         if caller.labels != Labels::default() {
-            let (request_id, traceparent) = (caller.labels.request_id.as_deref(), caller.labels.traceparent.as_deref());
+            let request_id = caller.labels.request_id.as_deref();
+            let traceparent = caller.labels.traceparent.as_deref();
             tracing::info!(request_id, traceparent, choices, "a request is queued");
         }
         Ok(answers)
@@ -189,13 +195,16 @@ impl Engine {
 
     /// Gives the request back without its prompts.
     async fn prepare(&self, mut request: Request) -> Result<(Vec<Prepared>, Request), Refusal> {
-        let (context, prompts) = (self.status.borrow().max_model_len, std::mem::take(&mut request.prompts));
-        let (caller, bytes) = (request.caller.clone(), prompts.iter().map(Prompt::bytes).sum());
+        let context = self.status.borrow().max_model_len;
+        let prompts = std::mem::take(&mut request.prompts);
+        let caller = request.caller.clone();
+        let bytes = prompts.iter().map(Prompt::bytes).sum();
         let (mut prompts, request) = self
             .off_thread(&caller, bytes, move |model| Ok((prepare(model, &request, prompts, context)?, request)))
             .await?;
         if prompts.iter().any(|prepared| prepared.untried.is_some()) {
-            let (turn, threads) = (self.grammar_checks.enter(caller.client).await, self.grammar_check_threads.clone());
+            let turn = self.grammar_checks.enter(caller.client).await;
+            let threads = self.grammar_check_threads.clone();
             let slot = move || threads.take(caller.client, 1);
             let check = move |model: &Model| prepare::try_grammars(model, prompts, slot);
             prompts = self.in_turn(Handle::current(), turn, check).await?;

@@ -39,7 +39,8 @@ pub fn prepare(
     prompts: Vec<Prompt>,
     context: usize,
 ) -> Result<Vec<Prepared>, Refusal> {
-    let (text, mut all) = (&model.text, Vec::<Prepared>::new());
+    let text = &model.text;
+    let mut all = Vec::<Prepared>::new();
     let stop_tokens: Arc<[Token]> = request.sampling.stop_tokens(text.end_tokens()).into();
     for prompt in prompts {
         let (tokens, mut thinking) = tokenize(model, &prompt, context)?;
@@ -60,7 +61,8 @@ pub fn prepare(
         let room = context.saturating_sub(tokens.len()).max(1);
         let max_tokens = request.max_tokens.map_or(room, |most| most.min(room));
         let is_too_long = tokens.len() > context;
-        let (tokens, stop_tokens) = (tokens.into(), stop_tokens.clone());
+        let tokens = tokens.into();
+        let stop_tokens = stop_tokens.clone();
         all.push(Prepared {
             prompt,
             tokens,
@@ -112,9 +114,11 @@ fn params(
 
 /// The checks that need the prompts' tokens.
 pub fn check_lengths(request: &Request, prompts: &[Prepared], context: usize) -> Result<(), Refusal> {
-    let (n, mut scores) = (request.choices(), 0);
+    let n = request.choices();
+    let mut scores = 0;
     for prepared in prompts {
-        let (prompt, answer) = (prepared.tokens.len(), prepared.max_tokens);
+        let prompt = prepared.tokens.len();
+        let answer = prepared.max_tokens;
         if prompt == 0 {
             return Err(Refusal::invalid("prompt", "must have at least one token"));
         } else if prompt.saturating_add(answer) > context {

@@ -61,12 +61,14 @@ impl Quota {
 
 impl Lease {
     pub fn grow_to(&mut self, amount: usize) -> Result<(), Refusal> {
-        let (more, Quota { capacity, guarantee, holdings }) = (amount.saturating_sub(self.amount), &self.quota);
+        let more = amount.saturating_sub(self.amount);
+        let Quota { capacity, guarantee, holdings } = &self.quota;
         let grant = |Holdings { total, by_client }: &mut Holdings| {
             let held = by_client.entry(self.client).or_default();
             let fits = *total + more <= *capacity || *held + more <= *guarantee;
             if fits {
-                (*total, *held) = (*total + more, *held + more);
+                *total += more;
+                *held += more;
             }
             fits
         };
@@ -102,7 +104,8 @@ mod tests {
 
     #[test]
     fn one_client_may_take_it_all_and_another_still_gets_its_guarantee() {
-        let (quota, [first, second]) = (Quota::new(10, 3), [0, 1].map(ClientId));
+        let quota = Quota::new(10, 3);
+        let [first, second] = [0, 1].map(ClientId);
         let mut all = quota.take(first, 10).unwrap();
         assert!(quota.take(first, 1).is_err() && quota.take(second, 4).is_err());
         let mut some = quota.take(second, 2).unwrap();

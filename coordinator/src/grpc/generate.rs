@@ -46,7 +46,8 @@ impl OpenCalls {
         let answer =
             engine.submit(request(caller, call.input, call.sampling_params.unwrap_or_default())?).await?.remove(0);
         let step = move |state: Option<(Answer, oneshot::Receiver<()>)>| async move {
-            let ((mut answer, mut aborted), mut unsent) = (state?, Piece::default());
+            let (mut answer, mut aborted) = state?;
+            let mut unsent = Piece::default();
             loop {
                 let piece = tokio::select! { piece = answer.next() => piece, _ = &mut aborted => None };
                 match piece {
@@ -90,8 +91,8 @@ fn request(caller: Caller, input: Option<Input>, params: SamplingParams) -> Resu
         ignore_eos: params.ignore_eos,
         ..SamplingOptions::default()
     };
-    let (max_tokens, logprobs) =
-        (params.max_tokens.map(|count| count as usize), params.logprobs.map(i32::cast_unsigned));
+    let max_tokens = params.max_tokens.map(|count| count as usize);
+    let logprobs = params.logprobs.map(i32::cast_unsigned);
     Ok(Request {
         caller,
         prompts: vec![prompt],

@@ -59,7 +59,8 @@ async fn route(State(service): State<Service>, request: Request) -> Response {
 }
 
 async fn dispatch(Service { api, calls, started }: &Service, caller: Caller, request: Request) -> Response {
-    let (headers, method) = (request.headers().clone(), method(&request).to_owned());
+    let headers = request.headers().clone();
+    let method = method(&request).to_owned();
     match method.as_str() {
         "Generate" => {
             let generate = async |call: GenerateRequest| {
@@ -147,7 +148,8 @@ impl From<Refusal> for Status {
 
 fn model_info(api: &Api) -> Result<GetModelInfoResponse, Refusal> {
     let engine = api.engine()?;
-    let (text, context) = (&engine.model.text, engine.status().max_model_len as u32);
+    let text = &engine.model.text;
+    let context = engine.status().max_model_len as u32;
     let config: Value = serde_json::from_str(text.file("config.json").unwrap_or_default()).unwrap_or_default();
     let token = |name: &str| config[name].as_u64().or(config["text_config"][name].as_u64()).unwrap_or(0) as u32;
     Ok(GetModelInfoResponse {

@@ -46,7 +46,8 @@ pub struct Access {
 impl Access {
     /// The client that sent the request. A probe needs no key.
     pub(crate) fn admit(&self, request: &Request, is_probe: bool) -> Result<ClientId, ApiError> {
-        let (headers, api_keys) = (request.headers(), self.api_keys.0.len());
+        let headers = request.headers();
+        let api_keys = self.api_keys.0.len();
         let admin = || self.admin_keys.find(headers).map(|index| api_keys.max(1) + index);
         match self.api_keys.find(headers).or_else(admin) {
             Some(index) => Ok(ClientId(index)),

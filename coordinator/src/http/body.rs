@@ -62,7 +62,8 @@ impl Body {
     /// Several types may each read their own fields of one body.
     pub fn read<T: DeserializeOwned>(&self) -> Result<T, Refusal> {
         serde_path_to_error::deserialize(&self.fields).map_err(|error| {
-            let (path, problem) = (error.path().to_string(), error.inner().to_string());
+            let path = error.path().to_string();
+            let problem = error.inner().to_string();
             match problem.strip_prefix("missing field `").filter(|_| path == ".") {
                 Some(name) => Refusal::invalid(name.trim_end_matches('`'), "is required"),
                 None => Refusal::invalid(&path, problem),

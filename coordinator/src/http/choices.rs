@@ -125,7 +125,8 @@ impl<C: Content> Dialect for Choices<C> {
     }
 
     fn end(mut self, totals: &Totals) -> Vec<Event> {
-        let (counts, trace) = (self.stream.is_some_and(|options| options.include_usage == Some(true)), totals.trace());
+        let counts = self.stream.is_some_and(|options| options.include_usage == Some(true));
+        let trace = totals.trace();
         let last = (counts || trace.is_some()).then(|| data(&Reply { trace, ..self.reply([], totals, true) }));
         last.into_iter().chain([Event::default().data("[DONE]")]).collect()
     }

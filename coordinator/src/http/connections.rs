@@ -59,7 +59,8 @@ impl Connection {
 
     /// Since when it has done nothing but wait for its client.
     fn waiting_since(&self) -> Option<Instant> {
-        let (exchanges, idle) = (self.exchanges(), *lock(&self.last_active));
+        let exchanges = self.exchanges();
+        let idle = *lock(&self.last_active);
         exchanges.iter().try_fold(idle, |since, exchange| Some(since.max(exchange.waiting_since()?)))
     }
 
@@ -76,7 +77,8 @@ impl Connection {
         // Each token is a small write that must not wait for the last one's acknowledgement.
         _ = stream.set_nodelay(true);
         let service = service_fn(|request: Request<Incoming>| {
-            let (exchange, router) = (Exchange::begin(self.last_active.clone()), router.clone());
+            let exchange = Exchange::begin(self.last_active.clone());
+            let router = router.clone();
             lock(&self.exchanges).push(Arc::downgrade(&exchange));
             async move {
                 let response = router.oneshot(request.map(|body| exchange.upload(body))).await?;
@@ -85,8 +87,8 @@ impl Connection {
         });
         let mut builder = Builder::new(TokioExecutor::new());
         builder.http1().max_buf_size(MAX_HEAD_BYTES);
-        let (mut serving, mut ended) =
-            (pin!(builder.serve_connection(TokioIo::new(stream), service)), pin!(self.watch()));
+        let mut serving = pin!(builder.serve_connection(TokioIo::new(stream), service));
+        let mut ended = pin!(self.watch());
         let mut is_stopping = false;
         loop {
             tokio::select! {
@@ -117,7 +119,8 @@ struct Entry(u64);
 
 impl Entry {
     fn new(connection: Arc<Connection>) -> Self {
-        let (number, mut open) = (rand::random(), lock(&OPEN));
+        let number = rand::random();
+        let mut open = lock(&OPEN);
         open.insert(number, connection);
         gauge!("baton_connections").set(open.len() as f64);
         Self(number)
@@ -159,10 +162,13 @@ pub fn serve(listener: TcpListener, router: Router) -> impl Future<Output = ()> 
                 stream = accept(&listener) => stream,
                 _ = stopped.changed() => return,
             };
-            let (exchanges, evicted) = Default::default();
+            let exchanges = Default::default();
+            let evicted = Default::default();
             let connection =
                 Arc::new(Connection { exchanges, last_active: Mutex::new(Instant::now()).into(), evicted });
-            let (entry, router, stopped) = (Entry::new(connection.clone()), router.clone(), stopped.clone());
+            let entry = Entry::new(connection.clone());
+            let router = router.clone();
+            let stopped = stopped.clone();
             tokio::spawn(async move {
                 connection.serve(stream, router, stopped).await;
                 drop(entry);

@@ -62,8 +62,8 @@ fn shortened(text: &str) -> String {
     if text.len() <= MAX_MESSAGE_BYTES {
         return text.into();
     }
-    let (head, tail) =
-        (text.floor_char_boundary(MAX_MESSAGE_BYTES / 2), text.ceil_char_boundary(text.len() - MAX_MESSAGE_BYTES / 2));
+    let head = text.floor_char_boundary(MAX_MESSAGE_BYTES / 2);
+    let tail = text.ceil_char_boundary(text.len() - MAX_MESSAGE_BYTES / 2);
     format!("{}…{}", &text[..head], &text[tail..])
 }
 

@@ -49,7 +49,8 @@ pub(crate) fn labels(headers: &HeaderMap, request_id: Option<&[u8]>) -> Result<L
 }
 
 fn caller(access: &Access, request: &Request) -> Result<Caller, ApiError> {
-    let (headers, path) = (request.headers(), request.uri().path());
+    let headers = request.headers();
+    let path = request.uri().path();
     let client = access.admit(request, OPEN_PATHS.contains(&path))?;
     if path.starts_with("/cluster/") && !request.method().is_safe() {
         access.check_admin(headers)?;

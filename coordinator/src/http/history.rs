@@ -163,7 +163,8 @@ mod tests {
 
     #[test]
     fn arguments_with_too_many_values_stay_text() {
-        let (mut history, json) = (History::default(), json!({"a": vec![[0]; 20_000]}).to_string());
+        let mut history = History::default();
+        let json = json!({"a": vec![[0]; 20_000]}).to_string();
         (0..3).for_each(|_| history.call(None, "f".into(), json.as_str().into()));
         let calls = history.finish().unwrap()[0]["tool_calls"].take();
         assert!(calls[0]["function"]["arguments"]["a"].is_array());
@@ -173,7 +174,9 @@ mod tests {
     /// It takes minutes if each item copies the text before it.
     #[test]
     fn many_items_of_one_role_are_joined_in_linear_time() {
-        let (mut history, text, start) = (History::default(), "x".repeat(100), std::time::Instant::now());
+        let mut history = History::default();
+        let text = "x".repeat(100);
+        let start = std::time::Instant::now();
         (0..100_000).for_each(|_| history.say(Role::System, "\n\n", text.clone().into()));
         assert!(history.finish().unwrap() == [turn(Role::System, vec![text; 100_000].join("\n\n"))]);
         assert!(start.elapsed().as_secs() < 30);

@@ -70,8 +70,10 @@ impl Intake {
         client: ClientId,
         body: Body,
     ) -> Result<(Vec<u8>, Lease, RequestLeases), ApiError> {
-        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-        let (mut lease, mut beginning) = (self.memory.take(client, 0), self.beginnings.take(client, 0)?);
+        let mut chunks = body.into_data_stream();
+        let mut bytes = Vec::new();
+        let mut lease = self.memory.take(client, 0);
+        let mut beginning = self.beginnings.take(client, 0)?;
         let read = async {
             let mut length = 0;
             while let Some(chunk) = chunks.next().await {

@@ -23,8 +23,10 @@ impl JsonSize {
     /// It doesn't check the syntax. The parser stops at the first mistake, and up to there the count is right.
     pub fn of(json: &[u8]) -> Self {
         let mut size = Self { bytes: json.len(), ..Self::default() };
-        let (mut bytes, mut open_objects) = (json.iter(), 0usize);
-        let (mut is_in_number, mut may_be_key) = (false, false);
+        let mut bytes = json.iter();
+        let mut open_objects = 0usize;
+        let mut is_in_number = false;
+        let mut may_be_key = false;
         while let Some(byte) = bytes.next() {
             let was_in_number = std::mem::take(&mut is_in_number);
             match byte {
@@ -34,7 +36,8 @@ impl JsonSize {
                     is_in_number = true;
                 }
                 b'"' => {
-                    (may_be_key, size.values) = (true, size.values + 1);
+                    may_be_key = true;
+                    size.values += 1;
                     while let Some(byte) = bytes.next().filter(|byte| **byte != b'"') {
                         if *byte == b'\\' {
                             bytes.next();

@@ -13,7 +13,8 @@ pub fn without_lone_surrogates(json: &[u8]) -> Cow<'_, [u8]> {
         let hex = str::from_utf8(json.get(at..at + 6)?.strip_prefix(b"\\u")?).ok()?;
         u16::from_str_radix(hex, 16).ok()
     };
-    let (mut mended, mut at) = (Cow::Borrowed(json), 0);
+    let mut mended = Cow::Borrowed(json);
+    let mut at = 0;
     while let Some(skipped) = json.get(at..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
         at += skipped;
         at += match (unit(at), unit(at + 6)) {

@@ -34,7 +34,8 @@ pub(super) async fn take_in(State(api): Shared, request: Request, next: Next) ->
     let size = if is_large { block_in_place(|| JsonSize::of(&bytes)) } else { JsonSize::of(&bytes) };
     await_turn(&api, &mut caller, &size, lease).await?;
 
-    let (ticket, generates) = (caller.ticket.clone(), routes::generates(head.uri.path()));
+    let ticket = caller.ticket.clone();
+    let generates = routes::generates(head.uri.path());
     head.extensions.insert(caller);
     head.extensions.insert(leases.clone());
     // Reading a large body, or writing a reply of tokens or vectors, must not hold up the streams of this thread.

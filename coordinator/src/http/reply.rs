@@ -55,7 +55,8 @@ pub async fn send(api: &Api, request: Request, streams: bool, mut dialect: impl 
 type StreamState<D> = Option<(Answers, D, Duration)>;
 
 async fn next_events<D: Dialect>(progress: StreamState<D>) -> Option<(Vec<Event>, StreamState<D>)> {
-    let ((mut answers, mut dialect, pause), deadline) = (progress?, Instant::now() + KEEP_ALIVE);
+    let (mut answers, mut dialect, pause) = progress?;
+    let deadline = Instant::now() + KEEP_ALIVE;
     loop {
         let (events, pause) = match timeout_at(deadline, answers.next()).await {
             Ok(Some(Ok((choice, piece)))) => (dialect.piece(choice, piece, &answers.totals), Duration::ZERO),

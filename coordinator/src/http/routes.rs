@@ -101,7 +101,8 @@ pub fn generates(path: &str) -> bool {
 fn document() -> Value {
     let settings =
         SchemaSettings::draft2020_12().with(|settings| settings.definitions_path = "/components/schemas".into());
-    let (mut generator, mut paths) = (settings.into_generator(), json!({}));
+    let mut generator = settings.into_generator();
+    let mut paths = json!({});
     let error =
         json!({"description": "An error", "content": {"application/json": {"schema": {"required": ["error"]}}}});
     for Route { path, summary, request, reply, event, .. } in all() {

@@ -105,13 +105,16 @@ fn summed(scores: &[TokenScore]) -> (f64, f64) {
 }
 
 pub async fn perplexity(State(api): Shared, body: Body) -> Result<Json<Perplexity>, ApiError> {
-    let (start, PerplexityRequest { prompt, add_special_tokens }) = (Instant::now(), body.read()?);
+    let start = Instant::now();
+    let PerplexityRequest { prompt, add_special_tokens } = body.read()?;
     let (scores, trace) = score(&api, body, prompt, add_special_tokens, None).await?;
     if scores.len() < 2 {
         return Err(Refusal::invalid("prompt", "must have at least two tokens").into());
     }
-    let (num_tokens, seconds) = (scores.len(), start.elapsed().as_secs_f64());
-    let (elapsed_ms, tokens_per_sec) = (seconds * 1e3, num_tokens as f64 / seconds);
+    let num_tokens = scores.len();
+    let seconds = start.elapsed().as_secs_f64();
+    let elapsed_ms = seconds * 1e3;
+    let tokens_per_sec = num_tokens as f64 / seconds;
     Ok(Json(Perplexity { perplexity: summed(&scores).1, num_tokens, elapsed_ms, tokens_per_sec, trace }))
 }
 

@@ -31,7 +31,8 @@ pub struct Tokenized {
 }
 
 pub async fn tokenize(State(api): Shared, body: Body) -> Result<Json<Tokenized>, ApiError> {
-    let (engine, TokenizeRequest { prompt, add_special_tokens, return_token_strs }) = (api.engine()?, body.read()?);
+    let engine = api.engine()?;
+    let TokenizeRequest { prompt, add_special_tokens, return_token_strs } = body.read()?;
     let prompt = match prompt {
         Some(text) => Prompt::text(text, add_special_tokens),
         None if body.get("messages").is_none() => Err(Refusal::invalid("prompt", "is required, or else messages"))?,
@@ -60,7 +61,8 @@ pub struct Detokenized {
 }
 
 pub async fn detokenize(State(api): Shared, body: Body) -> Result<Json<Detokenized>, ApiError> {
-    let (engine, DetokenizeRequest { tokens }) = (api.engine()?, body.read()?);
+    let engine = api.engine()?;
+    let DetokenizeRequest { tokens } = body.read()?;
     let tokens = engine.tokenize(&body.caller, Prompt::ids(tokens)).await;
     let tokens = tokens.map_err(|refusal| refusal.renamed("prompt", "tokens"))?;
     let decoding =

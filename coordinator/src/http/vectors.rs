@@ -52,17 +52,19 @@ async fn pool(
     if !(1..=MAX_INPUTS).contains(&prompts.len()) {
         return Err(Refusal::invalid(param, format!("must have from 1 to {MAX_INPUTS} items")));
     }
-    let (mut outputs, mut account) = (Vec::new(), Account { model: api.name.clone(), ..Account::default() });
+    let mut outputs = Vec::new();
+    let mut account = Account { model: api.name.clone(), ..Account::default() };
     while prompts.len() > 0 {
-        let (prompts, caller, pooling) =
-            (prompts.by_ref().take(MAX_CHOICES).collect(), body.caller.clone(), Some(pooling.clone()));
+        let prompts = prompts.by_ref().take(MAX_CHOICES).collect();
+        let caller = body.caller.clone();
+        let pooling = Some(pooling.clone());
         let request = Request { caller, prompts, pooling, max_tokens: Some(0), ..Request::default() };
         let mut answers =
             Answers::start(api.engine()?, request).await.map_err(|refusal| refusal.renamed("prompt", param))?;
         outputs.extend(answers.wholes().await?.into_iter().map(|whole| whole.pooled));
         let tokens = account.usage.total_tokens + answers.totals.usage().prompt_tokens;
-        (account.usage, account.trace) =
-            (PromptUsage { prompt_tokens: tokens, total_tokens: tokens }, answers.totals.trace());
+        account.usage = PromptUsage { prompt_tokens: tokens, total_tokens: tokens };
+        account.trace = answers.totals.trace();
     }
     Ok((outputs, account))
 }

@@ -34,7 +34,8 @@ pub(super) fn find(trips: &Trips, layout: &StageLayout, pauses: &Pauses) -> Opti
             ends.max_by(|&a, &b| lateness(a).total_cmp(&lateness(b))).and_then(|end| stages.get_mut(end))
         {
             let travel = trips.links[index].least.min(*usual) * trips.links[index].count as f64;
-            (*stage, *link) = (*stage + *link - travel, travel);
+            *stage = *stage + *link - travel;
+            *link = travel;
         }
     }
     let total: f64 = stages.iter().chain(&links).sum();

@@ -224,9 +224,11 @@ impl Recent {
 
     pub fn draft(&mut self, now: Instant, origin: Origin, accepted: bool) {
         let counts = &mut self.second(now).counts;
-        (counts.drafts, counts.accepted) = (counts.drafts + 1, counts.accepted + u64::from(accepted));
+        counts.drafts += 1;
+        counts.accepted += u64::from(accepted);
         let [settled, held] = self.drafts.entry(origin).or_default();
-        (*settled, *held) = (*settled + 1, *held + u64::from(accepted));
+        *settled += 1;
+        *held += u64::from(accepted);
     }
 
     pub fn step(&mut self, now: Instant, trace: Arc<StepTrace>) {

@@ -16,13 +16,17 @@ const WINDOW_SECONDS: u64 = 5;
 impl View {
     /// There is no engine while the model is being fetched.
     pub(crate) fn new(model: &str, engine: Option<Observed>) -> Self {
-        let (model, version) = (model.into(), env!("CARGO_PKG_VERSION").into());
+        let model = model.into();
+        let version = env!("CARGO_PKG_VERSION").into();
         let Some(Observed { status, record, can_chat }) = engine else {
-            let (reason, download) = (Some("the model is being fetched".into()), Download::current());
+            let reason = Some("the model is being fetched".into());
+            let download = Download::current();
             return Self { model, version, reason, download, ..Self::default() };
         };
-        let (recent, now) = (record.read(), Instant::now());
-        let (current, into_second) = (second_number(now), (baton_wire::clock(now) % 1_000_000) as f64 / 1e6);
+        let recent = record.read();
+        let now = Instant::now();
+        let current = second_number(now);
+        let into_second = (baton_wire::clock(now) % 1_000_000) as f64 / 1e6;
         let seconds = (current.min(WINDOW_SECONDS - 1) as f64 + into_second).max(1e-3);
         let (counts, trips) = window(&recent, current);
 
@@ -33,7 +37,8 @@ impl View {
             .and_then(|newest| bottleneck_until(&recent, newest));
 
         let planned = |(index, stage)| {
-            let (work, bytes) = (trips.stages.get(index).copied(), recent.layout.bytes.get(index).copied());
+            let work = trips.stages.get(index).copied();
+            let bytes = recent.layout.bytes.get(index).copied();
             Stage::new(stage, work.unwrap_or_default(), bytes.unwrap_or(0), seconds)
         };
         let second = |ago: u64| recent.seconds.iter().find(|second| second.number + ago == current);
@@ -60,7 +65,8 @@ impl View {
 }
 
 fn window(recent: &Recent, last: u64) -> (Counts, Trips) {
-    let (mut counts, mut sum) = (Counts::default(), Trips::default());
+    let mut counts = Counts::default();
+    let mut sum = Trips::default();
     let within = |second: &&Second| second.number <= last && second.number + WINDOW_SECONDS > last;
     for Second { counts: more, trips, .. } in recent.seconds.iter().filter(within) {
         counts.add(more);
@@ -178,7 +184,8 @@ fn steps(recent: &Recent) -> Vec<Step> {
             finished: at(visit.finished),
             void_rows: trace.rows.saturating_sub(visit.rows),
         });
-        let (sent, returned) = (at(Duration::ZERO), at(trace.round_trip));
+        let sent = at(Duration::ZERO);
+        let returned = at(trace.round_trip);
         Step {
             id: trace.id.0,
             rows: trace.rows,
@@ -198,7 +205,8 @@ mod tests {
 
     /// A second with one step, which took `to_b` seconds to reach the second stage.
     fn second(number: u64, to_b: f64) -> Second {
-        let (times, now) = (|seconds| Times::of(Duration::from_secs_f64(seconds)), Instant::now());
+        let times = |seconds| Times::of(Duration::from_secs_f64(seconds));
+        let now = Instant::now();
         let work = Work { compute: times(0.004), ..Work::default() };
         let mut trips = Trips::default();
         trips.add(

@@ -28,7 +28,8 @@ pub struct Visit {
 
 impl StepTrace {
     pub(crate) fn begin(step: &Step) -> Self {
-        let (mut rows, mut prefill_rows) = (0, 0);
+        let mut rows = 0;
+        let mut prefill_rows = 0;
         for span in &step.spans {
             rows += span.tokens.len() as u32;
             prefill_rows += if span.kind == SpanKind::Window { 0 } else { span.tokens.len() as u32 };
@@ -46,14 +47,16 @@ impl StepTrace {
     ) {
         let micros = |count: u32| Duration::from_micros(count.into());
         let mut still_held: Duration = times.iter().map(|time| micros(time.held_micros)).sum();
-        let (sent, mut earliest) = (baton_wire::clock(self.sent), Duration::ZERO);
+        let sent = baton_wire::clock(self.sent);
+        let mut earliest = Duration::ZERO;
         for (time, (stamp, lead)) in times.iter().zip(stamps) {
             let arrival = Duration::from_micros(stamp.arrival.saturating_sub_signed(lead).saturating_sub(sent));
             let received = arrival.min(round_trip.saturating_sub(still_held)).max(earliest);
             let finished = received + micros(time.held_micros);
             let started = finished.saturating_sub(micros(time.compute_micros)).max(received);
             self.visits.push(Visit { received, started, finished, rows: stamp.rows });
-            (earliest, still_held) = (finished, still_held - micros(time.held_micros));
+            earliest = finished;
+            still_held -= micros(time.held_micros);
         }
         self.round_trip = round_trip;
     }

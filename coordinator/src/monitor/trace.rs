@@ -83,7 +83,10 @@ fn ms(time: Duration) -> f64 {
 
 impl Trace {
     pub(crate) fn new(level: Level) -> Self {
-        let (stages, links_ms, layers, kernels) = Default::default();
+        let stages = Default::default();
+        let links_ms = Default::default();
+        let layers = Default::default();
+        let kernels = Default::default();
         let steps = Report { level, steps: 0, round_trips_ms: 0.0, stages, links_ms, layers, kernels };
         Self { steps, last: None, layers: BTreeMap::new(), kernels: BTreeMap::new() }
     }
@@ -97,7 +100,8 @@ impl Trace {
             return;
         }
         let Report { steps, round_trips_ms, stages, links_ms, .. } = &mut self.steps;
-        (*steps, *round_trips_ms) = (*steps + 1, *round_trips_ms + ms(step.round_trip));
+        *steps += 1;
+        *round_trips_ms += ms(step.round_trip);
         stages.resize(stages.len().max(step.visits.len()), StageTotal::default());
         links_ms.resize(stages.len() + 1, 0.0);
         for (total, visit) in stages.iter_mut().zip(&step.visits) {
@@ -109,7 +113,8 @@ impl Trace {
             let time = ms(Duration::from_nanos(timing.nanos));
             timing.layer.into_iter().for_each(|layer| *self.layers.entry((timing.stage, layer)).or_default() += time);
             let (calls, total) = self.kernels.entry((timing.stage, timing.kernel.clone())).or_default();
-            (*calls, *total) = (*calls + 1, *total + time);
+            *calls += 1;
+            *total += time;
         }
     }
 

@@ -94,7 +94,9 @@ impl Supervisor {
 
     fn place(&self, keep_answers: bool) -> Result<Placement, PlanError> {
         let generation = Generation { incarnation: self.hosts.dialer.incarnation, plan: self.plans_made + 1 };
-        let (model, source, previous) = (&*self.model, self.cluster.source, self.placement.as_ref());
+        let model = &*self.model;
+        let source = self.cluster.source;
+        let previous = self.placement.as_ref();
         place(&self.hosts, PlanRequest { model, source, generation, previous, keep_answers })
     }
 
@@ -105,7 +107,8 @@ impl Supervisor {
             let Some(host) = self.hosts.get_mut(address) else { continue };
             host.send(ToStage::Prepare(self.model.assignment(&placement, index, self.cluster.stage_timeout)));
             if self.pipeline.as_ref().is_none_or(|pipeline| !pipeline.plan.placement.has(address)) {
-                (host.held, host.has_prefetched) = (layers.clone(), false);
+                host.held = layers.clone();
+                host.has_prefetched = false;
             }
         }
         self.successor = Some(Pending::new(placement));
@@ -125,7 +128,8 @@ impl Supervisor {
                 host.order(Order::Head(head.clone()));
             }
             host.send(ToStage::Assign(self.model.assignment(&placement, index, self.cluster.stage_timeout)));
-            (host.held, host.has_prefetched) = (layers.clone(), false);
+            host.held = layers.clone();
+            host.has_prefetched = false;
         }
         if self.has_served && self.placement.as_ref().is_some_and(|previous| previous.kinds != placement.kinds) {
             let warning = "layers have moved to another kind of device, so answers may differ from before by rounding";
@@ -142,12 +146,15 @@ impl Supervisor {
         });
         gauge!("baton_kv_cache_tokens").set((placement.capacity.kv_pages * PAGE_TOKENS) as f64);
         self.jobs.scheduler.resume(self.model.settings(placement.capacity));
-        (self.pipeline, self.placement) = (Some(pipeline), Some(placement));
+        self.pipeline = Some(pipeline);
+        self.placement = Some(placement);
     }
 
     /// The stages keep their layers, and the scheduler its jobs.
     pub(super) fn end_pipeline(&mut self, end: End, reason: String) {
-        (self.successor, self.jobs.is_closing, self.needs_review) = (None, false, true);
+        self.successor = None;
+        self.jobs.is_closing = false;
+        self.needs_review = true;
         self.note_trouble(reason, if self.pipeline.is_some() { end } else { End::Planned });
         let Some(pipeline) = self.pipeline.take() else { return };
         self.hosts.at(pipeline.plan.placement.addresses()).for_each(|host| host.send(ToStage::Stop));

@@ -29,7 +29,8 @@ impl Supervisor {
             for host in
                 self.hosts.all.iter_mut().filter(|host| stages.iter().any(|(address, _)| address == host.address()))
             {
-                (host.faults, host.problem) = (0, None);
+                host.faults = 0;
+                host.problem = None;
             }
             let has_recovered = std::mem::replace(&mut self.has_served, true);
             if has_recovered {
@@ -109,7 +110,8 @@ impl Supervisor {
             }
             StageEvent::Refused(reason) if is_fatal_now => return Err(Error::Stage { address, reason }),
             StageEvent::Absent(reason) | StageEvent::Refused(reason) => {
-                let (was_there, problem) = (host.connection.take().is_some(), Some(reason.clone()));
+                let was_there = host.connection.take().is_some();
+                let problem = Some(reason.clone());
                 if !was_there && host.problem == problem {
                     return Ok(());
                 }
@@ -149,8 +151,8 @@ impl Supervisor {
     }
 
     fn on_report(&mut self, address: &str, report: FromStage) -> Result<(), Error> {
-        let (pipeline, successor) =
-            (self.pipeline.as_mut().map(|pipeline| &mut pipeline.plan), self.successor.as_mut());
+        let pipeline = self.pipeline.as_mut().map(|pipeline| &mut pipeline.plan);
+        let successor = self.successor.as_mut();
         let about = |generation: Generation| {
             [pipeline, successor].into_iter().flatten().find(|plan| plan.placement.generation == generation)
         };

@@ -42,7 +42,9 @@ pub struct Jobs {
 
 impl Jobs {
     pub fn new(scheduler: Scheduler, record: Record) -> Self {
-        let (outside, replies, traces) = Default::default();
+        let outside = Default::default();
+        let replies = Default::default();
+        let traces = Default::default();
         Self { scheduler, is_closing: false, outside, replies, taken: 0, record, traces }
     }
 
@@ -78,7 +80,8 @@ impl Jobs {
     }
 
     pub fn on_verdict(&mut self, verdict: Verdict, trace: StepTrace) -> Result<(), BadVerdict> {
-        let (round_trip, trace) = (trace.round_trip, Arc::new(trace));
+        let round_trip = trace.round_trip;
+        let trace = Arc::new(trace);
         for wanted in self.scheduler.oldest_flight().filter_map(|id| self.replies.get(&id)?.reply.trace.as_ref()) {
             wanted.lock().unwrap_or_else(PoisonError::into_inner).add(&trace, &verdict.timings);
         }
@@ -89,7 +92,9 @@ impl Jobs {
 
     /// A reply channel has room for a job's every event, so a slow reader holds up nobody.
     pub fn deliver(&mut self, kv_pages: usize) {
-        let (now, tally, mut record) = (Instant::now(), self.scheduler.take_tally(), self.record.write());
+        let now = Instant::now();
+        let tally = self.scheduler.take_tally();
+        let mut record = self.record.write();
         for id in tally.admitted {
             if let Some(client) = self.replies.get_mut(&id).filter(|client| !client.has_run) {
                 client.has_run = true;
@@ -115,8 +120,9 @@ impl Jobs {
         tally.drafts.into_iter().for_each(|(origin, accepted)| record.draft(now, origin, accepted));
         metrics::counter!("baton_deferred_samples_total").increment(tally.deferrals);
         let load = self.scheduler.load();
-        let (waiting, kv_usage) = (load.waiting + self.outside.len(), load.pages_used as f64 / kv_pages.max(1) as f64);
-        (record.occupancy, record.preemptions) =
-            (Occupancy { running: load.running, waiting, kv_usage }, load.preemptions);
+        let waiting = load.waiting + self.outside.len();
+        let kv_usage = load.pages_used as f64 / kv_pages.max(1) as f64;
+        record.occupancy = Occupancy { running: load.running, waiting, kv_usage };
+        record.preemptions = load.preemptions;
     }
 }

@@ -81,7 +81,9 @@ pub struct Supervisor {
 impl Supervisor {
     pub(crate) fn new(model: Arc<Model>, cluster: Cluster, commands: mpsc::Receiver<Command>) -> Self {
         let (sender, events) = mpsc::channel(QUEUE_EVENTS);
-        let (key, stage_timeout, term) = (cluster.key.clone(), cluster.stage_timeout, AtomicU64::new(0));
+        let key = cluster.key.clone();
+        let stage_timeout = cluster.stage_timeout;
+        let term = AtomicU64::new(0);
         let dialer = Dialer {
             model: model.id,
             weights: model.clone(),

@@ -42,9 +42,10 @@ impl Pipeline {
     /// A link that breaks is not reported here. The stage's control channel tells why.
     pub fn open(placement: Placement, connections: &[&ControlConnection]) -> Option<Self> {
         let (first, last) = (connections.first()?.link.clone(), connections.last()?.link.clone());
-        let ((steps, mut queued), (arrived, verdicts)) =
-            (mpsc::channel(MAX_STEPS_IN_FLIGHT), mpsc::channel(MAX_STEPS_IN_FLIGHT));
-        let (generation, mut tasks) = (placement.generation, JoinSet::new());
+        let (steps, mut queued) = mpsc::channel(MAX_STEPS_IN_FLIGHT);
+        let (arrived, verdicts) = mpsc::channel(MAX_STEPS_IN_FLIGHT);
+        let generation = placement.generation;
+        let mut tasks = JoinSet::new();
         tasks.spawn(async move {
             let (mut steps, _unused) = first.open::<Stamped<Step>, ()>(Purpose::Steps(generation)).await?;
             while let Some(step) = queued.recv().await {
@@ -61,8 +62,8 @@ impl Pipeline {
                 }
             }
         });
-        let (plan, clock_leads) =
-            (Pending::new(placement), connections.iter().map(|it| it.clock_lead.clone()).collect());
+        let plan = Pending::new(placement);
+        let clock_leads = connections.iter().map(|it| it.clock_lead.clone()).collect();
         Some(Self {
             plan,
             opened: Instant::now(),

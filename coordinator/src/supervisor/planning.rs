@@ -64,7 +64,8 @@ pub fn place(hosts: &Hosts, request: PlanRequest) -> Result<Placement, PlanError
     let Some(last_resort) = planner.plan(least) else {
         return Err(plan_error(hosts, &mut planner, least, usable.len()));
     };
-    let (targets, orders) = (&targets, &orders);
+    let targets = &targets;
+    let orders = &orders;
     let mut terms =
         kinds.into_iter().flat_map(|kinds| splits.map(|split| (kinds, split))).flat_map(|(kinds, split)| {
             targets.iter().flat_map(move |&room| orders.iter().map(move |&order| Terms { order, room, kinds, split }))

@@ -17,7 +17,8 @@ impl Decoder {
 
     pub fn push(&mut self, text: &Text, token: Token, keep_special: bool) -> String {
         let token_table = &text.token_table;
-        let (mut bytes, special) = (token_table.bytes(token), token_table.is_special(token));
+        let mut bytes = token_table.bytes(token);
+        let special = token_table.is_special(token);
         if !special && std::mem::take(&mut self.at_start) && token_table.pads_first_word() {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }

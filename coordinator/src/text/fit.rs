@@ -90,7 +90,9 @@ impl Limits {
 
     /// A late one stays where it is, as the user's, so that the prompt before it can still come from the cache.
     fn place_system_turns(&self, messages: Vec<Value>) -> Vec<Value> {
-        let (mut placed, mut is_late, mut follows_late) = (Vec::<Value>::new(), false, false);
+        let mut placed = Vec::<Value>::new();
+        let mut is_late = false;
+        let mut follows_late = false;
         for mut turn in messages {
             is_late |= !is(&turn, "system");
             let is_misplaced = is(&turn, "system") && is_late && self.no_late_system;
@@ -181,7 +183,8 @@ fn shorten(id: &mut Value) {
 
 /// Each call becomes a turn, with its result after it.
 fn one_call_a_turn(messages: Vec<Value>) -> Vec<Value> {
-    let (mut split, mut rest) = (Vec::new(), messages.into_iter().peekable());
+    let mut split = Vec::new();
+    let mut rest = messages.into_iter().peekable();
     while let Some(first) = rest.next() {
         let Some(calls) = first["tool_calls"].as_array().filter(|calls| calls.len() > 1) else {
             split.push(first);
@@ -205,7 +208,8 @@ fn one_call_a_turn(messages: Vec<Value>) -> Vec<Value> {
 }
 
 fn results_as_user_turns(messages: Vec<Value>) -> Vec<Value> {
-    let (mut turns, mut rest) = (Vec::new(), messages.into_iter().peekable());
+    let mut turns = Vec::new();
+    let mut rest = messages.into_iter().peekable();
     while let Some(first) = rest.next() {
         if !is(&first, "tool") {
             turns.push(first);

@@ -72,7 +72,8 @@ pub fn write(text: &Text, constraint: Option<&Constraint>, calls: Option<&Calls>
 }
 
 fn call_rules(text: &Text, Calls { format, tools, is_required, is_parallel, strictness }: &Calls) -> String {
-    let (Frame { lead, separator, closer, .. }, literal) = (format.frame(), |part: &str| literal(text, *format, part));
+    let Frame { lead, separator, closer, .. } = format.frame();
+    let literal = |part: &str| literal(text, *format, part);
     let more =
         separator.filter(|_| *is_parallel).map_or(String::new(), |between| format!("({} call)*", literal(between)));
     let names: Vec<_> = (0..tools.len()).map(|index| format!("call_{index}")).collect();

@@ -35,7 +35,8 @@ impl GrammarChecker {
         if grammar.len() > MAX_GRAMMAR_BYTES {
             return Err(Refusal::invalid(param, format!("can have at most {MAX_GRAMMAR_BYTES} bytes as a grammar")));
         }
-        let (factory, grammar) = (self.factory.clone(), TopLevelGrammar::from_lark(grammar.into()));
+        let factory = self.factory.clone();
+        let grammar = TopLevelGrammar::from_lark(grammar.into());
         let (report, outcome) = std::sync::mpsc::channel();
         let attempt = move || {
             let mut matcher = Matcher::new(factory.create_parser(grammar));

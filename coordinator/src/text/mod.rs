@@ -87,8 +87,8 @@ impl Text {
             texts.push(("generation_config.json", text));
         }
 
-        let (config, defaults): (Value, _) =
-            (serde_json::from_str(config).unwrap_or_default(), SamplingOptions::of_model(&generation));
+        let config: Value = serde_json::from_str(config).unwrap_or_default();
+        let defaults = SamplingOptions::of_model(&generation);
         defaults.check(vocab).map_err(|refusal| damaged("generation_config.json", refusal.to_string()))?;
         let end_tokens = end_tokens(&tokenizer, vocab, &settings, [&generation, &config["text_config"], &config]);
 
@@ -183,7 +183,8 @@ impl Text {
 
     /// How reasoning stands at the end of a rendered chat, if the model reasons.
     pub fn thinking(&self, chat: &Chat, prompt: &str) -> Option<Thinking> {
-        let (source, prompt) = (&self.template.as_ref()?.as_ref().ok()?.template.source, prompt.trim_end());
+        let source = &self.template.as_ref()?.as_ref().ok()?.template.source;
+        let prompt = prompt.trim_end();
         let [open, close] = REASONING_MARKS.into_iter().find(|[_, close]| source.contains(close))?;
         let continued = chat.messages.last().filter(|_| chat.continues).and_then(|last| last["content"].as_str());
         let is_unclosed = continued.is_some_and(|text| text.rfind(open) > text.rfind(close));

@@ -34,7 +34,8 @@ struct Probe<'a> {
 
 impl Findings {
     pub fn of(template: &Template) -> Self {
-        let (source, written) = (&template.source, ToolFormat::of_template(&template.source));
+        let source = &template.source;
+        let written = ToolFormat::of_template(&template.source);
         let parameters = json!({"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}});
         let function = json!({"name": TOOL, "description": "A tool", "parameters": parameters});
         let tool =
@@ -50,7 +51,8 @@ impl Findings {
         probe.find_limits(source);
         let format = written.filter(|&format| probe.limits.calls == CallStyle::Inline || probe.reads_back(format));
         if format.is_none() && built_in.is_some() {
-            (probe.limits.calls, probe.limits.no_results) = (CallStyle::Inline, true);
+            probe.limits.calls = CallStyle::Inline;
+            probe.limits.no_results = true;
         }
         let refuses = |effort: &&str| probe.render_with("u", json!({"reasoning_effort": effort})).is_none();
         let refused_efforts = EFFORTS.into_iter().filter(refuses).collect();
@@ -101,7 +103,8 @@ impl Probe<'_> {
     /// The chat has a turn for each letter: system, user, assistant, an empty answer, a call, a call after text, a pair
     /// of calls, and a result.
     fn render_with(&self, roles: &str, variables: Value) -> Option<String> {
-        let (mut calls, mut results) = (0.., 0..);
+        let mut calls = 0..;
+        let mut results = 0..;
         let mut call = |word: String| {
             let id = format!("{}{}", self.id, calls.next().unwrap_or_default());
             json!({"type": "function", "id": id, "function": {"name": TOOL, "arguments": {"key": word}}})
@@ -141,7 +144,8 @@ impl Probe<'_> {
         let answer = prompt.rsplit_once(&word(0)).map_or("", |(_, answer)| answer);
         // Llama's calls have no opener, and count only at the start.
         let start = if format == ToolFormat::Llama { answer.find('{').unwrap_or(0) } else { 0 };
-        let (mut parser, mut parts) = (CallParser::new(format, [self.tool.clone()].into(), true), Parts::default());
+        let mut parser = CallParser::new(format, [self.tool.clone()].into(), true);
+        let mut parts = Parts::default();
         parser.push(&answer[start..], &mut parts);
         parts.windows(2).any(
             |pair| matches!(pair, [Part::Call(name), Part::Arguments(json)] if name == TOOL && json.contains(&word(1))),

@@ -35,7 +35,9 @@ pub fn to_json(value: minijinja::Value, ensure_ascii: Option<bool>, options: Kwa
 
 /// `json.dumps`, with letters beyond ASCII as they are.
 pub fn dumps(value: &Value) -> String {
-    let (between_items, after_key, mut text) = (", ".into(), ": ".into(), String::new());
+    let between_items = ", ".into();
+    let after_key = ": ".into();
+    let mut text = String::new();
     Style { ensure_ascii: false, sort_keys: false, indent: None, between_items, after_key }.write(value, 0, &mut text);
     text
 }

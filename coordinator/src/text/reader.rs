@@ -62,7 +62,8 @@ impl Reader {
     pub fn finish(&mut self, is_complete: bool, parts: &mut Parts) -> Option<String> {
         let rest = self.decoder.finish();
         self.thinking = self.thinking.filter(|_| self.is_reasoning());
-        let (stop, held) = (self.place(&rest, true, parts), self.stops.finish());
+        let stop = self.place(&rest, true, parts);
+        let held = self.stops.finish();
         self.answer(held, parts);
         self.calls.iter_mut().for_each(|calls| calls.finish(is_complete, parts));
         stop

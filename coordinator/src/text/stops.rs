@@ -76,7 +76,8 @@ mod tests {
 
         #[test]
         fn pieces_give_what_a_search_of_the_whole_text_does(pieces in vec("[ab🦀]{0,3}", 0..8), stops in vec("[ab🦀]{1,4}", 0..3)) {
-            let (mut filter, mut got) = (Stops::new(stops.clone().into(), false), String::new());
+            let mut filter = Stops::new(stops.clone().into(), false);
+            let mut got = String::new();
             let stopped = pieces.iter().any(|piece| filter.push(piece, &mut got).is_some());
 
             let cut = |count: usize| {

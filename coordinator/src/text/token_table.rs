@@ -33,7 +33,9 @@ impl TokenTable {
             return Err(Error::Unsupported { what, instead: "byte-level and SentencePiece decoders are" });
         }
 
-        let (letters, byte_level, fallback) = (byte_letters(), has("ByteLevel"), has("ByteFallback"));
+        let letters = byte_letters();
+        let byte_level = has("ByteLevel");
+        let fallback = has("ByteFallback");
         let spell = |piece: &str| -> Vec<u8> {
             if byte_level {
                 let bytes: Option<_> = piece.chars().map(|letter| letters.get(&letter).copied()).collect();
@@ -43,7 +45,8 @@ impl TokenTable {
             hex.and_then(|hex| u8::from_str_radix(hex, 16).ok())
                 .map_or_else(|| piece.replace('▁', " ").into(), |byte| vec![byte])
         };
-        let (added, mut tokens) = (tokenizer.get_added_tokens_decoder(), Vec::<Box<[u8]>>::new());
+        let added = tokenizer.get_added_tokens_decoder();
+        let mut tokens = Vec::<Box<[u8]>>::new();
         for (piece, id) in tokenizer.get_vocab(true) {
             if id >= MAX_TOKENS {
                 return Err(Error::Damaged { file: "tokenizer.json".into(), reason: format!("it has a token {id}") });

@@ -30,7 +30,8 @@ fn damaged(file: &str, reason: impl ToString) -> Error {
 impl TokenizerFiles {
     /// The model has rows for `vocab` tokens.
     pub fn load(files: &ModelFiles, vocab: usize) -> Result<Self, Error> {
-        let (rules, settings_text) = (files.text(RULES)?, files.optional_text(SETTINGS)?);
+        let rules = files.text(RULES)?;
+        let settings_text = files.optional_text(SETTINGS)?;
         let parse = |file: &str, text: Option<&str>| {
             let object = serde_json::from_str(text.unwrap_or("{}")).map_err(|error| damaged(file, error));
             object.map(Value::Object)
@@ -100,7 +101,8 @@ fn listed_tokens(decoder: &Value) -> Result<BTreeMap<u64, AddedToken>, Error> {
 
 /// Of `added_tokens.json`, but for those whose options `tokenizer.json` has.
 fn older_listed_tokens(ids: &Value, settings: &Value, tokenizer: &Tokenizer) -> BTreeMap<u64, AddedToken> {
-    let (special, known) = (special_tokens(settings), tokenizer.get_added_vocabulary().get_vocab());
+    let special = special_tokens(settings);
+    let known = tokenizer.get_added_vocabulary().get_vocab();
     let entry = |(content, id): (&String, &Value)| {
         Some((id.as_u64()?, AddedToken::from(content, special.iter().any(|token| token.content == *content))))
     };
@@ -119,7 +121,8 @@ fn add_tokens(
     settings: &Value,
     vocab: usize,
 ) -> Result<bool, Error> {
-    let (special, known) = (special_tokens(settings), tokenizer.get_added_tokens_decoder());
+    let special = special_tokens(settings);
+    let known = tokenizer.get_added_tokens_decoder();
     let known: BTreeMap<_, _> = known.values().map(|token| (&token.content, token)).collect();
     let has_role = |token: &AddedToken| {
         ROLES.iter().any(|role| added_token(&settings[role], true).is_some_and(|its| its.content == token.content))
@@ -162,7 +165,8 @@ fn set_first_token(tokenizer: &mut Tokenizer, settings: &Value) -> Result<bool, 
     if tokenizer.encode_fast("", true).map_err(broken)?.get_ids().iter().eq(ids.iter().flatten()) {
         return Ok(false);
     }
-    let (mut pieces, mut tokens) = (vec!["$A"], Vec::new());
+    let mut pieces = vec!["$A"];
+    let mut tokens = Vec::new();
     for (name, id) in ["bos", "eos"].into_iter().zip(ids) {
         let Some(id) = id else { continue };
         pieces.insert(if name == "bos" { 0 } else { pieces.len() }, name);

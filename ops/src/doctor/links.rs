@@ -175,7 +175,8 @@ fn line(verdict: &str, text: &str) {
 
 fn describe(prefix: &str, test: LinkTest) {
     let LinkTest { round_trip_micros, bytes_per_second, loss } = test;
-    let (millis, megabits) = (f64::from(round_trip_micros) / 1e3, bytes_per_second * 8e-6);
+    let millis = f64::from(round_trip_micros) / 1e3;
+    let megabits = bytes_per_second * 8e-6;
     line(
         "ok",
         &format!("{prefix}round trip {millis:.2} ms, {megabits:.0} Mbit/s, {:.1}% of packets lost", 100.0 * loss),

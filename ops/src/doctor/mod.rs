@@ -37,7 +37,9 @@ fn show(name: &str, found: Result<impl std::fmt::Display, Error>) {
 }
 
 pub fn main(args: DoctorArgs) -> Result<()> {
-    let (isa, cores, memory) = (device::isa()?.name(), host::cores(), gibibytes(host::available_memory()));
+    let isa = device::isa()?.name();
+    let cores = host::cores();
+    let memory = gibibytes(host::available_memory());
     show("CPU", Ok(format!("{isa}, {cores} cores, {memory} available")));
     let buffers = baton_wire::socket_buffer_bytes()?;
     show("UDP", Ok(links::buffer_advice(buffers).unwrap_or(format!("socket buffers of {} MiB", buffers >> 20))));
@@ -88,13 +90,14 @@ fn compare(gpu: &mut Cuda, only: Selection) -> Result<usize> {
         "Error",
         "Allowed"
     );
-    let (mut failures, mut comparisons) = (0, check::comparisons(gpu, 0, only).peekable());
+    let mut failures = 0;
+    let mut comparisons = check::comparisons(gpu, 0, only).peekable();
     ensure!(comparisons.peek().is_some(), "no comparison has such a name; run without --only to see them all");
     for comparison in comparisons {
         let comparison = comparison?;
         let check::Comparison { name, error, tolerance, same_bits } = &comparison;
-        let (bits, verdict) =
-            (if *same_bits { "same" } else { "differ" }, if comparison.passed() { "ok" } else { "FAILED" });
+        let bits = if *same_bits { "same" } else { "differ" };
+        let verdict = if comparison.passed() { "ok" } else { "FAILED" };
         println!("{name:<60}{error:>10.1e}{tolerance:>10.1e}  {bits:<8}{verdict}");
         failures += usize::from(!comparison.passed());
     }

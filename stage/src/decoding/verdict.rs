@@ -81,7 +81,8 @@ impl<B: Backend> Heads<B> {
         let outcomes = terminal.judge(backend, &live, asked, ledger)?;
         stopwatch.record(backend, "lm_head_and_sample");
         watchdog.tick();
-        let (since, tables) = (Instant::now(), Tables { embedding: &tables[embedding], lm_head: &tables[lm_head] });
+        let since = Instant::now();
+        let tables = Tables { embedding: &tables[embedding], lm_head: &tables[lm_head] };
         let owners = drafter.extend(backend, tables, terminal.hidden(), &live, &outcomes);
         Ok(Awaited::Drafts { outcomes, owners, since })
     }
@@ -93,7 +94,8 @@ impl<B: Backend> Heads<B> {
         trunk: &mut Trunk<B>,
         ledger: &Ledger,
     ) -> Result<Verdict, Error> {
-        let (backend, stopwatch) = (&mut trunk.shard.backend, &mut trunk.rows.stopwatch);
+        let backend = &mut trunk.shard.backend;
+        let stopwatch = &mut trunk.rows.stopwatch;
         let (judged, kernel, draft_micros) = match awaited {
             Awaited::Samples(asked) => {
                 (self.terminal.judge(backend, &live(&step), asked, ledger)?, "lm_head_and_sample", 0)

@@ -82,7 +82,8 @@ impl ComputeJob {
     /// Returns the shards if they are still sound.
     fn run<B: Backend>(self, shards: Option<Shards<B>>, device: &Device<B>, watchdog: &Watchdog) -> Option<Shards<B>> {
         let Self { assignment, weights, loaded, work } = self;
-        let (begun, tensors) = (AtomicUsize::new(0), assignment.weights.tensors.len() * device.info.shards as usize);
+        let begun = AtomicUsize::new(0);
+        let tensors = assignment.weights.tensors.len() * device.info.shards as usize;
         let go_on = || {
             watchdog.loading(begun.fetch_add(1, Ordering::Relaxed) as f32 / tensors.max(1) as f32);
             !loaded.is_closed()
@@ -129,7 +130,8 @@ fn serve<B: Backend>(
     outputs: &mpsc::Sender<Result<(Output, Ticket), Error>>,
 ) -> Result<(), Error> {
     // `waiting` has arrived, but must follow the end of the step before it.
-    let (mut tickets, mut waiting) = (VecDeque::new(), None);
+    let mut tickets = VecDeque::new();
+    let mut waiting = None;
     loop {
         executor.advance()?;
         while executor.has_room() && !outputs.is_closed() {

@@ -12,8 +12,8 @@ use crate::runtime::shared::Shared;
 /// Dropping the future stops the work. What has arrived by then stays in the cache.
 pub async fn fetch(stage: Arc<Shared>, coordinator: Link, manifest: Manifest, need: Need) -> Result<Weights, Error> {
     let wanted = Arc::new(());
-    let (still_wanted, coordinator) =
-        (Arc::downgrade(&wanted), Coordinator { link: coordinator, runtime: Handle::current() });
+    let still_wanted = Arc::downgrade(&wanted);
+    let coordinator = Coordinator { link: coordinator, runtime: Handle::current() };
     let gather = move || {
         let progress = |bytes_left| {
             stage.watchdog.fetching(Some(bytes_left));

@@ -60,7 +60,11 @@ impl Meter {
                 counter!("baton_stage_void_rows_total"),
             )
         });
-        let (start, (steps, busy_micros, idle_micros, traffic)) = (Instant::now(), Default::default());
+        let start = Instant::now();
+        let steps = Default::default();
+        let busy_micros = Default::default();
+        let idle_micros = Default::default();
+        let traffic = Default::default();
         Self {
             recorder,
             start,
@@ -92,8 +96,8 @@ impl Meter {
 
     /// Takes a link's figures, or `None` if there is no such link now.
     pub fn link(&self, peer: Peer, traffic: Option<Traffic>) {
-        let (traffic, mut counted) =
-            (traffic.unwrap_or_default(), self.traffic.lock().unwrap_or_else(PoisonError::into_inner));
+        let traffic = traffic.unwrap_or_default();
+        let mut counted = self.traffic.lock().unwrap_or_else(PoisonError::into_inner);
         let more = traffic.since(std::mem::replace(&mut counted[peer as usize], traffic));
         let link = ["coordinator", "next"][peer as usize];
         metrics::with_local_recorder(&self.recorder, || {
@@ -133,7 +137,8 @@ impl Meter {
 }
 
 fn resident_bytes() -> Option<u64> {
-    let (mut system, pid) = (System::new(), sysinfo::get_current_pid().ok()?);
+    let mut system = System::new();
+    let pid = sysinfo::get_current_pid().ok()?;
     let memory = ProcessRefreshKind::nothing().with_memory().without_tasks();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory);
     Some(system.process(pid)?.memory())

@@ -29,7 +29,8 @@ pub struct InboxReceiver {
 
 /// It replaces the last generation's, whose channels then close.
 pub fn open_inbox(stage: &Shared, assignment: &Assignment) -> InboxReceiver {
-    let (steps, verdicts) = (mpsc::channel(QUEUE_STEPS), mpsc::channel(1));
+    let steps = mpsc::channel(QUEUE_STEPS);
+    let verdicts = mpsc::channel(1);
     let receiver =
         InboxReceiver { next: Arc::default(), ledger: Ledger::default(), steps: steps.1, verdicts: verdicts.1 };
     stage.inbox.send_replace(Some(Inbox {
@@ -91,7 +92,8 @@ impl Outlet {
             Output::Verdict(verdict) => (verdict.times.last(), &|span| verdict.outcomes[span] == Outcome::Void),
         };
         let void: u32 = rows.iter().enumerate().filter(|(span, _)| is_void(*span)).map(|(_, rows)| rows).sum();
-        let (time, rows) = (time.copied().unwrap_or_default(), rows.iter().sum::<u32>() - void);
+        let time = time.copied().unwrap_or_default();
+        let rows = rows.iter().sum::<u32>() - void;
         stamps.push(Stamp { arrival: baton_wire::clock(arrival), rows });
         let sent = match (output, self) {
             (Output::Forward(message), Self::Steps(next)) => next.send(&Stamped { message, stamps }).await,
@@ -111,9 +113,10 @@ pub async fn serve(
     receiver: InboxReceiver,
     reports: mpsc::Sender<FromStage>,
 ) -> Result<Infallible, Error> {
-    let (InboxReceiver { next, ledger, steps, mut verdicts }, (outputs, mut finished)) =
-        (receiver, mpsc::channel(QUEUE_STEPS));
-    let (generation, address) = (assignment.generation, assignment.next.clone());
+    let InboxReceiver { next, ledger, steps, mut verdicts } = receiver;
+    let (outputs, mut finished) = mpsc::channel(QUEUE_STEPS);
+    let generation = assignment.generation;
+    let address = assignment.next.clone();
     let timeout = Duration::from_millis(assignment.timeout_millis.into());
     let cut_off = |reason| Error::NextStage { address: address.clone().unwrap_or_default(), reason };
     let (next, mut outlet) = match &address {

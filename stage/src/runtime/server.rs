@@ -37,9 +37,14 @@ impl Stage {
             device: device.info.clone(),
             metrics,
         };
-        let (watchdog, meter) = (Watchdog::default(), Meter::new(info.device.memory_bytes));
-        let (compute, (inbox, draining, dismissed, broken, claim)) =
-            (Compute::start(device, watchdog.clone()), Default::default());
+        let watchdog = Watchdog::default();
+        let meter = Meter::new(info.device.memory_bytes);
+        let compute = Compute::start(device, watchdog.clone());
+        let inbox = Default::default();
+        let draining = Default::default();
+        let dismissed = Default::default();
+        let broken = Default::default();
+        let claim = Default::default();
         Self(Arc::new(Shared { key, info, store, compute, watchdog, meter, inbox, draining, dismissed, broken, claim }))
     }
 
@@ -65,7 +70,8 @@ impl Stage {
     /// Asks the coordinator to do without this stage, and returns once it does.
     pub async fn drain(&self) {
         self.0.draining.send_replace(true);
-        let (mut dismissed, mut claim) = (self.0.dismissed.subscribe(), self.0.claim.subscribe());
+        let mut dismissed = self.0.dismissed.subscribe();
+        let mut claim = self.0.claim.subscribe();
         tokio::select! {
             _ = dismissed.wait_for(|dismissed| *dismissed) => {}
             _ = claim.wait_for(Option::is_none) => {}
@@ -124,7 +130,8 @@ impl Shared {
     }
 
     async fn control(self: Arc<Self>, coordinator: Link, claimant: Claimant, channel: Channel) {
-        let ((mut replies, orders), mark) = (channel.split::<FromStage, ToStage>(), Arc::new(()));
+        let (mut replies, orders) = channel.split::<FromStage, ToStage>();
+        let mark = Arc::new(());
         // A coordinator may come back, and a later holder of the lock takes over. Any other must wait for this one to go.
         let is_taken = self.claim.send_if_modified(|claim| {
             let yields = |old: &Claimant| old.incarnation == claimant.incarnation || old.term < claimant.term;

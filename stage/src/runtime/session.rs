@@ -41,7 +41,8 @@ pub async fn obey(
     mut orders: Receiver<ToStage>,
 ) -> Error {
     let (reports, queued) = mpsc::channel(QUEUE_REPORTS);
-    let (preparing, measuring) = (JoinSet::new(), JoinSet::new());
+    let preparing = JoinSet::new();
+    let measuring = JoinSet::new();
     let mut session =
         Session { stage: stage.clone(), coordinator, reports, head: None, serving: None, preparing, measuring };
     let listen = async {
@@ -78,7 +79,9 @@ async fn report(
 
 impl Session {
     fn carry_out(&mut self, order: ToStage) {
-        let (stage, coordinator, reports) = (self.stage.clone(), self.coordinator.clone(), self.reports.clone());
+        let stage = self.stage.clone();
+        let coordinator = self.coordinator.clone();
+        let reports = self.reports.clone();
         match order {
             ToStage::HeadBytes(bytes) => {
                 let file = self.head.take().unwrap_or_else(tempfile::tempfile);
@@ -86,7 +89,8 @@ impl Session {
             }
             ToStage::Assign(assignment) => self.assign(assignment),
             ToStage::Prepare(assignment) => {
-                let (generation, is_free) = (assignment.generation, self.serving.is_none());
+                let generation = assignment.generation;
+                let is_free = self.serving.is_none();
                 self.preparing = task(&self.stage, reports, generation, async move {
                     let weights = fetch(stage.clone(), coordinator, assignment.weights.clone(), Need::All).await?;
                     if is_free {
@@ -120,9 +124,12 @@ impl Session {
 
     fn assign(&mut self, assignment: Assignment) {
         self.preparing.abort_all();
-        let (stage, coordinator, reports) = (self.stage.clone(), self.coordinator.clone(), self.reports.clone());
-        let (generation, head, receiver) =
-            (assignment.generation, self.head.take(), relay::open_inbox(&stage, &assignment));
+        let stage = self.stage.clone();
+        let coordinator = self.coordinator.clone();
+        let reports = self.reports.clone();
+        let generation = assignment.generation;
+        let head = self.head.take();
+        let receiver = relay::open_inbox(&stage, &assignment);
         let serve = async move {
             let head = head.transpose().map_err(Error::HeadFile)?;
             let head = head.map(|file| TensorFile::new(file, "the MTP head".into())).transpose()?;
@@ -153,7 +160,8 @@ fn task(
     generation: Generation,
     work: impl Future<Output = Result<FromStage, Error>> + Send + 'static,
 ) -> JoinSet<()> {
-    let (mut tasks, broken) = (JoinSet::new(), stage.broken.clone());
+    let mut tasks = JoinSet::new();
+    let broken = stage.broken.clone();
     tasks.spawn(async move {
         let report = work.await.unwrap_or_else(|error| {
             tracing::info!("{error}");

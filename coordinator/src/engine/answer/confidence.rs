@@ -44,7 +44,8 @@ impl Signal {
 impl Window {
     pub fn of(signals: &[Signal], size: usize) -> Option<Self> {
         let latest = &signals[signals.len().saturating_sub(size)..];
-        let (entropies, margins) = (latest.iter().map(|it| it.entropy), latest.iter().map(|it| it.margin));
+        let entropies = latest.iter().map(|it| it.entropy);
+        let margins = latest.iter().map(|it| it.margin);
         let distinct: HashSet<_> = latest.iter().map(|it| it.token_id).collect();
         Some(Self {
             tokens: latest.len(),

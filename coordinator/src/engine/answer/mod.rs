@@ -112,7 +112,8 @@ impl Answer {
             None => ending,
         };
         count::ending(ending.name(), self.arrival.elapsed());
-        (self.events, piece.ending) = (None, Some(ending));
+        self.events = None;
+        piece.ending = Some(ending);
     }
 
     fn fail(&mut self, refusal: Refusal) -> Option<Result<Piece, Refusal>> {
@@ -123,7 +124,8 @@ impl Answer {
 
     fn start(&mut self, cached_tokens: usize, prompt_scores: Vec<Scored>, piece: &mut Piece) {
         let now = self.arrival.elapsed();
-        (self.usage.cached_tokens, self.usage.token_times) = (cached_tokens, Some((now, now)));
+        self.usage.cached_tokens = cached_tokens;
+        self.usage.token_times = Some((now, now));
         count::start(self.prompt.len(), cached_tokens, now);
         if self.echo {
             self.echo_prompt(prompt_scores, piece);
@@ -131,7 +133,9 @@ impl Answer {
     }
 
     fn echo_prompt(&mut self, prompt_scores: Vec<Scored>, piece: &mut Piece) {
-        let (mut decoder, mut scores, mut echoed) = (Decoder::new(true), prompt_scores.into_iter(), String::new());
+        let mut decoder = Decoder::new(true);
+        let mut scores = prompt_scores.into_iter();
+        let mut echoed = String::new();
         for (index, &token) in self.prompt.clone().iter().enumerate() {
             let scored = if index > 0 { scores.next() } else { None };
             piece.scores.extend(self.score(scored.unwrap_or(Scored { token, ..Scored::default() })));
@@ -142,10 +146,11 @@ impl Answer {
         match self.echo_text.take() {
             Some(text) => {
                 // Tokens that the tokenizer added before the text take no room in it.
-                let (added, length) =
-                    (echoed.rfind(&text).map_or(0, |start| echoed[..start].chars().count()), text.chars().count());
+                let added = echoed.rfind(&text).map_or(0, |start| echoed[..start].chars().count());
+                let length = text.chars().count();
                 piece.scores.iter_mut().for_each(|score| score.offset = score.offset.saturating_sub(added).min(length));
-                (self.reader.characters, echoed) = (length, text);
+                self.reader.characters = length;
+                echoed = text;
             }
             // Token ids may end within a character, which the answer then completes.
             None => self.reader.decoder = decoder,

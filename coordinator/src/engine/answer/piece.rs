@@ -32,7 +32,8 @@ impl Piece {
         self.scores.extend(later.scores);
         self.signals.extend(later.signals);
         self.pooled.extend(later.pooled);
-        (self.window, self.ending) = (later.window.or(self.window), later.ending);
+        self.window = later.window.or(self.window);
+        self.ending = later.ending;
     }
 }
 

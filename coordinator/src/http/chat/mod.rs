@@ -80,7 +80,8 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
 impl ChatRequest {
     /// With the budget for reasoning that its effort stands for, and its tools.
     pub fn chat(self, body: &Body) -> Result<(Chat, Option<u32>, Toolbox), Refusal> {
-        let (mut history, mut toolbox) = (History::default(), Toolbox::default());
+        let mut history = History::default();
+        let mut toolbox = Toolbox::default();
         history.read("messages", self.messages, Message::add_to)?;
         toolbox.offer(self.tools, body.get("tools").unwrap_or_default())?;
         let mut chat = Chat { messages: history.finish()?, ..turns::chat(body)? };

@@ -125,7 +125,8 @@ impl Content for ChatWriter {
     fn fields(&mut self, choice: usize, piece: &Piece, is_chunk: bool) -> ChatCompletion {
         // The role comes with the first token, since benchmarks take any chunk for one.
         let mut said = Said { role: (!self.choices.contains_key(&choice)).then_some("assistant"), ..Said::default() };
-        let (progress, mut calls) = (self.choices.entry(choice).or_default(), Vec::<Call>::new());
+        let progress = self.choices.entry(choice).or_default();
+        let mut calls = Vec::<Call>::new();
         for part in piece.parts.iter() {
             match part {
                 Part::Text(text) => *said.content.get_or_insert_default() += text,
@@ -153,7 +154,8 @@ impl Content for ChatWriter {
         }
         calls.extend(piece.ending.as_ref().and_then(|_| progress.finish_custom(is_chunk)));
         said.content = said.content.or(calls.is_empty().then(String::new));
-        (said.reasoning_content, said.tool_calls) = (said.reasoning.clone(), (!calls.is_empty()).then_some(calls));
+        said.reasoning_content = said.reasoning.clone();
+        said.tool_calls = (!calls.is_empty()).then_some(calls);
         let (message, delta) = if is_chunk { (None, Some(said)) } else { (Some(said), None) };
         let logprobs = self.logprobs.then(|| Scores { content: piece.scores.iter().map(score).collect() });
         ChatCompletion { message, delta, logprobs }

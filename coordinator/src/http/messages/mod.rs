@@ -79,7 +79,8 @@ struct OutputConfig {
 impl MessagesRequest {
     /// And the budget for reasoning.
     fn chat(&mut self, body: &Body) -> Result<(Chat, Option<u32>), Refusal> {
-        let (mut history, mut toolbox) = (History::default(), Toolbox::default());
+        let mut history = History::default();
+        let mut toolbox = Toolbox::default();
         toolbox.offer(self.tools.drain(..).map(ToolSpec::anthropic).collect(), Value::Null)?;
         let system = self.system.take().map_or(Vec::new(), TextOr::blocks);
         history.read("system", system, |block, history| {
@@ -136,7 +137,8 @@ impl InputMessage {
         let Some(content) = self.content else {
             return if self.role == Role::System { Ok(()) } else { Err("content is required".into()) };
         };
-        let (role, mut blocks) = (self.role, content.blocks());
+        let role = self.role;
+        let mut blocks = content.blocks();
         if role == Role::User {
             blocks.sort_by_key(|block| block.tool_use_id.is_none());
         }

@@ -193,7 +193,8 @@ impl Dialect for MessageWriter {
     fn piece(&mut self, _: usize, piece: Piece, _: &Totals) -> Vec<Event> {
         let mut events = Vec::new();
         for part in piece.parts.iter() {
-            let ((begins, text), index) = (self.blocks.add(part), self.blocks.0.len() - 1);
+            let (begins, text) = self.blocks.add(part);
+            let index = self.blocks.0.len() - 1;
             let (kind, _) = &self.blocks.0[index];
             if begins {
                 events.extend(index.checked_sub(1).map(|index| MessageEvent::ContentBlockStop { index }));

@@ -139,7 +139,8 @@ fn specs(tools: Value) -> Result<Vec<ToolSpec>, String> {
 fn update_tools(toolbox: &mut Toolbox, update: Value) -> Result<(), String> {
     let Value::Object(mut update) = update else { return Ok(()) };
     let mut take = |name: &str| update.remove(name).unwrap_or_default();
-    let (replace, remove) = (take("replace"), take("remove"));
+    let replace = take("replace");
+    let remove = take("remove");
     if !replace.is_null() {
         *toolbox = Toolbox::default();
     }

@@ -54,7 +54,8 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
         return Err(unsupported("include").into());
     }
     let effort = fields.reasoning.effort.or(fields.reasoning_effort);
-    let (mut history, mut settings) = (History::default(), InputSettings { toolbox: Toolbox::default(), effort });
+    let mut history = History::default();
+    let mut settings = InputSettings { toolbox: Toolbox::default(), effort };
     settings.toolbox.offer(fields.tools, Value::Null)?;
     fields.instructions.into_iter().for_each(|text| history.say(Role::System, "", text.into()));
     match fields.input {
@@ -65,8 +66,8 @@ pub async fn create(State(api): Shared, body: Body) -> Result<Response, ApiError
     settings.toolbox.choose(fields.tool_choice, &mut chat)?;
     let budget = settings.effort.and_then(|effort| effort.apply(&mut chat));
     let (mut request, streams) = options::read_single(&body, Prompt::Chat(chat))?;
-    (request.max_tokens, request.thinking_budget) =
-        (fields.max_output_tokens.map(|most| most.0).or(request.max_tokens), request.thinking_budget.or(budget));
+    request.max_tokens = fields.max_output_tokens.map(|most| most.0).or(request.max_tokens);
+    request.thinking_budget = request.thinking_budget.or(budget);
     fields.text.format.into_iter().try_for_each(|format| format.apply("text.format", &mut request))?;
 
     let mut asked = shapes::default_settings();

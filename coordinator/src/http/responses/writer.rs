@@ -54,7 +54,8 @@ fn standard_call(tool: &Standard, call: CallItem, arguments: &str) -> OutputItem
 
 impl ResponseWriter {
     pub fn new(model: String, asked: Value, toolbox: Toolbox) -> Self {
-        let (id, created_at) = (new_id(""), chrono::Utc::now().timestamp());
+        let id = new_id("");
+        let created_at = chrono::Utc::now().timestamp();
         Self { id, created_at, model, asked, toolbox, blocks: Blocks::default(), answer: Piece::default(), events: 0 }
     }
 
@@ -72,7 +73,8 @@ impl ResponseWriter {
 
     /// An item that is in progress is given as it began, with nothing in it.
     fn item(&self, index: usize) -> OutputItem {
-        let ((kind, text), id) = (&self.blocks.0[index], self.item_id(index));
+        let (kind, text) = &self.blocks.0[index];
+        let id = self.item_id(index);
         let status = if index + 1 < self.blocks.0.len() { COMPLETED } else { self.status() };
         let content = content(kind, text).filter(|_| status != IN_PROGRESS).into_iter().collect();
         match kind.clone() {
@@ -130,7 +132,8 @@ impl ResponseWriter {
     }
 
     fn close(&self, index: usize, changes: &mut Vec<Change>) {
-        let ((kind, text), at) = (&self.blocks.0[index], self.place(index));
+        let (kind, text) = &self.blocks.0[index];
+        let at = self.place(index);
         match self.item(index) {
             OutputItem::Message { .. } => {
                 changes.push(Change::TextDone { at, text: text.clone(), logprobs: Vec::new() })
@@ -176,8 +179,10 @@ impl Dialect for ResponseWriter {
     fn piece(&mut self, _: usize, piece: Piece, _: &Totals) -> Vec<Event> {
         let mut changes = Vec::new();
         for part in piece.parts.iter() {
-            let ((begins, delta), index) = (self.blocks.add(part), self.blocks.0.len() - 1);
-            let ((kind, _), at) = (&self.blocks.0[index], self.place(index));
+            let (begins, delta) = self.blocks.add(part);
+            let index = self.blocks.0.len() - 1;
+            let (kind, _) = &self.blocks.0[index];
+            let at = self.place(index);
             if begins {
                 if let Some(previous) = index.checked_sub(1) {
                     self.close(previous, &mut changes);
@@ -200,7 +205,8 @@ impl Dialect for ResponseWriter {
     }
 
     fn end(mut self, totals: &Totals) -> Vec<Event> {
-        let (mut changes, response) = (Vec::new(), self.response(Some(totals)));
+        let mut changes = Vec::new();
+        let response = self.response(Some(totals));
         if let Some(last) = self.blocks.0.len().checked_sub(1) {
             self.close(last, &mut changes);
         }

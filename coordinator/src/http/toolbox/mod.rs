@@ -95,7 +95,8 @@ impl Toolbox {
     /// own keys in their order, if that has the usual form.
     pub fn offer(&mut self, specs: Vec<ToolSpec>, mut sent: Value) -> Result<(), Refusal> {
         for (index, spec) in specs.into_iter().enumerate() {
-            let (count, sent) = (self.tools.len(), sent.get_mut(index).map(Value::take).unwrap_or_default());
+            let count = self.tools.len();
+            let sent = sent.get_mut(index).map(Value::take).unwrap_or_default();
             self.add(spec, None, false).map_err(|problem| Refusal::invalid(&format!("tools[{index}]"), problem))?;
             let is_usual = sent["type"] == "function" && sent["function"].is_object();
             if let Some(Some(tool)) = self.tools.get_mut(count).filter(|_| is_usual)
@@ -120,7 +121,8 @@ impl Toolbox {
         let kind = spec.r#type.take().unwrap_or("function".into());
         let spec = spec.function.take().map_or(spec, |inner| *inner);
         let ToolSpec { name, description, parameters, strict, format, tools, execution, environment, .. } = spec;
-        let (mut description, strict) = (description.unwrap_or_default(), strict == Some(true));
+        let mut description = description.unwrap_or_default();
+        let strict = strict == Some(true);
         let is_hosted = match kind.as_str() {
             "tool_search" => execution.as_deref() != Some("client"),
             _ => environment["type"].as_str().is_some_and(|place| place != "local"),
@@ -132,10 +134,8 @@ impl Toolbox {
                 (ToolKind::Custom, schema, strict)
             }
             ("namespace", _) if namespace.is_none() => {
-                let (name, mut tools) = (
-                    name.filter(|name| name.len() < 128).ok_or("a namespace needs a short name")?,
-                    tools.unwrap_or_default(),
-                );
+                let name = name.filter(|name| name.len() < 128).ok_or("a namespace needs a short name")?;
+                let mut tools = tools.unwrap_or_default();
                 // Once is enough, and some run to pages.
                 if let Some(first) = tools.first_mut().filter(|_| !description.is_empty()) {
                     *first.description.get_or_insert_default() += &format!("\n\nAbout all {name} tools: {description}");

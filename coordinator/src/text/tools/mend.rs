@@ -4,7 +4,9 @@ use serde_json::Value;
 
 /// The value that `json` is, or is the start of. What can't be closed, such as a key with no value, is left out.
 pub fn mend_json(json: &str) -> Option<Value> {
-    let (mut closers, mut in_string, mut escape) = (String::new(), false, None);
+    let mut closers = String::new();
+    let mut in_string = false;
+    let mut escape = None;
     // Where the latest item of the innermost list or object starts.
     let mut item = 0;
     for (index, byte) in json.bytes().enumerate() {
@@ -25,7 +27,8 @@ pub fn mend_json(json: &str) -> Option<Value> {
             _ => {}
         }
     }
-    let (closers, quote) = (String::from_iter(closers.chars().rev()), if in_string { "\"" } else { "" });
+    let closers = String::from_iter(closers.chars().rev());
+    let quote = if in_string { "\"" } else { "" };
     let before_escape = escape.filter(|&start| in_string && start > item).map(|start| (start, quote));
     let mut ends = [(json.len(), quote)].into_iter().chain(before_escape).chain([(item, "")]);
     // Text that is whole and no JSON was not cut off.

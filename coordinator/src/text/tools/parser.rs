@@ -127,7 +127,8 @@ impl CallParser {
                 ParserState::Head
             }
             ParserState::Json { nesting, is_enveloped } => {
-                let (end, is_enveloped) = (nesting.end(&self.held, false), *is_enveloped);
+                let end = nesting.end(&self.held, false);
+                let is_enveloped = *is_enveloped;
                 parts.add(Part::Arguments(self.held.drain(..end.unwrap_or(self.held.len())).collect()));
                 match end {
                     None => return false,
@@ -165,7 +166,8 @@ impl CallParser {
         let is_call = |name: &str| takes_any || self.tools.iter().any(|tool| tool.name == name);
         let found = self.syntax.heads.iter().find_map(|(head, body)| Some((head.captures(&self.held)?, *body)));
         if let Some((head, body)) = found.filter(|(head, _)| is_call(&head["name"])) {
-            let (name, start) = (head["name"].to_owned(), head.name("body").map_or(head[0].len(), |body| body.start()));
+            let name = head["name"].to_owned();
+            let start = head.name("body").map_or(head[0].len(), |body| body.start());
             let tool = self.tools.iter().find(|tool| tool.name == name);
             let state = match body {
                 CallBody::Pairs(tags) => {
@@ -196,7 +198,8 @@ impl CallParser {
                 }
             }
             Some(Err(error)) if error.is_eof() && !is_last => {
-                let (mut nesting, length) = (Nesting::default(), self.held.len());
+                let mut nesting = Nesting::default();
+                let length = self.held.len();
                 let is_long = length > LONGEST_HEAD && nesting.end(&self.held[envelope?..], false).is_none();
                 return is_long.then_some(ParserState::LongEnvelope { nesting, seen: length, parsed: length });
             }

@@ -8,7 +8,8 @@ use crate::text::python::dumps;
 impl ToolFormat {
     /// What the system turn says of `tools`.
     pub fn prompt(self, tools: &[Value]) -> String {
-        let (tools, example) = (dumps(&tools.into()), self.write([["function_name", r#"{"argument_name": "value"}"#]]));
+        let tools = dumps(&tools.into());
+        let example = self.write([["function_name", r#"{"argument_name": "value"}"#]]);
         format!(
             "You can call functions to answer the user. These are the functions that you have:\n<tools>{tools}</tools>\n\n\
              To call one, reply in exactly this format, with its name and its arguments, and no other text:\n{example}\n\n\

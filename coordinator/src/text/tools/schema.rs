@@ -127,7 +127,8 @@ fn property<'a>(schema: &'a Value, key: &str) -> Option<&'a Value> {
 fn stated(schema: &Value) -> Option<Types> {
     let names = list(schema, "type").chain([&schema["type"]]).filter_map(Value::as_str);
     let values = list(schema, "enum").chain(schema.get("const"));
-    let (named, shown) = (names.filter_map(Types::named).reduce(Types::or), values.map(Types::of).reduce(Types::or));
+    let named = names.filter_map(Types::named).reduce(Types::or);
+    let shown = values.map(Types::of).reduce(Types::or);
     named.into_iter().chain(shown).reduce(Types::and)
 }
 

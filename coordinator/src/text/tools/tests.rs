@@ -23,7 +23,8 @@ fn tools() -> Arc<[Tool]> {
 }
 
 fn parse(format: ToolFormat, text: &str, size: usize) -> Vec<Part> {
-    let (mut parser, mut parts) = (CallParser::new(format, tools(), true), Parts::default());
+    let mut parser = CallParser::new(format, tools(), true);
+    let mut parts = Parts::default();
     let letters: Vec<_> = text.chars().collect();
     letters.chunks(size).for_each(|piece| parser.push(&String::from_iter(piece), &mut parts));
     parser.finish(true, &mut parts);
@@ -45,12 +46,15 @@ const ARGUMENTS: &str = r#"{"city": "S\"ão} <b>\nx", "days": 3, "exact": true, 
 
 #[test]
 fn each_family_s_calls_are_read_however_they_are_cut() {
-    let (a, values) = (ARGUMENTS, ["S\"ão} <b>\nx", "3", "True", r#"[{"a": "]"}]"#, "123"]);
+    let a = ARGUMENTS;
+    let values = ["S\"ão} <b>\nx", "3", "True", r#"[{"a": "]"}]"#, "123"];
     let pairs = || ["city", "days", "exact", "tags", "zip"].into_iter().zip(values);
     let qwen: String = pairs().map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n")).collect();
     let glm: String =
         pairs().map(|(key, value)| format!("<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n")).collect();
-    let ([calls, calls_end], [call, end], sep) = (DEEPSEEK_CALLS, DEEPSEEK_CALL, DEEPSEEK_SEPARATOR);
+    let [calls, calls_end] = DEEPSEEK_CALLS;
+    let [call, end] = DEEPSEEK_CALL;
+    let sep = DEEPSEEK_SEPARATOR;
     for (format, text) in [
         (
             Hermes,
@@ -128,7 +132,8 @@ fn arguments_go_out_as_they_come_and_a_second_call_can_be_refused() {
         "<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\": \"Os",
         "<tool_call>\n<function=weather>\n<parameter=city>\nOs",
     ] {
-        let (mut parser, mut parts) = (CallParser::new(Hermes, tools(), false), Parts::default());
+        let mut parser = CallParser::new(Hermes, tools(), false);
+        let mut parts = Parts::default();
         parser.push(start, &mut parts);
         assert_eq!(*parts, [Part::Call("weather".into()), Part::Arguments("{\"city\": \"Os".into())]);
         parser.push("\"}}\n</parameter></function></tool_call><tool_call>{\"name\": \"now\"}", &mut parts);
@@ -139,7 +144,8 @@ fn arguments_go_out_as_they_come_and_a_second_call_can_be_refused() {
 /// Each of these takes minutes if every piece has all the text before it looked at again.
 #[test]
 fn long_calls_and_long_gaps_take_linear_time() {
-    let (numbers, start) = (Value::from(vec![1; 150_000]), std::time::Instant::now());
+    let numbers = Value::from(vec![1; 150_000]);
+    let start = std::time::Instant::now();
     let call = [Part::Call("weather".into()), Part::Arguments(format!("{{\"tags\":{numbers}}}"))];
     let reversed = format!("<tool_call>{{\"arguments\": {{\"tags\": {numbers}}}, \"name\": \"weather\"}}</tool_call>");
     assert!(parse(Hermes, &reversed, 3) == call);

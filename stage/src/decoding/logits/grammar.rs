@@ -79,7 +79,8 @@ impl Grammars {
 
     pub fn get(&mut self, text: &str) -> Arc<Grammar> {
         let grammar = self.in_use.get(text).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let (matcher, last_cost_micros) = Default::default();
+            let matcher = Default::default();
+            let last_cost_micros = Default::default();
             let grammar =
                 Arc::new(Grammar { compiler: self.compiler.clone(), text: text.into(), matcher, last_cost_micros });
             self.in_use.retain(|_, grammar| grammar.strong_count() > 0);

@@ -90,7 +90,8 @@ impl ProcessorState {
 
     /// For the next token, and for the one after each of `drafts` as far as they could be accepted.
     pub fn edits(&mut self, drafts: &[Token]) -> Result<Vec<LogitsEdit>, Stuck> {
-        let (mut edits, mut ahead) = (vec![self.edit()?], None);
+        let mut edits = vec![self.edit()?];
+        let mut ahead = None;
         for &draft in drafts {
             if !edits[edits.len() - 1].allows(draft.0 as usize) || self.logits_params.stop_tokens.contains(&draft) {
                 break;
@@ -132,7 +133,8 @@ impl ProcessorState {
     }
 
     fn allowed(&mut self) -> Result<Option<Vec<u32>>, Stuck> {
-        let (words, mut may_end) = (self.vocab.div_ceil(32), true);
+        let words = self.vocab.div_ceil(32);
+        let mut may_end = true;
         let mut mask = match (self.thinking, &mut self.matcher) {
             (Some(Thinking { phase: Phase::Within(count), budget: Some(budget), close, .. }), _) if count >= budget => {
                 let mut mask = vec![0; words];
@@ -179,6 +181,7 @@ fn everything(vocab: usize) -> Vec<u32> {
 }
 
 fn set(mask: &mut [u32], token: Token, allowed: bool) {
-    let (word, bit) = (&mut mask[token.0 as usize / 32], 1 << (token.0 % 32));
+    let word = &mut mask[token.0 as usize / 32];
+    let bit = 1 << (token.0 % 32);
     *word = if allowed { *word | bit } else { *word & !bit };
 }

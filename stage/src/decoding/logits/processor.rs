@@ -95,7 +95,8 @@ impl Task for MaskTask {
         if progress.is_abandoned.load(Relaxed) {
             return;
         }
-        let (fresh, start) = (grammar.as_deref().map(Grammar::compiled), Instant::now());
+        let fresh = grammar.as_deref().map(Grammar::compiled);
+        let start = Instant::now();
         let done = match work {
             MaskWork::Setup { logits_params, sequence_start, vocab } => {
                 (ProcessorState::new(*logits_params, &sequence_start, fresh, vocab).into(), None)
@@ -147,7 +148,8 @@ impl Processor {
     pub fn request(&mut self, drafts: &[Token]) {
         let Some(state) = self.state.take_if(|_| self.workers.is_some()) else { return };
         let drafts = if last_cost(&self.grammar) > SLOW { &[] } else { drafts };
-        let (cancellation, sampled) = (state.cancellation(), std::mem::take(&mut self.sampled));
+        let cancellation = state.cancellation();
+        let sampled = std::mem::take(&mut self.sampled);
         self.send(MaskWork::Masks { state, sampled, drafts: drafts.to_vec() }, drafts, cancellation);
     }
 
@@ -176,7 +178,8 @@ impl Processor {
                 return None;
             }
         };
-        (self.state, pending.cancellation) = (Some(state), None);
+        self.state = Some(state);
+        pending.cancellation = None;
         let Some(masks) = masks else {
             self.request(drafts);
             return self.collect(drafts, deadline);
@@ -187,7 +190,8 @@ impl Processor {
     }
 
     fn send(&mut self, work: MaskWork, drafts: &[Token], cancellation: Option<CancellationHandle>) {
-        let ((sender, result), progress) = (sync_channel(1), Arc::<Progress>::default());
+        let (sender, result) = sync_channel(1);
+        let progress = Arc::<Progress>::default();
         let task = MaskTask { work, grammar: self.grammar.clone(), progress: progress.clone(), result: sender };
         self.pending = Some(PendingWork { result, drafts: drafts.to_vec(), progress, cancellation, is_late: false });
         if let Some(workers) = &self.workers {

@@ -45,7 +45,8 @@ pub struct Workers(Arc<WorkerState>);
 
 impl Workers {
     pub fn start() -> std::io::Result<Self> {
-        let (workers, start) = (Self(Arc::default()), Instant::now());
+        let workers = Self(Arc::default());
+        let start = Instant::now();
         for lane in THREADS {
             let shared = workers.0.clone();
             let thread = std::thread::Builder::new().name("grammar".into()).stack_size(baton_wire::GRAMMAR_STACK_BYTES);
@@ -72,7 +73,9 @@ impl WorkerState {
     }
 
     fn add(&self, task: Box<dyn Task>) {
-        let (lane, due, mut queue) = (task.lane(), Instant::now() + MAX_WAIT_FACTOR * task.expected(), self.queue());
+        let lane = task.lane();
+        let due = Instant::now() + MAX_WAIT_FACTOR * task.expected();
+        let mut queue = self.queue();
         queue.added += 1;
         let key = (lane, due, queue.added);
         queue.tasks.insert(key, task);
