@@ -50,7 +50,7 @@ pub struct Hints {
 }
 
 /// What holds for all the windows of a step.
-pub struct Plan {
+pub struct DraftPlan {
     pub mtp_depth: u8,
     /// Seconds per round of decoding, by the number of drafts in each window.
     cycles: Vec<f64>,
@@ -136,9 +136,9 @@ impl Speculator {
         self.mtp_depth
     }
 
-    pub fn plan(&mut self, costs: &Costs, decoding: usize) -> Plan {
+    pub fn plan(&mut self, costs: &Costs, decoding: usize) -> DraftPlan {
         if self.mode != Speculate::Auto {
-            return Plan { mtp_depth: self.mtp_depth, cycles: Vec::new() };
+            return DraftPlan { mtp_depth: self.mtp_depth, cycles: Vec::new() };
         }
         let cycles: Vec<_> = (0..=MAX_DRAFTS).map(|drafts| costs.decode_groups(decoding, drafts + 1, 0.0).1).collect();
         self.plans += 1;
@@ -146,11 +146,11 @@ impl Speculator {
         let cycle = |depth: usize| costs.decode_groups(decoding, depth + 1, depth as f64 * self.mtp_seconds).1;
         self.mtp_depth = best_length(odds, cycle).0 as u8;
         let probes = self.deepest > 0 && self.plans.is_multiple_of(PROBE_INTERVAL);
-        Plan { mtp_depth: self.mtp_depth.max(probes.into()), cycles }
+        DraftPlan { mtp_depth: self.mtp_depth.max(probes.into()), cycles }
     }
 
     /// At most `limit` drafts to follow `tokens`.
-    pub fn drafts(&mut self, plan: &Plan, hints: &mut Hints, tokens: &[Token], limit: usize) -> Vec<Token> {
+    pub fn drafts(&mut self, plan: &DraftPlan, hints: &mut Hints, tokens: &[Token], limit: usize) -> Vec<Token> {
         let drafts = match self.mode {
             Speculate::Off => Vec::new(),
             Speculate::Mtp => take(self.head_chain(&hints.mtp_drafts), limit.min(WINDOW_ROWS - 1)),
@@ -164,7 +164,7 @@ impl Speculator {
     }
 
     /// The better of a suffix match, and the head's drafts extended by one; each cut where it stops paying.
-    fn best_drafts(&self, plan: &Plan, hints: &mut Hints, tokens: &[Token], limit: usize) -> Vec<Token> {
+    fn best_drafts(&self, plan: &DraftPlan, hints: &mut Hints, tokens: &[Token], limit: usize) -> Vec<Token> {
         let seconds = |drafts: usize| plan.cycles[drafts];
         let from_suffix = self.suffix_chain(&mut hints.suffixes, tokens, &[]);
         let (suffix_length, suffix_rate) = best_length(from_suffix.clone().take(limit).map(|(_, odds)| odds), seconds);

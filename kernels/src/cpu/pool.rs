@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 /// How long a worker stays awake without a job.
 const SPIN_TIMEOUT: Duration = Duration::from_micros(150);
 
-struct Job<'a> {
+struct PoolJob<'a> {
     tasks: usize,
     work: &'a (dyn Fn(usize) + Sync),
 }
@@ -29,7 +29,7 @@ struct Counter(AtomicUsize);
 #[derive(Default)]
 struct Shared {
     /// The open job, or null.
-    job: AtomicPtr<Job<'static>>,
+    job: AtomicPtr<PoolJob<'static>>,
     jobs_posted: Counter,
     /// Workers that may be looking at `job`.
     inside: Counter,
@@ -70,7 +70,7 @@ impl Pool {
         for (index, cursor) in shared.cursors.iter().enumerate() {
             cursor.0.store(shared.share(tasks, index).start, Relaxed);
         }
-        let job = Job { tasks, work: &work };
+        let job = PoolJob { tasks, work: &work };
         shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.wake();
         shared.help(&job, 0);
@@ -109,7 +109,7 @@ impl Shared {
     }
 
     /// Never unwinds, since the job must outlive every thread that works on it.
-    fn help(&self, job: &Job<'_>, own: usize) {
+    fn help(&self, job: &PoolJob<'_>, own: usize) {
         let work = AssertUnwindSafe(|| {
             for index in (own..self.cursors.len()).chain(0..own) {
                 let (cursor, end) = (&self.cursors[index].0, self.share(job.tasks, index).end);

@@ -28,7 +28,7 @@ pub struct Product<'a> {
 }
 
 /// A product, with its rows in groups of nearly equal size, since a small one would use the processor badly.
-struct Job<'a> {
+struct Projection<'a> {
     product: Product<'a>,
     group_rows: usize,
     /// Where its prepared inputs lie, and the words of each row there.
@@ -64,14 +64,14 @@ pub fn run<'a>(
             (section.inputs.div_ceil(DEPTH) * input_words, rows.div_ceil(rows.div_ceil(most_rows)));
         words += rows * row_words;
         ends = [ends[0] + rows.div_ceil(group_rows), ends[1] + section.outputs.len().div_ceil(section.yields())];
-        Job { product, group_rows, start, row_words, ends }
+        Projection { product, group_rows, start, row_words, ends }
     };
     let jobs: Vec<_> = products.filter(|product| !product.places.is_empty()).map(job).collect();
     let find = |kind: usize, task: usize| {
         let index = jobs.partition_point(|job| job.ends[kind] <= task);
         (&jobs[index], task - index.checked_sub(1).map_or(0, |before| jobs[before].ends[kind]))
     };
-    let row = |job: &Job, place: u32| {
+    let row = |job: &Projection, place: u32| {
         let inputs = job.product.section.inputs;
         &input[place as usize / sharing * inputs..][..inputs]
     };

@@ -114,7 +114,7 @@ impl KvCache {
 
 /// A batch's tables, which serve every layer.
 #[derive(Clone, Copy)]
-pub struct Plan {
+pub struct AttentionPlan {
     /// The arrangement, the submission and the heads that it is for.
     key: (u64, u64, Heads),
     rows: Ptr<RowPlace>,
@@ -125,7 +125,7 @@ pub struct Plan {
     merges: bool,
 }
 
-fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
+fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> AttentionPlan {
     let heads = cache.heads;
     if let Some(plan) = gpu.attention_plan.filter(|plan| plan.key == (batch.arrangement, gpu.queue.submissions, heads))
     {
@@ -171,7 +171,7 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> Plan {
     let queue = &mut gpu.queue;
     queue.make_room(size_of_val(&rows[..]) + size_of_val(&tasks[..]) + size_of_val(&pages[..]));
     let block_segments = (split_blocks / SPLIT_BLOCKS).max(1);
-    *gpu.attention_plan.insert(Plan {
+    *gpu.attention_plan.insert(AttentionPlan {
         key: (batch.arrangement, queue.submissions, heads),
         rows: queue.table(&rows),
         tasks: queue.table(&tasks),

@@ -54,7 +54,7 @@ struct Part {
 }
 
 /// A batch's tables, which serve every layer.
-pub struct Plan {
+pub struct DeltaPlan {
     /// The arrangement and the submission that it is for.
     key: (u64, u64),
     parts: Vec<Part>,
@@ -96,7 +96,7 @@ fn plan(gpu: &mut Cuda, batch: &Batch, slots: usize) -> Vec<Part> {
         Part { runs: queue.table(&runs), run_of_row: queue.table(&rows), run_count: runs.len(), row_count: rows.len() }
     };
     let parts: Vec<_> = parts.into_iter().map(part).collect();
-    gpu.delta_plan = Some(Plan { key: (batch.arrangement, gpu.queue.submissions), parts: parts.clone() });
+    gpu.delta_plan = Some(DeltaPlan { key: (batch.arrangement, gpu.queue.submissions), parts: parts.clone() });
     parts
 }
 

@@ -95,8 +95,8 @@ pub struct Cuda {
     transfers: Transfers,
     sampler: Sampler,
     arrangements: u64,
-    attention_plan: Option<attention::Plan>,
-    delta_plan: Option<delta::Plan>,
+    attention_plan: Option<attention::AttentionPlan>,
+    delta_plan: Option<delta::DeltaPlan>,
 }
 
 pub struct Batch {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Plan, Planner, Terms, USABLE_MEMORY};
+use super::{PipelinePlan, Planner, Terms, USABLE_MEMORY};
 
 /// The size of step that a split is balanced for.
 pub const ROWS: usize = 8;
@@ -18,7 +18,7 @@ impl Planner {
     }
 
     /// Makes the slowest stage as fast as it can be, then all of them together, and then as even as can be.
-    pub(super) fn cut(&self, order: &[usize], terms: Terms) -> Option<Plan> {
+    pub(super) fn cut(&self, order: &[usize], terms: Terms) -> Option<PipelinePlan> {
         if !(1..=self.layers).contains(&order.len()) || self.links.round(order).is_infinite() {
             return None;
         }
@@ -34,7 +34,7 @@ impl Planner {
                     .1
             }
         };
-        Some(Plan { stages: order.iter().copied().zip(split).collect() })
+        Some(PipelinePlan { stages: order.iter().copied().zip(split).collect() })
     }
 
     /// The split whose stages' times, none over `limit`, `fold` to the least.

@@ -79,7 +79,7 @@ pub struct Terms<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Plan {
+pub struct PipelinePlan {
     /// Each stage's host, by its index, and its layers.
     pub stages: Vec<(usize, Range<usize>)>,
 }
@@ -107,7 +107,7 @@ pub struct Planner {
 }
 
 /// A plan, and what to make as small as possible: how many stages it is short, and then its time.
-type Scored = ((usize, f64), Plan);
+type Scored = ((usize, f64), PipelinePlan);
 
 impl Planner {
     pub fn new(
@@ -134,7 +134,7 @@ impl Planner {
     }
 
     /// The plan that is predicted to be fastest, if any fits.
-    pub fn plan(&self, terms: Terms) -> Option<Plan> {
+    pub fn plan(&self, terms: Terms) -> Option<PipelinePlan> {
         let (all, mut best): (Vec<_>, _) = ((0..self.hosts.len()).collect(), None);
         match terms.order {
             Order::Given => _ = self.consider(&all, terms, &mut best),

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::{Plan, Planner};
+use super::{PipelinePlan, Planner};
 
 /// What handing a step on costs, besides the link's delay.
 const HOP_SECONDS: f64 = 150e-6;
@@ -35,7 +35,7 @@ impl Planner {
     }
 
     /// A step's round trip, and how often steps can follow one another. Prefill seldom needs the `heads`.
-    fn step_seconds(&self, plan: &Plan, rows: usize, heads: bool) -> (f64, f64) {
+    fn step_seconds(&self, plan: &PipelinePlan, rows: usize, heads: bool) -> (f64, f64) {
         let order: Vec<_> = plan.stages.iter().map(|(host, _)| *host).collect();
         let stages = plan.stages.iter().map(|(host, layers)| self.seconds(*host, layers, heads, rows));
         let links = self.links.round(&order) + HOP_SECONDS * (order.len() + 1) as f64;
@@ -43,7 +43,7 @@ impl Planner {
     }
 
     /// In which each stream gains a token, with the streams spread over the best number of steps.
-    fn cycle_seconds(&self, plan: &Plan, streams: usize) -> f64 {
+    fn cycle_seconds(&self, plan: &PipelinePlan, streams: usize) -> f64 {
         let cycle = |rows: usize| {
             let (round_trip, period) = self.step_seconds(plan, rows, true);
             round_trip.max(streams.div_ceil(rows) as f64 * period)
@@ -53,7 +53,7 @@ impl Planner {
         sizes.into_iter().map(cycle).fold(f64::INFINITY, f64::min)
     }
 
-    fn prefill_seconds(&self, plan: &Plan, tokens: usize) -> f64 {
+    fn prefill_seconds(&self, plan: &PipelinePlan, tokens: usize) -> f64 {
         let seconds = |chunk: usize| {
             let (round_trip, period) = self.step_seconds(plan, chunk, false);
             round_trip + (tokens.div_ceil(chunk) - 1) as f64 * period
@@ -61,12 +61,12 @@ impl Planner {
         CHUNKS.map(seconds).into_iter().fold(f64::INFINITY, f64::min)
     }
 
-    pub(super) fn reference_seconds(&self, plan: &Plan) -> f64 {
+    pub(super) fn reference_seconds(&self, plan: &PipelinePlan) -> f64 {
         let prompts = self.prefill_seconds(plan, REFERENCE_STREAMS * REFERENCE_PROMPT);
         prompts + REFERENCE_ANSWER as f64 * self.cycle_seconds(plan, REFERENCE_STREAMS)
     }
 
-    pub fn predict(&self, plan: &Plan, streams: usize) -> Prediction {
+    pub fn predict(&self, plan: &PipelinePlan, streams: usize) -> Prediction {
         Prediction {
             one_stream: 1.0 / self.cycle_seconds(plan, 1),
             streams: streams as f64 / self.cycle_seconds(plan, streams),

@@ -25,7 +25,7 @@ fn small(hosts: Vec<Host>) -> Planner {
     planner(&config(json!({})).unwrap(), hosts, 0.0)
 }
 
-fn used(plan: Option<Plan>) -> Vec<usize> {
+fn used(plan: Option<PipelinePlan>) -> Vec<usize> {
     plan.unwrap().stages.into_iter().map(|(host, _)| host).collect()
 }
 
