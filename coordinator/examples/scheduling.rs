@@ -41,6 +41,7 @@ fn measure(sequences: usize, prompt_tokens: usize, speculate: Speculate) -> Resu
     let max_tokens = 16 * STEPS;
     let mut scheduler = Scheduler::new(Settings {
         kv_pages: sequences * (prompt_tokens + max_tokens).div_ceil(PAGE_TOKENS),
+        window_cache: None,
         state_slots: 0,
         max_model_len: prompt_tokens + max_tokens,
         max_sequences: sequences,

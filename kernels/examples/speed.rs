@@ -48,7 +48,7 @@ const TYPES: [(&str, Dtype, f64); 4] = [
 fn products(cpu: &mut Cpu, (name, dtype, bits): (&str, Dtype, f64)) -> Result<(), Error> {
     let (outputs, inputs, count) = (2560, 960, 4 * LAYERS);
     let source = Constant(outputs, inputs, dtype);
-    let load = |_| cpu.matrix(MatrixSpec { parts: &[&source], gated: false, bias: None, quantize: false });
+    let load = |_| cpu.matrix(MatrixSpec { parts: &[&source], gate: None, bias: None, quantize: false });
     let matrices = (0..count).map(load).collect::<Result<Vec<_>, _>>()?;
     let weights = (count * outputs * inputs) as f64 / 1e9;
     print!("  {name}, rows: ms");

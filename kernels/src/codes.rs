@@ -175,7 +175,8 @@ impl Code {
     /// Exactly as GGML and PyTorch compute it.
     #[inline]
     pub fn weight(self, run: &Run, input: usize) -> f32 {
-        let (scheme, code) = (self.scheme(), run.codes[input]);
+        let scheme = self.scheme();
+        let code = run.codes[input];
         if self == Self::Fp8 {
             let value = if code & 0x7f == 0x7f { f32::NAN } else { fp8_as_f16(code).to_f32() * FP8_OVER_F16 };
             return value * f32::from_bits(run.scales);

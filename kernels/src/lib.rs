@@ -14,7 +14,7 @@ use std::ops::Range;
 
 pub use codes::{Code, RUN, Run};
 pub use pick::*;
-pub use weights::{Dtype, MatrixSpec, WeightSource};
+pub use weights::{Activation, Dtype, MatrixSpec, WeightSource};
 
 /// Token slots in one KV page.
 pub const PAGE_TOKENS: usize = 16;
@@ -88,7 +88,7 @@ pub trait Backend: Send + 'static {
     }
     fn kv_cache(&mut self, pages: usize, heads: Heads) -> Result<Self::KvCache, Error>;
     fn states(&mut self, slots: usize, shape: DeltaShape) -> Result<Self::States, Error>;
-    /// `frequencies` are the rotary angles per position, one for each pair of a head's leading columns.
+    /// `frequencies` are the rotary angles per position, one for each pair of a head's leading columns, if any turn.
     fn batch(&mut self, frequencies: Vec<f32>) -> Result<Self::Batch, Error>;
     /// Allocates working space for the tensors made so far. It comes after them and before any operation.
     fn reserve(&mut self, _limits: Limits) -> Result<(), Error> {
@@ -120,6 +120,8 @@ pub trait Backend: Send + 'static {
     /// The same for tokens that were sampled but not yet collected, by their place in that list.
     fn embed_samples(&mut self, table: &Self::Matrix, samples: &[usize], out: &mut Self::Rows);
     fn rms_norm(&mut self, input: &Self::Rows, norm: &Norm<Self>, out: &mut Self::Rows);
+    /// Each value times `factor`.
+    fn scale(&mut self, input: &Self::Rows, factor: f32, write: Write, out: &mut Self::Rows);
     fn project(&mut self, input: &Self::Rows, weights: &Self::Matrix, write: Write, out: &mut Self::Rows);
     /// A row of `logits` has one for each expert, and may end with the gate of a shared expert.
     fn route(&mut self, logits: &Self::Rows, router: &Router<Self>, routes: &mut Self::Routes);
@@ -201,7 +203,7 @@ pub struct GraphCounts {
     pub reuses: u64,
 }
 
-/// What [`Backend::project`] does with what is already in its output.
+/// What an operation does with what is already in its output.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Write {
     Replace,

@@ -76,7 +76,8 @@ impl Change {
     }
 
     pub(crate) fn apply(&self, logit: f32) -> f32 {
-        let (logit, most) = (logit + self.bias, MAX_EDITED_LOGIT as f32);
+        let logit = logit + self.bias;
+        let most = MAX_EDITED_LOGIT as f32;
         let changed = if logit > 0.0 { logit / self.repetition } else { logit * self.repetition } - self.penalty;
         if changed > -most { changed.min(most) } else { -most }
     }

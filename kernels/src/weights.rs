@@ -70,12 +70,19 @@ pub trait WeightSource: Sync {
 
 const _: () = assert!(cfg!(target_endian = "little"), "weights are read in place as little-endian");
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    Silu,
+    /// GELU's approximation by tanh.
+    GeluTanh,
+}
+
 /// A matrix to load, made of parts that have the same number of columns.
 pub struct MatrixSpec<'a> {
-    /// Their outputs follow one another, unless `gated`.
+    /// Their outputs follow one another, unless there is a `gate`.
     pub parts: &'a [&'a dyn WeightSource],
-    /// There are two parts of one shape, and the output is `silu(first · x) * (second · x)`.
-    pub gated: bool,
+    /// With one, there are two parts of one shape, and the output is `gate(first · x) * (second · x)`.
+    pub gate: Option<Activation>,
     /// One value for each row of each part, added to its product.
     pub bias: Option<Vec<f32>>,
     /// Store Q8_0 instead of floating-point types. Coded parts stay as they are.
@@ -83,11 +90,15 @@ pub struct MatrixSpec<'a> {
 }
 
 impl MatrixSpec<'_> {
+    pub(crate) fn is_gated(&self) -> bool {
+        self.gate.is_some()
+    }
+
     /// Each part's rows. Panics if the parts don't go together.
     pub(crate) fn heights(&self) -> Vec<usize> {
         let heights: Vec<_> = self.parts.iter().map(|part| part.shape().0).collect();
         assert!(self.parts.iter().all(|part| part.shape().1 == self.inputs()));
-        assert!(!self.gated || matches!(heights[..], [gates, values] if gates == values));
+        assert!(!self.is_gated() || matches!(heights[..], [gates, values] if gates == values));
         heights
     }
 
@@ -96,7 +107,7 @@ impl MatrixSpec<'_> {
     }
 
     pub(crate) fn outputs(&self) -> usize {
-        self.heights().iter().sum::<usize>() / (1 + usize::from(self.gated))
+        self.heights().iter().sum::<usize>() / (1 + usize::from(self.is_gated()))
     }
 
     /// The type that all its parts have. Gates and values of two types can only be held as F32.
@@ -109,10 +120,11 @@ impl MatrixSpec<'_> {
     pub(crate) fn sections(&self) -> Vec<(usize, MatrixSpec<'_>)> {
         let mut first = 0;
         let section = |parts| {
-            let (start, section) = (first, MatrixSpec { parts, bias: None, ..*self });
+            let start = first;
+            let section = MatrixSpec { parts, bias: None, ..*self };
             first += section.heights().iter().sum::<usize>();
             (start, MatrixSpec { bias: self.bias.as_ref().map(|bias| bias[start..first].to_vec()), ..section })
         };
-        self.parts.chunk_by(|a, b| self.gated || a.dtype() == b.dtype()).map(section).collect()
+        self.parts.chunk_by(|a, b| self.is_gated() || a.dtype() == b.dtype()).map(section).collect()
     }
 }

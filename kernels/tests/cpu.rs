@@ -132,7 +132,7 @@ proptest! {
 
         let mut results = Vec::new();
         for mut cpu in back_ends() {
-            let spec = MatrixSpec { parts: &[&parts[0], &parts[1]], gated, bias: bias.clone(), quantize };
+            let spec = MatrixSpec { parts: &[&parts[0], &parts[1]], gate: gated.then_some(baton_kernels::Activation::Silu), bias: bias.clone(), quantize };
             let matrix = cpu.matrix(spec).unwrap();
             let (mut x, mut y) = (cpu.rows(rows, columns).unwrap(), cpu.rows(rows, outputs).unwrap());
             for batch in [rows, 1, rng.random_range(1..=rows)] {
@@ -162,7 +162,7 @@ proptest! {
     fn embedding_returns_the_stored_weights(seed: u64, columns in 1..70usize, dtype in dtype(), quantize: bool) {
         let table = Weights::new(&random_weights(&mut StdRng::seed_from_u64(seed), 50 * columns), columns, dtype);
         for mut cpu in back_ends() {
-            let matrix = cpu.matrix(MatrixSpec { parts: &[&table], gated: false, bias: None, quantize }).unwrap();
+            let matrix = cpu.matrix(MatrixSpec { parts: &[&table], gate: None, bias: None, quantize }).unwrap();
             let mut out = cpu.rows(50, columns).unwrap();
             cpu.embed(&matrix, &(0..50).collect::<Vec<_>>(), &mut out);
             prop_assert_eq!(cpu.download(&out).unwrap(), table.stored(quantize));
@@ -220,7 +220,7 @@ fn tiny_bf16_weights_keep_their_value() {
     (weights[5], weights[64 + 5], weights[128 + 5]) = (0.0, -3.0 / 1048576.0, 1.0 / 32768.0);
     let weights = Weights::new(&weights, 64, Dtype::Bf16);
     for mut cpu in back_ends() {
-        let matrix = cpu.matrix(MatrixSpec { parts: &[&weights], gated: false, bias: None, quantize: false }).unwrap();
+        let matrix = cpu.matrix(MatrixSpec { parts: &[&weights], gate: None, bias: None, quantize: false }).unwrap();
         let (mut input, mut out) = (cpu.rows(1, 64).unwrap(), cpu.rows(1, 32).unwrap());
         cpu.upload(&std::array::from_fn::<_, 64, _>(|i| if i == 5 { 1048576.0 } else { 0.0 }), &mut input);
         cpu.project(&input, &matrix, Write::Replace, &mut out);

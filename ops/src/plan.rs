@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use baton_model::{Drafting, ModelSpec, Parameters, Room};
+use baton_topology::ModelFiles;
 use baton_topology::planner::{self, Host, Links, Order, Planner, Terms, USABLE_MEMORY};
-use baton_topology::{Drafting, ModelConfig, ModelFiles, Parameters, Room};
 use baton_wire::{Quantization, Speed};
 
 use crate::host::{gibibytes, parse_bytes, parse_count};
@@ -82,20 +83,20 @@ pub fn main(args: PlanArgs) -> Result<()> {
         }
         _ => ModelFiles::find_at(&args.model, args.revision.as_deref())?.config_text()?,
     };
-    let config = ModelConfig::parse(&text)?;
+    let spec = ModelSpec::parse(&text)?;
     let hosts: Vec<_> = args.host.iter().flat_map(|(count, host)| vec![host.clone(); *count]).collect();
     ensure!(hosts.len() <= MOST_HOSTS, "it can plan for at most {MOST_HOSTS} hosts");
     ensure!(args.min_stages <= Some(hosts.len()), "--min-stages is more than the {} hosts", hosts.len());
-    let layers = config.layers();
+    let layers = spec.layers.len();
     let named = args.min_stages.is_none().then_some(hosts.len());
     ensure!(named <= Some(layers), "cannot split {layers} layers over {} stages; give --min-stages", hosts.len());
-    let drafting = if config.claims_mtp { Drafting::Native } else { Drafting::None };
+    let drafting = if spec.mtp.claimed { Drafting::Native } else { Drafting::None };
     let planner = |hosts: Vec<Host>| {
         let links = Links::uniform(hosts.len(), args.link_ms / 1e3);
-        Planner::new(&config, args.quantization, drafting, hosts, links)
+        Planner::new(&spec, args.quantization, drafting, hosts, links)
     };
     let split = args.split.as_deref().map(|counts| planner::split(counts, layers, named)).transpose()?;
-    let kv_tokens = args.kv_cache_tokens.unwrap_or(config.max_positions.min(Room::USUAL.kv_tokens));
+    let kv_tokens = args.kv_cache_tokens.unwrap_or(spec.max_positions.min(Room::USUAL.kv_tokens));
     let room = Room { kv_tokens, states: args.streams };
     let order = args.min_stages.map_or(Order::Given, |min_stages| Order::Free { min_stages });
     let terms = Terms { order, room, kinds: None, split: split.as_deref() };
@@ -109,7 +110,7 @@ pub fn main(args: PlanArgs) -> Result<()> {
         );
     };
 
-    let Parameters { trunk, routed, active, mtp } = config.parameters();
+    let Parameters { trunk, routed, active, mtp } = spec.parameters();
     let experts =
         if routed > 0 { format!(", {routed} in routed experts, {active} used for a token") } else { String::new() };
     let head = if mtp > 0 { format!(", and {mtp} more in the MTP head") } else { String::new() };

@@ -10,21 +10,23 @@ mod model;
 mod runtime;
 mod watchdog;
 
+pub use decoding::ledger::Ledger;
 pub use model::shards::Shards;
 pub use runtime::compute::Device;
 pub use runtime::executor::{Executor, Output};
-pub use runtime::ledger::Ledger;
 pub use runtime::server::Stage;
 pub use watchdog::Watchdog;
 
 const _: () = assert!(baton_wire::PAGE_TOKENS == baton_kernels::PAGE_TOKENS);
 const _: () = assert!(baton_wire::MAX_UNSETTLED_TOKENS == baton_kernels::MAX_UNSETTLED_TOKENS);
-const _: () = assert!(baton_topology::MAX_HEAD_DIM == baton_kernels::MAX_HEAD_DIM);
-const _: () = assert!(baton_topology::MAX_LATENT_DIM == baton_kernels::MAX_LATENT_DIM);
-const _: () = assert!(baton_topology::MAX_EXPERTS == baton_kernels::MAX_EXPERTS);
+const _: () = assert!(baton_model::MAX_HEAD_DIM == baton_kernels::MAX_HEAD_DIM);
+const _: () = assert!(baton_model::MAX_LATENT_DIM == baton_kernels::MAX_LATENT_DIM);
+const _: () = assert!(baton_model::MAX_EXPERTS == baton_kernels::MAX_EXPERTS);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error(transparent)]
+    Spec(#[from] baton_model::Error),
     #[error(transparent)]
     Model(#[from] baton_topology::Error),
     #[error(transparent)]

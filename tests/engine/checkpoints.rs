@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use baton_topology::{Checkpoint, Drafting, ModelConfig, ModelFiles};
+use baton_model::{Drafting, ModelSpec};
+use baton_topology::{Checkpoint, ModelFiles};
 use serde_json::{Value, json};
 
 use crate::families::errors;
@@ -67,9 +68,9 @@ impl Folder {
         assert_right(&self.path);
     }
 
-    fn open(&self) -> Result<ModelConfig, baton_topology::Error> {
+    fn open(&self) -> Result<ModelSpec, baton_topology::Error> {
         let files = ModelFiles::find(self.path.to_str().unwrap())?;
-        let (config, checkpoint) = (ModelConfig::parse(&files.config_text()?)?, Checkpoint::open(files, false)?);
+        let (config, checkpoint) = (ModelSpec::parse(&files.config_text()?)?, Checkpoint::open(files, false)?);
         let config = checkpoint.resolve(&config);
         checkpoint.check(&config, Drafting::None).map(|()| config)
     }
@@ -151,7 +152,7 @@ fn the_stored_tables_decide_what_the_head_is() {
     let (folder, mut tensors) = Folder::new("llama");
     tensors.insert("lm_head.weight".into(), tensors[EMBEDDING].clone());
     folder.save(SINGLE, &tensors);
-    assert!(folder.open().unwrap().tied, "an equal copy takes no memory");
+    assert!(folder.open().unwrap().head.tied, "an equal copy takes no memory");
     tensors.remove(EMBEDDING);
     folder.save(SINGLE, &tensors);
     folder.assert_right();
@@ -187,11 +188,11 @@ fn fused_queries_keys_and_values_and_a_recorded_window_are_honoured_in_gguf() {
 fn yarns_attn_factor_multiplies_the_usual_amplitude() {
     let (folder, tensors) = Folder::new("qwen3_moe");
     folder.save(SINGLE, &tensors);
-    let usual = folder.open().unwrap().rope.amplitude();
+    let usual = folder.open().unwrap().layers[0].mixer.body.rope().unwrap().amplitude();
     // DeepSeek-R1-0528-Qwen3-8B's, which is there to cancel it.
     let scaling = json!({"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.878_248_856_286_941_9});
     folder.set("rope_scaling", scaling);
-    assert_eq!((usual > 1.2, folder.open().unwrap().rope.amplitude()), (true, 1.0));
+    assert_eq!((usual > 1.2, folder.open().unwrap().layers[0].mixer.body.rope().unwrap().amplitude()), (true, 1.0));
     folder.set("rope_scaling", json!({"rope_type": "yarn", "factor": 4.0, "extrapolation_factor": 0.5}));
     folder.assert_refused("extrapolation_factor");
 }

@@ -6,7 +6,7 @@ use baton_wire::{Quantization, Sampling, Token};
 
 use crate::harness::{Seen, Setup, fixture, run};
 
-pub const FAMILIES: [&str; 14] = [
+pub const FAMILIES: [&str; 17] = [
     "llama",
     "llama-biased",
     "mistral",
@@ -21,6 +21,9 @@ pub const FAMILIES: [&str; 14] = [
     "qwen3_moe-fp8",
     "glm4_moe-fp8",
     "deepseek_v3-fp8",
+    "granitemoe",
+    "smollm3",
+    "gemma3",
 ];
 /// What llama.cpp's tools made of such checkpoints.
 pub const CONVERTED: [&str; 8] = [

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use baton_coordinator::scheduler::{Event, Job, JobId, Scheduler, Settings, Speculate};
+use baton_coordinator::scheduler::{Event, Job, JobId, Scheduler, Settings, Speculate, WindowCache};
 use baton_kernels::Backend;
 use baton_kernels::cpu::{Cpu, Isa};
+use baton_model::{Drafting, ModelSpec};
 use baton_stage::{Executor, Ledger, Output, Shards, Watchdog};
-use baton_topology::{Checkpoint, Drafting, ModelConfig, ModelFiles, Need, Store, TensorFile, Weights};
+use baton_topology::{Checkpoint, ModelFiles, Need, Store, TensorFile, Weights};
 use baton_wire::{
     Assignment, Draft, Epoch, Outcome, Quantization, SequenceId, Span, SpanKind, StageCounts, StageTime, Step, Verdict,
 };
@@ -22,10 +23,10 @@ pub fn fixture(name: &str) -> PathBuf {
         .join(name)
 }
 
-fn open(model: &Path) -> (Checkpoint, String, ModelConfig) {
+fn open(model: &Path) -> (Checkpoint, String, ModelSpec) {
     let checkpoint = Checkpoint::open(ModelFiles::find(model.to_str().unwrap()).unwrap(), false).unwrap();
     let text = checkpoint.files().config_text().unwrap();
-    let config = checkpoint.resolve(&ModelConfig::parse(&text).unwrap());
+    let config = checkpoint.resolve(&ModelSpec::parse(&text).unwrap());
     checkpoint
         .check(&config, if checkpoint.has_mtp_head(&config) { Drafting::Native } else { Drafting::None })
         .unwrap();
@@ -61,10 +62,11 @@ pub struct Setup {
 impl Setup {
     /// One stage and one sequence at a time, with nothing clever.
     pub fn plain(model: PathBuf) -> Self {
-        let state_slots = usize::from(open(&model).2.delta.is_some());
+        let spec = open(&model).2;
         let settings = Settings {
             kv_pages: 64,
-            state_slots,
+            window_cache: spec.window().map(|window| WindowCache { window, pages: 64 }),
+            state_slots: spec.is_recurrent().into(),
             max_model_len: 1024,
             draft_tokens: None,
             max_sequences: 1,
@@ -96,6 +98,8 @@ pub struct Seen {
     pub most_steps_in_flight: usize,
     pub most_windows_in_flight: usize,
     pub restores: usize,
+    /// The most that running sequences held, for full attention and for sliding windows.
+    pub most_pages: [usize; 2],
     /// Steps that started before the last had finished.
     pub overlaps: usize,
     pub terminal_overlaps: usize,
@@ -115,7 +119,7 @@ fn driving<B: Backend>(
     let (mut shards, watchdog, mut reuses) = (Shards::new(backends), Watchdog::default(), 0);
     shards.load(assignment, weights, &|| true).unwrap();
     let mut executor = Executor::new(shards, assignment, weights, head, ledger.clone(), watchdog.clone()).unwrap();
-    let is_terminal = assignment.layers.end as usize == ModelConfig::parse(&assignment.config).unwrap().layers();
+    let is_terminal = assignment.layers.end as usize == ModelSpec::parse(&assignment.config).unwrap().layers.len();
     Box::new(move |queue, seen| {
         executor.advance().unwrap();
         while let Some(step) = queue.pop_front_if(|step| executor.admits(step)) {
@@ -139,7 +143,7 @@ struct Stage {
 fn load(setup: &Setup) -> Vec<Stage> {
     let (checkpoint, text, config) = open(&setup.model);
     let stage = |index: usize| {
-        let layers = index * config.layers() / setup.stages..(index + 1) * config.layers() / setup.stages;
+        let layers = index * config.layers.len() / setup.stages..(index + 1) * config.layers.len() / setup.stages;
         let drafts = setup.settings.mtp_head && index + 1 == setup.stages;
         let native_mtp = drafts && checkpoint.has_mtp_head(&config);
         let assignment = Assignment {
@@ -151,6 +155,7 @@ fn load(setup: &Setup) -> Vec<Stage> {
             layers: layers.start as u32..layers.end as u32,
             quantization: setup.quantization,
             kv_pages: setup.settings.kv_pages as u32,
+            window_pages: setup.settings.window_cache.map_or(0, |cache| cache.pages as u32),
             max_step_tokens: setup.settings.max_step_tokens as u32,
             next: None,
             timeout_millis: 0,
@@ -205,6 +210,8 @@ pub fn run_with_drafts(
             stages[0].queue.push_back(step);
         }
         seen.most_steps_in_flight = seen.most_steps_in_flight.max(in_flight.len());
+        let load = scheduler.load();
+        seen.most_pages = [seen.most_pages[0].max(load.pages_used), seen.most_pages[1].max(load.window_pages_used)];
         let cancels = scheduler.take_cancels();
         stages.iter_mut().for_each(|stage| stage.cancels.extend(&cancels));
         scheduler.take_events().into_iter().for_each(|(id, event)| events[id.0 as usize].push(event));
@@ -257,7 +264,11 @@ pub fn run_with_drafts(
     }
 
     let load = scheduler.load();
-    assert_eq!((load.running, load.waiting, load.pages_used, load.states_used), (0, 0, 0, 0), "seed {seed}");
+    assert_eq!(
+        (load.running, load.waiting, load.pages_used + load.window_pages_used, load.states_used),
+        (0, 0, 0, 0),
+        "seed {seed}"
+    );
     assert!(
         stages.iter().all(|stage| stage.ledger.counts() == StageCounts::default()),
         "a stage leaked with seed {seed}"

@@ -1,6 +1,6 @@
 //! The same-answer promise: nothing about how a job is run may change a bit of its result.
 
-use baton_coordinator::scheduler::{Event, Failure, Job, Settings, Speculate};
+use baton_coordinator::scheduler::{Event, Failure, Job, Settings, Speculate, WindowCache};
 use baton_kernels::cpu::Isa;
 use baton_wire::{Quantization, Sampling, Token};
 use rand::rngs::StdRng;
@@ -75,6 +75,10 @@ pub fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
         link_ms: *[0, 5, 100].choose(rng).unwrap(),
         settings: Settings {
             kv_pages: *[fewest_pages, fewest_pages + 5, 400].choose(rng).unwrap(),
+            window_cache: plain.settings.window_cache.map(|WindowCache { window, .. }| WindowCache {
+                window,
+                pages: window.div_ceil(16) + [1, 3, 12, 400].choose(rng).unwrap(),
+            }),
             max_sequences: *[1, 3, 64, 64].choose(rng).unwrap(),
             max_step_tokens: *[1, 2, 7, 16, 50, 512, 512].choose(rng).unwrap(),
             prefix_cache: rng.random_ratio(3, 4),
@@ -138,6 +142,28 @@ fn assert_same_bits(quantization: Quantization) {
         seen.most_steps_in_flight,
     ];
     assert!(covered.iter().all(|&count| count >= 10), "too little was exercised: {covered:?}");
+}
+
+#[test]
+fn at_ten_times_its_window_a_sliding_layer_holds_only_the_window_and_no_bit_changes() {
+    let plain = Setup::plain(fixture("gemma3"));
+    let window = plain.settings.window_cache.unwrap().window;
+    let sampling = Sampling { logprobs: Some(2), ..Sampling::GREEDY };
+    let prompt: Vec<_> = (0..10 * window as u32).map(|index| Token(index * 7 % VOCAB as u32)).collect();
+    let whole = Job { prompt: prompt.into(), max_tokens: 1, sampling, score_prompt: true, ..Job::default() };
+    let answered = Job { prompt: whole.prompt[..3].into(), max_tokens: 10 * window - 3, ..whole.clone() };
+    let jobs = [whole, answered];
+    let mut seen = Seen::default();
+    let expected = run(&plain, &jobs, &[], 0, &mut seen);
+    assert_eq!(seen.most_pages[0], 10 * window / 16);
+
+    let mut tight = Setup { stages: 3, ..plain.clone() };
+    tight.settings.window_cache = Some(WindowCache { window, pages: window / 16 + 1 });
+    assert_eq!(run(&tight, &jobs, &[], 0, &mut Seen::default()), expected);
+    // With pages to spare, an answer still gives up those behind its window.
+    let mut seen = Seen::default();
+    run(&plain, &jobs[1..], &[], 0, &mut seen);
+    assert_eq!(seen.most_pages, [10 * window / 16, window / 16 + 1]);
 }
 
 #[test]

@@ -3,6 +3,9 @@
 //! Each stage works that hash out from its own KV pages, and again from its own recurrent state. A stale, shared or
 //! misplaced page or state therefore changes the answer, as it would in a real model.
 
+use std::ops::Range;
+
+use baton_coordinator::scheduler::Settings;
 use baton_stage::Ledger;
 use baton_wire::{Draft, Outcome, PAGE_TOKENS, Position, Scored, Span, SpanKind, Step, Token};
 
@@ -39,27 +42,40 @@ pub struct Packet {
 pub struct Stage {
     pub ledger: Ledger,
     cache: Vec<Token>,
+    /// For a sliding-window layer: the hash up to each token.
+    window_cache: Vec<u64>,
+    window: usize,
     states: Vec<State>,
 }
 
 impl Stage {
-    pub fn new(pages: usize, slots: usize) -> Self {
-        let states = vec![State { hash: 1, log: [UNSET; LOG_ROWS] }; slots];
-        Self { ledger: Ledger::default(), cache: vec![UNSET; pages * PAGE_TOKENS], states }
+    pub fn new(settings: &Settings) -> Self {
+        let states = vec![State { hash: 1, log: [UNSET; LOG_ROWS] }; settings.state_slots];
+        Self {
+            ledger: Ledger::default(),
+            cache: vec![UNSET; settings.kv_pages * PAGE_TOKENS],
+            window_cache: vec![0; settings.window_cache.map_or(0, |cache| cache.pages) * PAGE_TOKENS],
+            window: settings.window_cache.map_or(0, |cache| cache.window),
+            states,
+        }
     }
 
     pub fn run(&mut self, Packet { step, hashes }: &mut Packet) {
-        let folded = self.ledger.enter(&step.commands, &mut step.spans).unwrap();
+        let folds = self.ledger.enter(&step.commands, &mut step.spans).unwrap();
         hashes.resize(step.spans.len(), Vec::new());
         let live = step.spans.iter().zip(hashes).filter(|(span, _)| !span.void);
-        for ((span, hashes), folded) in live.zip(folded) {
-            let ours = self.attend(span);
-            let agree = self.recur(span, folded.index()).is_none_or(|hash| Some(&hash) == ours.last())
+        for ((span, hashes), folding) in live.zip(folds) {
+            let mut ours = self.attend(span);
+            let is_in_window = self.slide(span, &ours);
+            ours.drain(..span.start.index());
+            let agree = is_in_window
+                && self.recur(span, folding).is_none_or(|hash| Some(&hash) == ours.last())
                 && (hashes.is_empty() || *hashes == ours);
             *hashes = if agree { ours } else { vec![0xbad; ours.len()] };
         }
     }
 
+    /// The hash after each token from the first.
     fn attend(&mut self, span: &Span) -> Vec<u64> {
         let (start, slot) =
             (span.start.index(), |at: usize| span.pages[at / PAGE_TOKENS].0 as usize * PAGE_TOKENS + at % PAGE_TOKENS);
@@ -68,19 +84,29 @@ impl Stage {
             *hash = fold(*hash, self.cache[slot(at)]);
             Some(*hash)
         });
-        hashes.skip(start).collect()
+        hashes.collect()
+    }
+
+    /// Whether the pages of the sliding window hold what they should.
+    fn slide(&mut self, span: &Span, hashes: &[u64]) -> bool {
+        let Some(pages) = &span.window_pages else { return true };
+        let slot =
+            |at: usize| pages.ids[at / PAGE_TOKENS - pages.first as usize].0 as usize * PAGE_TOKENS + at % PAGE_TOKENS;
+        span.positions().for_each(|at| self.window_cache[slot(at)] = hashes[at]);
+        let first = (span.start.index() + 1).saturating_sub(self.window);
+        (first..hashes.len()).all(|at| self.window_cache[slot(at)] == hashes[at])
     }
 
     /// The hash after the span's last token.
-    fn recur(&mut self, span: &Span, folded: usize) -> Option<u64> {
+    fn recur(&mut self, span: &Span, folding: Range<usize>) -> Option<u64> {
         let (usage, start) = (span.state?, span.start.index());
         let mut state = self.states[usage.restore.unwrap_or(usage.slot).0 as usize].clone();
-        let mut hash = if folded == 0 { 0 } else { state.hash };
+        let mut hash = if folding.start == 0 { 0 } else { state.hash };
         state.hash = hash;
-        for at in folded..start + span.tokens.len() {
+        for at in folding.start..start + span.tokens.len() {
             let token = if at < start { state.log[at % LOG_ROWS] } else { span.tokens[at - start] };
             (state.log[at % LOG_ROWS], hash) = (token, fold(hash, token));
-            if at < usage.settled.index() {
+            if at < folding.end {
                 state.hash = hash;
             }
         }

@@ -29,6 +29,7 @@ impl Server {
     fn new(max_sequences: usize, kv_pages: usize) -> Self {
         let settings = Settings {
             kv_pages,
+            window_cache: None,
             state_slots: 0,
             max_model_len: 4096,
             max_sequences,
@@ -38,7 +39,7 @@ impl Server {
             draft_tokens: None,
             mtp_head: false,
         };
-        let (scheduler, stage) = (Scheduler::new(settings.clone()), Stage::new(kv_pages, 0));
+        let (scheduler, stage) = (Scheduler::new(settings.clone()), Stage::new(&settings));
         let (steps, now, jobs, tokens, ends) = Default::default();
         let mut server = Self { settings, scheduler, stage, steps, now, jobs, tokens, ends };
         server.probe();
@@ -103,7 +104,7 @@ impl Server {
         self.steps.clear();
         self.scheduler.interrupt(true);
         self.take_events();
-        self.stage = Stage::new(self.settings.kv_pages, 0);
+        self.stage = Stage::new(&self.settings);
         self.scheduler.resume(self.settings.clone());
         self.probe();
     }

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_coordinator::scheduler::{ClientId, Event, Failure, Job, JobId, RequestId, Scheduler, Settings, Speculate};
+use baton_coordinator::scheduler::{
+    ClientId, Event, Failure, Job, JobId, RequestId, Scheduler, Settings, Speculate, WindowCache,
+};
 use baton_wire::{
     Epoch, LogitsParams, Outcome, PAGE_TOKENS, RequestParams, Sampling, SequenceId, Span, StageCounts, StageTime,
     Token, Verdict,
@@ -50,6 +52,8 @@ pub struct World<'a> {
     link_free: Vec<u64>,
     stage_free: Vec<u64>,
     link_micros: u64,
+    /// That of the sliding-window layers, in a model that is not recurrent.
+    window: Option<usize>,
     draft_skill: f64,
     departures: VecDeque<u64>,
     /// The sequences whose samples the terminal stage may defer.
@@ -90,6 +94,7 @@ impl<'a> World<'a> {
         let speculate = *[Speculate::Off, Speculate::Ngram, Speculate::Mtp, Speculate::Auto].choose(&mut rng).unwrap();
         let settings = Settings {
             kv_pages: 0,
+            window_cache: None,
             state_slots: rng.random_range(0..2),
             max_model_len: LONGEST_JOB,
             max_sequences: *[1, 3, 16, 16].choose(&mut rng).unwrap(),
@@ -102,6 +107,7 @@ impl<'a> World<'a> {
         let mut world = Self {
             checkers: random_jobs(&mut rng).into_iter().map(Checker::new).collect(),
             link_micros: *[20, 2000, 15_000].choose(&mut rng).unwrap(),
+            window: *[None, None, Some(1), Some(7), Some(17), Some(40)].choose(&mut rng).unwrap(),
             draft_skill: *[0.3, 0.9, 1.0].choose(&mut rng).unwrap(),
             scheduler: Scheduler::new(settings.clone()),
             rng,
@@ -237,8 +243,11 @@ impl<'a> World<'a> {
         settings.kv_pages = *[4, 9, 9, 12, 20, 100].choose(rng).unwrap();
         settings.max_model_len = LONGEST_JOB.min(settings.kv_pages * PAGE_TOKENS);
         settings.state_slots = settings.state_slots.min(1) * [1, 2, 5, 40].choose(rng).unwrap();
-        self.stages =
-            (0..rng.random_range(1..=4)).map(|_| Stage::new(settings.kv_pages, settings.state_slots)).collect();
+        settings.window_cache = self.window.filter(|_| settings.state_slots == 0).map(|window| {
+            let least = (window - 1).div_ceil(PAGE_TOKENS) + 1;
+            WindowCache { window, pages: settings.kv_pages.min(least + [0, 1, 4, 40].choose(rng).unwrap()) }
+        });
+        self.stages = (0..rng.random_range(1..=4)).map(|_| Stage::new(settings)).collect();
         (self.link_free, self.stage_free) = (vec![0; self.stages.len() + 1], vec![0; self.stages.len()]);
         self.scheduler.resume(settings.clone());
     }
@@ -287,7 +296,10 @@ impl<'a> World<'a> {
     fn check_calm(mut self) {
         let load = self.scheduler.load();
         assert!(self.checkers.iter().all(|checker| checker.has_ended), "a job was forgotten");
-        assert_eq!((load.running, load.waiting, load.pages_used, load.states_used), (0, 0, 0, 0));
+        assert_eq!(
+            (load.running, load.waiting, load.pages_used + load.window_pages_used, load.states_used),
+            (0, 0, 0, 0)
+        );
         assert!(self.stages.iter().all(|stage| stage.ledger.counts() == StageCounts::default()), "a stage leaked");
         self.count("pre-emptions", load.preemptions);
     }

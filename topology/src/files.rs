@@ -2,9 +2,9 @@
 
 use std::fs::File;
 use std::io::{BufReader, Write};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
-use baton_wire::{ModelSource, WeightFile};
+use baton_wire::{ModelSource, TensorEntry, WeightFile};
 use serde_json::Value;
 
 use crate::gguf::{self, Gguf};
@@ -18,11 +18,11 @@ const QUANT_CONFIG: &str = "hf_quant_config.json";
 
 pub struct ModelFiles {
     source: ModelSource,
-    place: Place,
+    location: Location,
     gguf: Option<Gguf>,
 }
 
-enum Place {
+enum Location {
     Folder(PathBuf),
     Hub(Box<Repository>),
 }
@@ -40,7 +40,8 @@ impl ModelFiles {
     }
 
     pub(crate) fn find_with(model: &str, revision: Option<&str>, settings: hub::Settings) -> Result<Self, Error> {
-        let (path, unknown) = (Path::new(model), || Error::NoSuchModel(model.into()));
+        let path = Path::new(model);
+        let unknown = || Error::NoSuchModel(model.into());
         let (mut files, name) = if path.exists() {
             if revision.is_some() {
                 return Err(Error::Revision("is for a model on the hub, and this one is on disk"));
@@ -65,19 +66,22 @@ impl ModelFiles {
                 _ => return Err(unknown()),
             };
             let source = ModelSource::Hub { id: id.into(), commit: repository.commit().into() };
-            (Self { source, place: Place::Hub(repository.into()), gguf: None }, name)
+            (Self { source, location: Location::Hub(repository.into()), gguf: None }, name)
         };
-        files.gguf = name.map(|name| Gguf::open(&files, &name)).transpose()?;
+        let read = |part: &str, entry: &TensorEntry, bytes: &mut Vec<u8>| {
+            files.read_part(part, entry.start, entry.bytes, bytes)
+        };
+        files.gguf = name.map(|name| Gguf::open(&name, |part| files.gguf_header(part), read)).transpose()?;
         Ok(files)
     }
 
     /// The files that another process found. This host need not have them.
     pub(crate) fn at(source: ModelSource, hub: hub::Settings) -> Result<Self, Error> {
-        let place = match &source {
-            ModelSource::Folder(path) => Place::Folder(path.into()),
-            ModelSource::Hub { id, commit } => Place::Hub(Repository::at(hub, id, commit)?.into()),
+        let location = match &source {
+            ModelSource::Folder(path) => Location::Folder(path.into()),
+            ModelSource::Hub { id, commit } => Location::Hub(Repository::at(hub, id, commit)?.into()),
         };
-        Ok(Self { source, place, gguf: None })
+        Ok(Self { source, location, gguf: None })
     }
 
     pub fn source(&self) -> &ModelSource {
@@ -107,24 +111,24 @@ impl ModelFiles {
 
     /// Downloads nothing.
     pub(crate) fn has(&self, name: &str) -> Result<bool, Error> {
-        match &self.place {
-            Place::Folder(_) => Ok(self.on_disk(name).is_some()),
-            Place::Hub(repository) => repository.has(name),
+        match &self.location {
+            Location::Folder(_) => Ok(self.on_disk(name).is_some()),
+            Location::Hub(repository) => repository.has(name),
         }
     }
 
     /// What identifies the bytes of a file, which is `open` if this host has it.
     pub(crate) fn version(&self, name: &str, open: Option<&File>) -> Result<String, Error> {
-        match (&self.place, open) {
-            (Place::Hub(repository), _) => repository.version(name),
-            (_, Some(file)) => crate::weights::version_of(file).map_err(Error::io(name.as_ref())),
+        match (&self.location, open) {
+            (Location::Hub(repository), _) => repository.version(name),
+            (_, Some(file)) => crate::reading::version_of(file).map_err(Error::io(name.as_ref())),
             (_, None) => Err(self.missing(name)),
         }
     }
 
     /// Where this host has a file of that version, though perhaps from another commit.
     pub(crate) fn copy_on_disk(&self, file: &WeightFile) -> Option<PathBuf> {
-        let Place::Hub(repository) = &self.place else { return self.on_disk(&file.name) };
+        let Location::Hub(repository) = &self.location else { return self.on_disk(&file.name) };
         self.on_disk(&file.name).or_else(|| repository.blob(&file.version))
     }
 
@@ -140,14 +144,14 @@ impl ModelFiles {
         self.gguf.as_ref().map(|gguf| &gguf.parts[..])
     }
 
-    pub(crate) fn gguf_header(&self, name: &str) -> Result<gguf::header::Header, Error> {
+    pub(crate) fn gguf_header(&self, name: &str) -> Result<gguf::header::GgufHeader, Error> {
         let Some(path) = self.on_disk(name) else {
             let Header { bytes, file_bytes } = self.header(name)?;
-            return gguf::header::Header::read(name, &bytes[..], file_bytes);
+            return gguf::header::GgufHeader::read(name, &bytes[..], file_bytes);
         };
         let file = File::open(&path).map_err(Error::io(&path))?;
         let file_bytes = file.metadata().map_err(Error::io(&path))?.len();
-        gguf::header::Header::read(&path.display().to_string(), BufReader::new(file), file_bytes)
+        gguf::header::GgufHeader::read(&path.display().to_string(), BufReader::new(file), file_bytes)
     }
 
     /// Part of a file, wherever it is.
@@ -155,7 +159,7 @@ impl ModelFiles {
         let sink = &mut |piece: &[u8]| out.write_all(piece);
         let Some(path) = self.on_disk(name) else { return self.read_remote(name, start, bytes, sink) };
         File::open(&path)
-            .and_then(|file| crate::weights::read_range(&file, start, bytes, sink))
+            .and_then(|file| crate::reading::read_range(&file, start, bytes, sink))
             .map_err(Error::io(&path))
     }
 
@@ -167,47 +171,49 @@ impl ModelFiles {
     }
 
     pub(crate) fn is_online(&self) -> bool {
-        matches!(&self.place, Place::Hub(repository) if !repository.is_offline())
+        matches!(&self.location, Location::Hub(repository) if !repository.is_offline())
     }
 
     /// Where the file is, if this host has it.
     pub(crate) fn on_disk(&self, name: &str) -> Option<PathBuf> {
-        let path = match &self.place {
-            Place::Folder(folder) => folder.join(name),
-            Place::Hub(repository) => repository.cached(name),
+        let path = match &self.location {
+            Location::Folder(folder) => folder.join(name),
+            Location::Hub(repository) => repository.cached(name),
         };
         path.exists().then_some(path)
     }
 
     /// Downloads the file if need be.
     fn optional(&self, name: &str) -> Result<Option<PathBuf>, Error> {
-        match &self.place {
-            Place::Folder(_) => Ok(self.on_disk(name)),
-            Place::Hub(repository) if repository.is_down() => Ok(self.on_disk(name)),
-            Place::Hub(repository) => repository.file(name),
+        match &self.location {
+            Location::Folder(_) => Ok(self.on_disk(name)),
+            Location::Hub(repository) if repository.is_down() => Ok(self.on_disk(name)),
+            Location::Hub(repository) => repository.file(name),
         }
     }
 
     pub(crate) fn fetch(&self, name: &str) -> Result<PathBuf, Error> {
-        let Place::Hub(repository) = &self.place else { return self.on_disk(name).ok_or_else(|| self.missing(name)) };
+        let Location::Hub(repository) = &self.location else {
+            return self.on_disk(name).ok_or_else(|| self.missing(name));
+        };
         repository.file(name)?.ok_or_else(|| self.missing(name))
     }
 
     /// Of a file that is not on this host.
     pub(crate) fn header(&self, name: &str) -> Result<Header, Error> {
-        let Place::Hub(repository) = &self.place else { return Err(self.missing(name)) };
+        let Location::Hub(repository) = &self.location else { return Err(self.missing(name)) };
         repository.header(name)?.ok_or_else(|| self.missing(name))
     }
 
     /// Part of a file that is not on this host.
     pub(crate) fn read_remote(&self, name: &str, start: u64, bytes: u64, sink: Sink) -> Result<(), Error> {
-        let Place::Hub(repository) = &self.place else { return Err(self.missing(name)) };
+        let Location::Hub(repository) = &self.location else { return Err(self.missing(name)) };
         repository.range(name, start, bytes, sink)?.map(drop).ok_or_else(|| self.missing(name))
     }
 
     fn missing(&self, file: &str) -> Error {
-        match &self.place {
-            Place::Hub(repository) if repository.is_offline() => repository.not_cached(file),
+        match &self.location {
+            Location::Hub(repository) if repository.is_offline() => repository.not_cached(file),
             _ => {
                 let (ModelSource::Folder(model) | ModelSource::Hub { id: model, .. }) = &self.source;
                 Error::MissingFile { model: model.clone(), file: file.into() }
@@ -232,8 +238,8 @@ fn with_quantisation(config: String, quant_config: Option<String>) -> Result<Str
     }
     keys.insert("quantization_config".into(), scheme.clone());
     let config = Value::Object(keys).to_string();
-    match crate::ModelConfig::parse(&config) {
-        Err(Error::Unsupported { what, instead }) => {
+    match baton_model::ModelSpec::parse(&config) {
+        Err(baton_model::Error::Unsupported { what, instead }) => {
             Err(Error::Unsupported { what: what.replace("quantization_config", QUANT_CONFIG), instead })
         }
         _ => Ok(config),
@@ -242,9 +248,10 @@ fn with_quantisation(config: String, quant_config: Option<String>) -> Result<Str
 
 /// As Python reads it, with any byte order mark and either kind of line end.
 pub fn read_text(path: &Path) -> Result<String, Error> {
-    let (bytes, file) = (std::fs::read(path).map_err(Error::io(path))?, path.display().to_string());
+    let bytes = std::fs::read(path).map_err(Error::io(path))?;
+    let file = path.display().to_string();
     if bytes.starts_with(b"version https://") {
-        crate::tensors::refuse_pointer(&file, &bytes)?;
+        crate::reading::refuse_pointer(&file, &bytes)?;
     }
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
@@ -264,9 +271,4 @@ fn lone_gguf(folder: &Path) -> Result<Option<String>, Error> {
         }
         _ => Ok(None),
     }
-}
-
-/// Whether a file of this name lies within a model's folder.
-pub(crate) fn stays_inside(name: &str) -> bool {
-    Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }

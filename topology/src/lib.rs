@@ -1,38 +1,27 @@
-//! What a model is (its config and tensors, and where their bytes lie), and where it goes.
+//! Where a model's bytes lie (files, GGUF, the hub and the weight cache), and where it goes (planner and membership).
 
-mod config;
 mod dtype;
 mod files;
-mod footprint;
 mod gguf;
 mod http;
 mod hub;
 pub mod membership;
 mod mtp;
-mod names;
-mod parameters;
 pub mod planner;
-mod shapes;
-mod share;
+mod reading;
 mod tensors;
 mod weights;
 
 use std::path::{Path, PathBuf};
 
-pub use config::{
-    DeltaConfig, ExpertConfig, LatentConfig, LayerKind, MAX_EXPERTS, MAX_HEAD_DIM, MAX_LATENT_DIM, ModelConfig, Rope,
-    Storage,
-};
 pub use dtype::Dtype;
 pub use files::{ModelFiles, read_text};
-pub use footprint::{Drafting, Footprint, Room};
 pub use http::http_client;
-pub use hub::cache_folder;
+pub use hub::{cache_folder, downloading};
 pub use mtp::MtpHead;
-pub use parameters::Parameters;
-pub use share::Share;
+pub use reading::Sink;
 pub use tensors::{Tensor, TensorFile};
-pub use weights::{Checkpoint, Need, Sink, Store, Supplier, Weights};
+pub use weights::{Checkpoint, Need, Store, Supplier, Weights};
 
 /// Each of these reads as one line that says what to do.
 #[derive(Debug, thiserror::Error)]
@@ -47,8 +36,8 @@ pub enum Error {
     Io { path: PathBuf, reason: std::io::Error },
     #[error("{file} cannot be read ({reason}); correct it, or if it was downloaded, delete it and fetch it again")]
     Damaged { file: String, reason: String },
-    #[error("config.json is not valid: {0}")]
-    Config(String),
+    #[error(transparent)]
+    Spec(#[from] baton_model::Error),
     #[error("{what} is not supported; {instead}")]
     Unsupported { what: String, instead: &'static str },
     #[error("{0}; the weights don't belong with the model's config")]
@@ -76,8 +65,6 @@ pub enum Error {
     StageCount { layers: usize, stages: usize },
     #[error("--split needs one count of layers for each stage, and they must add up to {layers}")]
     Split { layers: usize },
-    #[error("this model's heads and experts can't be divided among {shards} devices; give a stage any of {fitting:?}")]
-    Shards { shards: usize, fitting: Vec<usize> },
 }
 
 impl Error {

@@ -2,7 +2,8 @@
 
 use baton_wire::ModelSource;
 
-use crate::{Error, ModelConfig, TensorFile};
+use crate::{Error, TensorFile};
+use baton_model::ModelSpec;
 
 const FORMAT: &str = "baton-mtp";
 const VERSION: &str = "1";
@@ -14,7 +15,7 @@ pub struct MtpHead {
 }
 
 impl MtpHead {
-    pub fn new(tensors: TensorFile, model: &ModelSource, config: &ModelConfig) -> Result<Self, Error> {
+    pub fn new(tensors: TensorFile, model: &ModelSource, spec: &ModelSpec) -> Result<Self, Error> {
         let refuse = |problem: String| Err(Error::Head(format!("{} {problem}", tensors.name())));
         match (tensors.metadata("format"), tensors.metadata("version")) {
             (Some(FORMAT), Some(VERSION)) => {}
@@ -27,12 +28,13 @@ impl MtpHead {
         let base = tensors.metadata("base_model").unwrap_or_default();
         // A folder has no name to compare, so its head is judged by shape alone.
         let named_otherwise = matches!(model, ModelSource::Hub { id, .. } if !id.eq_ignore_ascii_case(base));
-        if named_otherwise || tensors.tensor("mtp.fc.weight", &[config.hidden, 2 * config.hidden]).is_err() {
+        let fc = spec.mtp_weights().fc.weight;
+        if named_otherwise || tensors.tensor(&fc.name, &fc.shape).is_err() {
             return refuse(format!("is an MTP head for {base:?}; use one made for this model, or none"));
         }
-        let token = |token: i32| u32::try_from(token).ok().filter(|&token| (token as usize) < config.vocab);
+        let token = |token: i32| u32::try_from(token).ok().filter(|&token| (token as usize) < spec.vocab);
         match tensors.integers("mtp.draft_vocab")?.into_iter().map(token).collect::<Option<Vec<_>>>() {
-            Some(draft_vocab) if (1..=config.vocab).contains(&draft_vocab.len()) => Ok(Self { tensors, draft_vocab }),
+            Some(draft_vocab) if (1..=spec.vocab).contains(&draft_vocab.len()) => Ok(Self { tensors, draft_vocab }),
             _ => refuse("has an mtp.draft_vocab that is not a part of this model's vocabulary".into()),
         }
     }

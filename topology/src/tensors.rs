@@ -13,6 +13,7 @@ use std::sync::Arc;
 use baton_wire::TensorEntry;
 use safetensors::tensor::Metadata;
 
+use crate::reading::refuse_pointer;
 use crate::{Dtype, Error, gguf};
 
 /// The format's own limit.
@@ -23,13 +24,6 @@ pub(crate) struct Header {
     /// A safetensors file's JSON, or all of a GGUF file before its data.
     pub bytes: Vec<u8>,
     pub file_bytes: u64,
-}
-
-pub(crate) fn refuse_pointer(name: &str, start: &[u8]) -> Result<(), Error> {
-    match start.starts_with(b"version ") {
-        true => Err(Error::Unsupported { what: format!("the Git LFS pointer {name}"), instead: "run `git lfs pull`" }),
-        false => Ok(()),
-    }
 }
 
 impl Header {
@@ -50,7 +44,10 @@ pub(crate) struct Index {
 
 impl Index {
     fn of_gguf(name: &str, source: impl io::Read, file_bytes: u64) -> Result<Self, Error> {
-        Ok(Self { tensors: gguf::header::Header::read(name, source, file_bytes)?.tensors, metadata: HashMap::new() })
+        Ok(Self {
+            tensors: gguf::header::GgufHeader::read(name, source, file_bytes)?.tensors,
+            metadata: HashMap::new(),
+        })
     }
 
     pub fn parse(name: &str, &Header { bytes: ref json, file_bytes }: &Header) -> Result<Self, Error> {
@@ -66,8 +63,8 @@ impl Index {
             return Err(damaged(format!("it has {file_bytes} bytes and its header describes {expected}")));
         }
         let entry = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
-            let (start, bytes) =
-                (data_start + info.data_offsets.0 as u64, (info.data_offsets.1 - info.data_offsets.0) as u64);
+            let start = data_start + info.data_offsets.0 as u64;
+            let bytes = (info.data_offsets.1 - info.data_offsets.0) as u64;
             let shape = info.shape.iter().map(|&size| size as u64).collect();
             (
                 name.clone(),
@@ -106,7 +103,8 @@ impl TensorFile {
             io::ErrorKind::UnexpectedEof => Error::Damaged { file: name.clone(), reason: "it has no header".into() },
             _ => Error::io(name.as_ref())(error),
         };
-        let (file_bytes, mut start) = (file.metadata().map_err(unreadable)?.len(), [0; 8]);
+        let file_bytes = file.metadata().map_err(unreadable)?.len();
+        let mut start = [0; 8];
         file.read_exact_at(&mut start, 0).map_err(unreadable)?;
         let index = if start.starts_with(gguf::header::MAGIC) || name.ends_with(gguf::EXTENSION) {
             io::Seek::rewind(&mut &file).map_err(unreadable)?;
@@ -185,10 +183,8 @@ pub struct Tensor {
 impl Tensor {
     /// The weights that `entry` describes, which lie in `file` from `start`. Errors call that `file_name`.
     pub(crate) fn new(file: Arc<File>, file_name: &str, start: u64, entry: &TensorEntry) -> Result<Self, Error> {
-        let (dtype, label) = (
-            Dtype::named(&entry.dtype, &entry.stored_name, file_name)?,
-            format!("{} in {file_name}", entry.stored_name),
-        );
+        let dtype = Dtype::named(&entry.dtype, &entry.stored_name, file_name)?;
+        let label = format!("{} in {file_name}", entry.stored_name);
         let shape: Vec<_> = entry.shape.iter().map(|&size| size as usize).collect();
         let (columns, above) = shape.split_last().map_or((1, &[][..]), |(columns, above)| (*columns, above));
         Ok(Self {

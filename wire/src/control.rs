@@ -150,6 +150,8 @@ pub struct Assignment {
     pub layers: Range<u32>,
     pub quantization: Quantization,
     pub kv_pages: u32,
+    /// Those of the sliding-window layers, which are numbered by themselves.
+    pub window_pages: u32,
     /// Zero unless the model has recurrent layers.
     pub state_slots: u32,
     /// Draft with the MTP head that the checkpoint itself holds.

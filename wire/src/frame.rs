@@ -120,7 +120,9 @@ mod tests {
             pages: vec![PageId(3), PageId(9)],
             kind: SpanKind::Prefill { next: Some(Token(4)), score: true },
             sampling: Sampling::GREEDY,
+            window_pages: Some(WindowPages { first: 1, ids: vec![PageId(2)] }),
             state: None,
+            tentative: 0,
             draft_depth: 3,
             void: false,
         };

@@ -27,6 +27,7 @@ pub use params::{
 };
 pub use step::{
     Command, Draft, KernelTiming, Outcome, Sampling, Scored, Span, SpanKind, StageTime, StateUse, Step, Verdict,
+    WindowPages,
 };
 pub use transport::socket_buffer_bytes;
 pub use weights::{Manifest, ModelSource, TensorEntry, WeightFile, WeightReply, WeightRequest};

@@ -1,5 +1,7 @@
 //! The messages of the token path: a step goes down the pipeline, and its verdict comes back.
 
+use std::ops::Range;
+
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::{Epoch, PageId, Position, SequenceId, SequenceStart, StateSlot, StepId, Token, Vocabulary};
@@ -25,7 +27,7 @@ pub struct Step {
 pub enum Command {
     /// Cut the sequence back to `length` tokens, drop its checkpoints and enter `epoch`.
     Trim { sequence: SequenceId, length: Position, epoch: Epoch },
-    /// The window that began at `start` was accepted whole: free its checkpoint.
+    /// The span that began at `start` was accepted whole: commit its tentative tokens, and free its checkpoint.
     Retire { sequence: SequenceId, start: Position },
     /// Forget the sequence.
     Release { sequence: SequenceId },
@@ -38,8 +40,12 @@ pub struct Span {
     pub epoch: Epoch,
     pub start: Position,
     pub tokens: Vec<Token>,
+    /// How many of those, at the end, a Trim may still cut. If there are any, the span has a checkpoint.
+    pub tentative: u32,
     /// The sequence's pages from position 0. They cover the span, and as much of `draft_depth` as could be spared.
     pub pages: Vec<PageId>,
+    /// Present if the model has sliding-window layers.
+    pub window_pages: Option<WindowPages>,
     /// Present if the model has recurrent layers.
     pub state: Option<StateUse>,
     pub kind: SpanKind,
@@ -50,15 +56,27 @@ pub struct Span {
     pub void: bool,
 }
 
+impl Span {
+    pub fn positions(&self) -> Range<usize> {
+        self.start.index()..self.start.index() + self.tokens.len()
+    }
+}
+
+/// A sequence's pages in the cache of the sliding-window layers. They cover a span and the window before it.
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct WindowPages {
+    /// How many pages before them have left the window.
+    pub first: u32,
+    pub ids: Vec<PageId>,
+}
+
 /// Where a span's recurrent state is.
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
 pub struct StateUse {
     pub slot: StateSlot,
-    /// The tokens before this position are committed, and are folded into the state. The rest are only logged.
-    pub settled: Position,
     /// A snapshot to begin from. A sequence's first span needs one, unless it starts at 0.
     pub restore: Option<StateSlot>,
-    /// Where to leave a snapshot of the state after the span, which must be settled to its end.
+    /// Where to leave a snapshot of the state after the span, which must have no tentative tokens.
     pub save: Option<StateSlot>,
 }
 

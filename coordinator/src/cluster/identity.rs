@@ -1,6 +1,7 @@
 //! Short digests that tell one model from another, and one way of computing it from another.
 
-use baton_topology::{Checkpoint, Drafting, Error, ModelConfig, Supplier};
+use baton_model::{Drafting, ModelSpec};
+use baton_topology::{Checkpoint, Error, Supplier};
 use baton_wire::{Manifest, ModelId, ModelSource, Quantization};
 use ring::digest::{Context, SHA256};
 
@@ -18,9 +19,9 @@ fn digest<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> u64 {
 }
 
 /// The same for a copy of the model in another folder or on another host.
-pub fn model_id(name: Option<&str>, text: &str, config: &ModelConfig, weights: &Checkpoint) -> Result<ModelId, Error> {
-    let last_layer = config.layers() - 1..config.layers();
-    let Manifest { model, files, tensors, .. } = weights.manifest(config, &last_layer, Drafting::None);
+pub fn model_id(name: Option<&str>, text: &str, spec: &ModelSpec, weights: &Checkpoint) -> Result<ModelId, Error> {
+    let last_layer = spec.layers.len() - 1..spec.layers.len();
+    let Manifest { model, files, tensors, .. } = weights.manifest(spec, &last_layer, Drafting::None);
     let mut sample = Vec::new();
     if matches!(model, ModelSource::Hub { .. }) {
         // The hub's versions are digests of the files.

@@ -159,7 +159,7 @@ impl Engine {
     pub async fn submit(&self, mut request: Request) -> Result<Vec<Answer>, Refusal> {
         let arrival = Instant::now();
         request.sampling = request.sampling.or(&self.model.text.defaults);
-        request.check(self.model.config.vocab)?;
+        request.check(self.model.spec.vocab)?;
         if let Status { is_refusing: true, not_ready, .. } = &*self.status.borrow() {
             return Err(Refusal::Unavailable(not_ready.clone().unwrap_or_default()));
         }

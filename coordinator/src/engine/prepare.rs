@@ -185,7 +185,7 @@ pub fn tokenize(model: &Model, prompt: &Prompt, context: usize) -> Result<(Vec<T
             (tokens.map_err(|refusal| refusal.renamed("prompt", "messages"))?, model.text.thinking(chat, &rendered))
         }
     };
-    let vocab = model.config.vocab;
+    let vocab = model.spec.vocab;
     match tokens.iter().find(|token| token.0 as usize >= vocab) {
         Some(token) => {
             Err(Refusal::invalid("prompt", format!("token {} is outside the vocabulary of {vocab}", token.0)))

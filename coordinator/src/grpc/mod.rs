@@ -156,7 +156,7 @@ fn model_info(api: &Api) -> Result<GetModelInfoResponse, Refusal> {
         model_path: api.root.clone(),
         is_generation: true,
         max_context_length: context,
-        vocab_size: engine.model.config.vocab as u32,
+        vocab_size: engine.model.spec.vocab as u32,
         served_model_name: api.name.clone(),
         model_type: config["model_type"].as_str().unwrap_or_default().into(),
         architectures: serde_json::from_value(config["architectures"].clone()).unwrap_or_default(),

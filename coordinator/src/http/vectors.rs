@@ -123,7 +123,7 @@ enum Vector {
 
 pub async fn embed(State(api): Shared, body: Body) -> Result<Json<Embeddings>, ApiError> {
     let EmbeddingsRequest { input, encoding_format, pooling, dimensions, add_special_tokens } = body.read()?;
-    let width = api.engine()?.model.config.hidden;
+    let width = api.engine()?.model.spec.hidden;
     if dimensions.is_some_and(|dimensions| !(1..=width).contains(&dimensions)) {
         return Err(Refusal::invalid("dimensions", format!("must be from 1 to {width}")).into());
     }
@@ -166,7 +166,7 @@ pub async fn embed(State(api): Shared, body: Body) -> Result<Json<Embeddings>, A
 fn own_tokens(model: &Model, prompts: Vec<Prompt>, is_suspect: bool) -> Result<Vec<Prompt>, Refusal> {
     let lists =
         || prompts.iter().filter_map(|prompt| if let Prompt::Tokens(tokens) = prompt { Some(tokens) } else { None });
-    let problem = if lists().flatten().any(|token| token.0 as usize >= model.config.vocab) {
+    let problem = if lists().flatten().any(|token| token.0 as usize >= model.spec.vocab) {
         "has token ids from outside this model's vocabulary"
     } else if is_suspect && !lists().take(MAX_CHOICES).all(|tokens| model.text.could_give(tokens)) {
         "has token ids that this model's tokenizer would not give (to use them anyway, set add_special_tokens to false)"

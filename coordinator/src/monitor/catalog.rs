@@ -87,6 +87,7 @@ pub fn install() -> std::io::Result<PrometheusHandle> {
     describe_gauge!("baton_num_requests_waiting", "Choices that wait for their turn");
     describe_gauge!("baton_kv_cache_usage_perc", "The share of KV pages that running choices hold, from 0 to 1");
     describe_gauge!("baton_kv_cache_tokens", "The size of the KV cache");
+    describe_gauge!("baton_kv_cache_window_tokens", "The size of the KV cache of sliding-window layers");
     describe_gauge!(
         "baton_stage_planned_memory_bytes",
         "A stage's weights, KV cache and states, on each of its devices"

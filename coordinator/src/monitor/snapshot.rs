@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use baton_topology::ModelFiles;
-
 use super::Observed;
 use super::bottleneck::{self, Pauses};
 use super::record::{Counts, KEPT_SECONDS, Recent, Second, Times, Trips, Work, second_number};
@@ -82,7 +80,7 @@ fn bottleneck_until(recent: &Recent, last: u64) -> Option<Bottleneck> {
     // A step and the heartbeat that tells of its pause may fall on either side of a second's end.
     let near = |second: &&Second| second.number <= last + 1 && second.number + WINDOW_SECONDS >= last;
     let late = |stage| recent.seconds.iter().filter(near).filter_map(|second| second.lateness.get(stage)).sum();
-    let usual_crossing = |link| {
+    let usual_crossing = |link: usize| {
         let times = recent.seconds.iter().filter_map(|second| second.trips.links.get(link));
         // A lone crossing may be the very one that a pause held up.
         if times.clone().map(|times| times.count).sum::<u64>() < 2 {
@@ -106,7 +104,7 @@ fn millis(seconds: f64) -> f64 {
 
 impl Download {
     fn current() -> Option<Self> {
-        let (file, arrived, size) = ModelFiles::downloading().filter(|(.., size)| *size > 0)?;
+        let (file, arrived, size) = baton_topology::downloading().filter(|(.., size)| *size > 0)?;
         Some(Self {
             file,
             progress: (arrived as f64 / size as f64).min(1.0),

@@ -27,7 +27,8 @@ impl Scheduler {
     }
 
     fn next_in_line(&self, suspect: Option<JobId>) -> Option<JobId> {
-        let (shares, limits) = (Shares::of(self.running.values(), Resource::Slots), self.prefill_limits());
+        let shares = Shares::of(self.running.values(), Resource::Slots);
+        let limits = self.prefill_limits();
         let sharing = |sequence: &&Sequence| self.settings.prefix_cache || sequence.job.has_siblings;
         let computing = self.running.values().filter(sharing).filter(|sequence| !sequence.is_decoding());
         let computing: Vec<_> = computing.collect();
@@ -46,7 +47,8 @@ impl Scheduler {
         let unsent = self.running.values().map(|sequence| (sequence.unsent_prefill(), sequence.job.client));
         let mut unsent: Vec<_> = unsent.filter(|(tokens, _)| *tokens > 0).collect();
         unsent.sort_unstable();
-        let (mut backlogs, mut limits) = (BTreeMap::<_, usize>::new(), BTreeMap::new());
+        let mut backlogs = BTreeMap::<_, usize>::new();
+        let mut limits = BTreeMap::new();
         for (tokens, client) in unsent {
             let backlog = backlogs.entry(client).or_default();
             *backlog += tokens;
@@ -58,7 +60,8 @@ impl Scheduler {
     }
 
     fn start(&mut self, id: JobId) -> Result<(), Resource> {
-        let (sequence, settings) = (&self.waiting[&id], &self.settings);
+        let sequence = &self.waiting[&id];
+        let settings = &self.settings;
         let states = (settings.state_slots > 0).then_some(&mut self.states);
         if self.running.len() >= settings.max_running()
             || states.as_ref().is_some_and(|states| states.used() == settings.state_slots)
@@ -66,14 +69,16 @@ impl Scheduler {
             return Err(Resource::Slots);
         }
         // A page of headroom for each running sequence, so that admitting one doesn't at once pre-empt another.
-        let (headroom, share) = (self.running.len(), settings.prefix_cache || sequence.job.has_siblings);
+        let headroom = self.running.len();
+        let share = settings.prefix_cache || sequence.job.has_siblings;
         let (pages, state, cached) =
             house(sequence, &mut self.pages, states, headroom, share).ok_or(Resource::Pages)?;
         let run = self.new_sequence_id();
         if let Some(mut sequence) = self.waiting.remove(&id) {
             sequence.start(run, pages, cached);
             sequence.state = state;
-            let (client, request) = (sequence.job.client, sequence.job.request);
+            let client = sequence.job.client;
+            let request = sequence.job.request;
             self.running.insert(id, sequence);
             self.pass_turn(client, request);
             self.tally.admitted.push(id);
@@ -98,8 +103,9 @@ fn house(
     headroom: usize,
     share: bool,
 ) -> Option<(PageTable, Option<StateLease>, usize)> {
-    let (known, cacheable, namespace) =
-        (sequence.known_tokens().len(), sequence.cacheable_tokens(), sequence.job.namespace);
+    let known = sequence.known_tokens().len();
+    let cacheable = sequence.cacheable_tokens();
+    let namespace = sequence.job.namespace;
     let Some(states) = states else {
         return pages.acquire(namespace, cacheable, known, headroom).map(|(table, cached)| (table, None, cached));
     };
@@ -107,7 +113,7 @@ fn house(
     if pages.available() < known.div_ceil(PAGE_TOKENS) + headroom {
         return None;
     }
-    let prefixes: Vec<_> = pages.lookup(namespace, cacheable).map(|(_, prefix)| prefix).collect();
+    let (_, prefixes) = pages.lookup(namespace, cacheable);
     let (lease, skipped) = states.acquire(&prefixes, if share { known - 1 } else { 0 })?;
     pages.acquire(namespace, &cacheable[..skipped], known, headroom).map(|(table, cached)| (table, Some(lease), cached))
 }

@@ -7,16 +7,12 @@ use std::collections::BTreeMap;
 
 use baton_wire::PAGE_TOKENS;
 
-use super::sequence::Sequence;
+use super::sequence::{Sequence, Turn};
 use super::{ClientId, JobId, RequestId, Scheduler};
 
 /// A request's choices start together, up to this fraction of the sequences that can run, so that they share their
 /// prompt's pages and end together. Further ones give way to other requests.
 const GROUPS: usize = 16;
-
-/// Lower ones are served first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Turn(u64);
 
 #[derive(Default)]
 pub struct Turns {
@@ -148,7 +144,8 @@ impl Scheduler {
             let kept = rows.saturating_sub(most);
             for part in parts {
                 let more = (part.unsent - part.rows).min(rows - kept);
-                (part.rows, rows) = (part.rows + more, rows - more);
+                part.rows += more;
+                rows -= more;
             }
         };
         parts.sort_by_key(|part| part.unsent);

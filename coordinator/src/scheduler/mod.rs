@@ -8,8 +8,10 @@ mod cost;
 mod fairness;
 mod pages;
 mod plan;
+mod pool;
 mod recovery;
 mod sequence;
+mod sliding;
 mod speculation;
 mod states;
 mod suffix;
@@ -28,6 +30,7 @@ use cost::Costs;
 use fairness::Turns;
 use pages::Pages;
 use sequence::Sequence;
+pub use sliding::WindowCache;
 pub use speculation::Speculate;
 use speculation::Speculator;
 pub(crate) use states::MAX_SNAPSHOTS;
@@ -40,6 +43,8 @@ pub const MAX_STEPS_IN_FLIGHT: usize = 64;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub kv_pages: usize,
+    /// If the model has sliding-window layers. It then has no recurrent ones.
+    pub window_cache: Option<WindowCache>,
     /// Zero unless the model has recurrent layers.
     pub state_slots: usize,
     pub max_model_len: usize,
@@ -148,6 +153,9 @@ pub struct Load {
     pub waiting: usize,
     /// Held by running sequences. Pages that only the prefix cache keeps count as free.
     pub pages_used: usize,
+    pub window_pages_used: usize,
+    /// The share that is held of whichever kind of page is scarcer.
+    pub kv_usage: f64,
     pub states_used: usize,
     pub preemptions: u64,
 }
@@ -173,6 +181,7 @@ struct SentSpan {
     epoch: Epoch,
     positions: Range<usize>,
     kind: SpanKind,
+    has_checkpoint: bool,
 }
 
 pub struct Scheduler {
@@ -202,7 +211,7 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(settings: Settings) -> Self {
         Self {
-            pages: Pages::new(settings.kv_pages),
+            pages: Pages::new(settings.kv_pages, settings.window_cache),
             states: States::new(settings.state_slots),
             costs: Costs::new(settings.longest_span()),
             speculator: Speculator::new(settings.speculate, settings.mtp_head, settings.draft_tokens),
@@ -236,7 +245,7 @@ impl Scheduler {
     /// A job that was accepted for a longer context than this pipeline's runs for as long as it fits.
     fn enqueue(&mut self, id: JobId, mut sequence: Sequence) {
         sequence.context = self.settings.max_model_len;
-        let cached = self.pages.lookup(sequence.job.namespace, sequence.cacheable_tokens()).count();
+        let cached = self.pages.lookup(sequence.job.namespace, sequence.cacheable_tokens()).0.len();
         sequence.expected_prefill = sequence.known_tokens().len() - cached * baton_wire::PAGE_TOKENS;
         if sequence.is_cut_short() && sequence.known_tokens().len() >= sequence.context {
             self.events.push((id, Event::Failed(Failure::NoRoom)));
@@ -289,10 +298,13 @@ impl Scheduler {
     }
 
     pub fn load(&self) -> Load {
+        let [pages_used, window_pages_used] = self.pages.used();
         Load {
             running: self.running.len(),
             waiting: self.waiting.len(),
-            pages_used: self.settings.kv_pages - self.pages.available(),
+            pages_used,
+            window_pages_used,
+            kv_usage: self.pages.usage(),
             states_used: self.states.used(),
             preemptions: self.preemptions,
         }
@@ -325,8 +337,7 @@ impl Scheduler {
 
         sequence.add_prompt_scores(span.positions.start, scores, pooled);
         let kept = span.kind.kept(span.positions.len(), samples.len());
-        let had_drafts = span.kind == SpanKind::Window && span.positions.len() > 1;
-        if had_drafts && kept == span.positions.len() {
+        if span.has_checkpoint && kept == span.positions.len() {
             self.commands.push(Command::Retire { sequence: sequence.id, start: Position::at(span.positions.start) });
         }
         sequence.windows_in_flight -= usize::from(span.kind == SpanKind::Window);
@@ -355,6 +366,7 @@ impl Scheduler {
                 self.states.publish(lease, computed, sequence.pages.prefix());
             }
         }
+        self.pages.slide(&mut sequence.pages, (span.positions.start + kept).min(sequence.tokens.len() - 1));
         if sequence.finished {
             self.release(span.job);
         }

@@ -1,19 +1,9 @@
 //! KV pages: who holds them, and the prefix cache that keeps full ones after their holders have gone.
 
-use std::collections::{BTreeMap, HashMap};
+use baton_wire::{PAGE_TOKENS, PageId, Token, WindowPages};
 
-use baton_wire::{PAGE_TOKENS, PageId, Token};
-
-/// Stands for a whole cached prefix. It is never reused, so an evicted page's descendants can't be reached by mistake.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub struct Prefix(u64);
-
-impl Prefix {
-    /// The empty one of a namespace. The others are counted from 1, and never come to the top bit.
-    fn root(namespace: u64) -> Self {
-        Self(namespace | 1 << 63)
-    }
-}
+use super::pool::{Pool, Prefix};
+use super::sliding::{SlidingPages, WindowCache};
 
 /// A page's tokens, and what came before them. Being the map's key, it is compared in full on a hit.
 type Key = (Prefix, [Token; PAGE_TOKENS]);
@@ -25,11 +15,16 @@ pub struct PageTable {
     /// How many of them the cache knows the contents of, and the prefix that those make.
     published: usize,
     prefix: Prefix,
+    window: Option<WindowPages>,
 }
 
 impl PageTable {
     pub fn ids(&self) -> &[PageId] {
         &self.ids
+    }
+
+    pub fn window(&self) -> Option<&WindowPages> {
+        self.window.as_ref()
     }
 
     pub fn published(&self) -> usize {
@@ -41,39 +36,43 @@ impl PageTable {
     }
 }
 
-#[derive(Clone, Default)]
-struct Page {
-    holders: u32,
-    key: Option<Key>,
-    /// Its place in `idle`, while it is there.
-    idle_since: u64,
-}
-
 pub struct Pages {
-    pages: Vec<Page>,
-    /// A stack, so that stages touch no more memory than they must.
-    free: Vec<PageId>,
-    /// Cached pages that nobody holds, least recently used first.
-    idle: BTreeMap<u64, PageId>,
-    cache: HashMap<Key, (PageId, Prefix)>,
-    clock: u64,
+    /// For full attention. In a model with none they take no memory, and only give the prefixes their identities.
+    full: Pool<Key>,
+    sliding: Option<SlidingPages>,
 }
 
 impl Pages {
-    pub fn new(count: usize) -> Self {
-        let free = (0..count as u32).rev().map(PageId).collect();
-        Self { pages: vec![Page::default(); count], free, idle: BTreeMap::new(), cache: HashMap::new(), clock: 0 }
+    pub fn new(count: usize, window: Option<WindowCache>) -> Self {
+        Self { full: Pool::new(count), sliding: window.map(SlidingPages::new) }
     }
 
     pub fn available(&self) -> usize {
-        self.free.len() + self.idle.len()
+        self.full.available()
     }
 
-    /// The cached pages that `tokens` begin with, each with the prefix that it ends.
-    pub fn lookup(&self, namespace: u64, tokens: &[Token]) -> impl Iterator<Item = (PageId, Prefix)> {
-        tokens.as_chunks().0.iter().scan(Prefix::root(namespace), |prefix, tokens| {
-            self.cache.get(&(*prefix, *tokens)).copied().inspect(|entry| *prefix = entry.1)
-        })
+    /// The pages that sequences hold, of those for full attention and of those for sliding windows.
+    pub fn used(&self) -> [usize; 2] {
+        [self.full.used(), self.sliding.as_ref().map_or(0, |sliding| sliding.pool.used())]
+    }
+
+    /// The share that sequences hold of whichever is fuller.
+    pub fn usage(&self) -> f64 {
+        let sizes = [self.full.size(), self.sliding.as_ref().map_or(0, |sliding| sliding.pool.size())];
+        self.used().into_iter().zip(sizes).map(|(used, size)| used as f64 / size.max(1) as f64).fold(0.0, f64::max)
+    }
+
+    /// The cached pages that `tokens` begin with, and the prefix that each ends.
+    pub fn lookup(&self, namespace: u64, tokens: &[Token]) -> (Vec<PageId>, Vec<Prefix>) {
+        let entries = tokens.as_chunks().0.iter().scan(Prefix::root(namespace), |prefix, tokens| {
+            self.full.lookup(&(*prefix, *tokens)).inspect(|entry| *prefix = entry.1)
+        });
+        let (mut ids, mut prefixes): (Vec<_>, Vec<_>) = entries.unzip();
+        if let Some(sliding) = &self.sliding {
+            prefixes.truncate(sliding.usable(&prefixes));
+            ids.truncate(prefixes.len());
+        }
+        (ids, prefixes)
     }
 
     /// Pages for `length` tokens, with as much of `prefix` as the cache has, and how many tokens that is.
@@ -85,68 +84,64 @@ impl Pages {
         length: usize,
         headroom: usize,
     ) -> Option<(PageTable, usize)> {
-        let mut table = PageTable { prefix: Prefix::root(namespace), ..PageTable::default() };
-        for (page, prefix) in self.lookup(namespace, prefix) {
-            table.ids.push(page);
-            (table.published, table.prefix) = (table.ids.len(), prefix);
-        }
-        let shared = table.ids.iter().filter(|page| self.pages[page.0 as usize].holders > 0).count();
-        if length.div_ceil(PAGE_TOKENS) - shared + headroom > self.available() {
+        let (ids, prefixes) = self.lookup(namespace, prefix);
+        if !self.full.has_room(length.div_ceil(PAGE_TOKENS), &ids, headroom) {
             return None;
         }
-        for id in &table.ids {
-            let page = &mut self.pages[id.0 as usize];
-            if page.holders == 0 {
-                self.idle.remove(&page.idle_since);
-            }
-            page.holders += 1;
-        }
-        self.grow(&mut table, length);
-        let cached = table.published * PAGE_TOKENS;
-        Some((table, cached))
+        let window = match &mut self.sliding {
+            Some(sliding) => Some(sliding.acquire(&prefixes, length, headroom)?),
+            None => None,
+        };
+        ids.iter().for_each(|&id| self.full.hold(id));
+        let prefix = prefixes.last().copied().unwrap_or(Prefix::root(namespace));
+        let mut table = PageTable { published: ids.len(), ids, prefix, window };
+        self.grow_full(&mut table, length);
+        Some((table, prefixes.len() * PAGE_TOKENS))
     }
 
     /// Extends `table` towards `length` tokens, as far as pages last. Returns the tokens that it then covers.
     pub fn grow(&mut self, table: &mut PageTable, length: usize) -> usize {
+        self.grow_full(table, length).min(self.grow_window(table, length, 0))
+    }
+
+    fn grow_full(&mut self, table: &mut PageTable, length: usize) -> usize {
         while table.ids.len() * PAGE_TOKENS < length
-            && let Some(id) = self.free.pop().or_else(|| self.idle.pop_first().map(|(_, id)| id))
+            && let Some(id) = self.full.take()
         {
-            let page = &mut self.pages[id.0 as usize];
-            if let Some(key) = page.key.take() {
-                self.cache.remove(&key);
-            }
-            page.holders = 1;
             table.ids.push(id);
         }
         table.ids.len() * PAGE_TOKENS
     }
 
+    /// The same for a prompt, which has had its other pages from the start. It leaves `headroom` pages.
+    pub fn grow_window(&mut self, table: &mut PageTable, length: usize, headroom: usize) -> usize {
+        let both = self.sliding.as_mut().zip(table.window.as_mut());
+        both.map_or(usize::MAX, |(sliding, window)| sliding.grow(window, length, headroom))
+    }
+
+    /// No token before `position` will be computed again.
+    pub fn slide(&mut self, table: &mut PageTable, position: usize) {
+        if let Some((sliding, window)) = self.sliding.as_mut().zip(table.window.as_mut()) {
+            sliding.slide(window, position);
+        }
+    }
+
     /// Enters the pages that `computed` fills. Each of those slots must have been computed from a committed token.
     pub fn publish(&mut self, table: &mut PageTable, computed: &[Token]) {
         for (tokens, &id) in computed.as_chunks().0.iter().zip(&table.ids).skip(table.published) {
-            let key = (table.prefix, *tokens);
-            let entry = self.cache.entry(key).or_insert_with(|| {
-                self.pages[id.0 as usize].key = Some(key);
-                self.clock += 1;
-                (id, Prefix(self.clock))
-            });
-            table.prefix = entry.1;
+            table.prefix = self.full.publish(id, (table.prefix, *tokens));
+            if let Some((sliding, window)) = self.sliding.as_mut().zip(table.window.as_ref()) {
+                sliding.publish(window, table.published, table.prefix);
+            }
             table.published += 1;
         }
     }
 
     pub fn release(&mut self, table: PageTable) {
         // Last first, so that a prefix is evicted from its end.
-        for id in table.ids.into_iter().rev() {
-            let page = &mut self.pages[id.0 as usize];
-            page.holders -= 1;
-            if page.holders == 0 && page.key.is_some() {
-                self.clock += 1;
-                page.idle_since = self.clock;
-                self.idle.insert(self.clock, id);
-            } else if page.holders == 0 {
-                self.free.push(id);
-            }
+        table.ids.into_iter().rev().for_each(|id| self.full.release(id));
+        if let Some((sliding, window)) = self.sliding.as_mut().zip(table.window) {
+            sliding.release(window);
         }
     }
 }
@@ -170,14 +165,14 @@ mod tests {
 
     #[test]
     fn a_page_is_shared_only_after_the_same_prefix() {
-        let mut pages = Pages::new(16);
+        let mut pages = Pages::new(16, None);
         assert_eq!([[1, 2, 3], [1, 2, 4], [2, 2, 3], [1, 2, 3]].map(|content| run(&mut pages, &content)), [0, 2, 0, 3]);
         assert_eq!(pages.available(), 16);
     }
 
     #[test]
     fn the_least_recent_prefix_is_evicted_from_its_end() {
-        let mut pages = Pages::new(4);
+        let mut pages = Pages::new(4, None);
         for content in [&[1, 2][..], &[3, 4], &[5]] {
             run(&mut pages, content);
         }
@@ -185,8 +180,25 @@ mod tests {
     }
 
     #[test]
+    fn a_prefix_is_used_only_as_far_as_its_window_is_still_cached() {
+        let mut pages = Pages::new(64, Some(WindowCache { window: 2 * PAGE_TOKENS, pages: 4 }));
+        let tokens = text(&[1, 2, 3, 4, 5, 6]);
+        let (mut table, _) = pages.acquire(0, &[], tokens.len(), 0).unwrap();
+        for end in (1..=6).map(|count| count * PAGE_TOKENS) {
+            assert!(pages.grow(&mut table, end) >= end);
+            pages.publish(&mut table, &tokens[..end]);
+            pages.slide(&mut table, end);
+        }
+        assert_eq!(pages.used(), [6, 2]);
+        pages.release(table);
+        // The first two pages have been written over.
+        let usable = [1, 2, 3, 4, 5, 6].map(|count| pages.lookup(0, &tokens[..count * PAGE_TOKENS]).0.len());
+        assert_eq!(usable, [0, 0, 0, 4, 5, 6]);
+    }
+
+    #[test]
     fn held_pages_are_never_evicted_and_a_refusal_takes_nothing() {
-        let mut pages = Pages::new(3);
+        let mut pages = Pages::new(3, None);
         let (mut table, _) = pages.acquire(0, &[], 2 * PAGE_TOKENS, 0).unwrap();
         pages.publish(&mut table, &text(&[1, 2]));
         assert!(pages.acquire(0, &text(&[1]), 3 * PAGE_TOKENS, 0).is_none());

@@ -2,6 +2,7 @@
 
 use baton_wire::{
     Command, PAGE_TOKENS, PageId, Position, Sampling, SequenceStart, Span, SpanKind, StateUse, Step, StepId, Token,
+    WindowPages,
 };
 
 use super::cost::MOST_SCORED_ROWS;
@@ -36,6 +37,7 @@ impl Scheduler {
         if self.flights.len() >= MAX_STEPS_IN_FLIGHT {
             return None;
         }
+        self.unblock_prompts();
         self.admit();
         let mut batch = Batch::default();
         let decoding = self.running.values().filter(|sequence| sequence.is_decoding()).count();
@@ -53,8 +55,9 @@ impl Scheduler {
             job: *job,
             sequence: span.sequence,
             epoch: span.epoch,
-            positions: span.start.index()..span.start.index() + span.tokens.len(),
+            positions: span.positions(),
             kind: span.kind,
+            has_checkpoint: span.tentative > 0,
         };
         let sent = batch.spans.iter().map(sent).collect();
         let mut jobs = batch.spans.iter().filter_map(|(id, _)| Some(&self.running.get(id)?.job));
@@ -78,14 +81,16 @@ impl Scheduler {
     /// A step of `rows` rows. Nobody reads it, so one page does for all.
     fn probe(&mut self, rows: usize) -> Step {
         let sequence = self.new_sequence_id();
+        let pages = vec![PageId(0); rows.div_ceil(PAGE_TOKENS)];
         let span = Span {
             sequence,
             epoch: Default::default(),
             start: Position(0),
             tokens: vec![Token(0); rows],
-            pages: vec![PageId(0); rows.div_ceil(PAGE_TOKENS)],
-            state: (self.settings.state_slots > 0)
-                .then(|| StateUse { settled: Position::at(rows), ..StateUse::default() }),
+            tentative: 0,
+            window_pages: self.settings.window_cache.map(|_| WindowPages { first: 0, ids: pages.clone() }),
+            pages,
+            state: (self.settings.state_slots > 0).then(StateUse::default),
             kind: SpanKind::Prefill { next: None, score: rows <= MOST_SCORED_ROWS },
             sampling: Sampling::GREEDY,
             draft_depth: 0,
@@ -136,6 +141,25 @@ impl Scheduler {
         }
     }
 
+    /// Gives each prompt a sliding-window page for its next token. One with chunks in flight will free some itself.
+    /// This comes before a step has any span, since it may pre-empt.
+    fn unblock_prompts(&mut self) {
+        if self.settings.window_cache.is_none() {
+            return;
+        }
+        let prompts = self.running.iter().filter(|(_, sequence)| sequence.unsent_prefill() > 0);
+        for id in prompts.map(|(id, _)| *id).collect::<Vec<_>>() {
+            while let Some(sequence) = self.running.get_mut(&id)
+                && let Some(sent) = sequence.prefilled
+                && self.pages.grow_window(&mut sequence.pages, sent + 1, 0) <= sent
+                && !self.flights.iter().flat_map(|flight| &flight.spans).any(|span| span.sequence == sequence.id)
+                && let Some(victim) = self.victim_for_page()
+            {
+                self.preempt(victim);
+            }
+        }
+    }
+
     /// Adds prompt tokens, unless the stages already have enough chunks to keep them all busy.
     fn add_chunks(&mut self, batch: &mut Batch) -> bool {
         let backlog: usize = self.running.values().map(Sequence::unsent_prefill).sum();
@@ -148,12 +172,19 @@ impl Scheduler {
         if in_flight as f64 >= self.costs.chunks_in_flight(size) {
             return false;
         }
-        let (before, limit) = (batch.rows, self.settings.max_step_tokens.min(batch.rows + size));
+        let before = batch.rows;
+        let limit = self.settings.max_step_tokens.min(batch.rows + size);
         let draft_depth = self.speculator.mtp_depth();
+        let others = self.running.len() - 1;
         for (id, rows) in self.divide_prefill(limit - before) {
             let Some(sequence) = self.running.get_mut(&id).filter(|_| batch.start_bytes < MAX_START_BYTES) else {
                 break;
             };
+            let sent = sequence.tokens.len() - sequence.unsent_prefill();
+            let rows = rows.min(self.pages.grow_window(&mut sequence.pages, sent + rows, others) - sent);
+            if rows == 0 {
+                continue;
+            }
             if let Some(sequence_start) = sequence.take_start() {
                 let grammar = sequence_start
                     .params

@@ -71,8 +71,10 @@ impl Scheduler {
 
     /// Begins on a pipeline that holds nothing yet. Each job is replayed from its tokens, as after pre-emption.
     pub fn resume(&mut self, settings: Settings) {
-        (self.pages, self.states) = (Pages::new(settings.kv_pages), States::new(settings.state_slots));
-        (self.costs, self.settings) = (Costs::new(settings.longest_span()), settings);
+        self.pages = Pages::new(settings.kv_pages, settings.window_cache);
+        self.states = States::new(settings.state_slots);
+        self.costs = Costs::new(settings.longest_span());
+        self.settings = settings;
         self.has_sent_vocabulary = false;
         for (id, sequence) in std::mem::take(&mut self.waiting) {
             self.enqueue(id, sequence);

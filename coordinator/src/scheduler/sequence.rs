@@ -4,12 +4,15 @@ use std::collections::VecDeque;
 
 use baton_wire::{Command, Epoch, MAX_UNSETTLED_TOKENS, Pooling, Position, Scored, SequenceId, Span, SpanKind, Token};
 
-use super::fairness::Turn;
 use super::pages::PageTable;
 use super::recovery::Crashes;
 use super::speculation::{Hints, Speculator};
 use super::states::{StateLease, States};
 use super::{DraftSource, Event, Failure, Finish, Job, Origin, Tally};
+
+/// Lower ones are served first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Turn(pub u64);
 
 pub struct Sequence {
     pub job: Job,
@@ -94,10 +97,14 @@ impl Sequence {
         if let Some(prompt_output) = &mut self.prompt_output {
             prompt_output.cached_tokens.get_or_insert(cached);
         }
-        (self.id, self.epoch, self.pages, self.prefilled) = (id, Epoch::default(), pages, Some(cached));
+        self.id = id;
+        self.epoch = Epoch::default();
+        self.pages = pages;
+        self.prefilled = Some(cached);
         self.ahead.clear();
         self.origins.clear();
-        (self.windows_in_flight, self.has_sent_params) = (0, false);
+        self.windows_in_flight = 0;
+        self.has_sent_params = false;
     }
 
     /// What must go with the run's first span, the first time that it is asked for.
@@ -132,7 +139,8 @@ impl Sequence {
 
     /// How many more drafts may be put in flight.
     pub fn draft_room(&self) -> usize {
-        let most = if self.state.is_some() { MAX_UNSETTLED_TOKENS - self.held_back() } else { usize::MAX };
+        // The log of a recurrent state may also hold the newest committed token.
+        let most = if self.state.is_some() { MAX_UNSETTLED_TOKENS - 1 } else { usize::MAX };
         (self.room() - 1).min(most).saturating_sub(self.ahead.len())
     }
 
@@ -181,11 +189,13 @@ impl Sequence {
         tally: &mut Tally,
         emit: &mut impl FnMut(Event),
     ) -> bool {
-        (self.prefilled, self.crashes) = (None, Crashes::default());
+        self.prefilled = None;
+        self.crashes = Crashes::default();
         if let Some(PromptOutput { cached_tokens, prompt_scores, pooled }) = self.prompt_output.take() {
             emit(Event::Started { cached_tokens: cached_tokens.unwrap_or(0), prompt_scores, pooled });
         }
-        let (mut overturned, mut stopped) = (false, false);
+        let mut overturned = false;
+        let mut stopped = false;
         for scored in samples.into_iter().take(self.room()) {
             let token = scored.token;
             speculator.observe_token(&mut self.hints, &self.tokens, token);
@@ -221,7 +231,7 @@ impl Sequence {
 
     /// Committed tokens that stay out of the recurrent state: the newest, if it may have to be computed again.
     fn held_back(&self) -> usize {
-        usize::from(self.job.may_be_deferred())
+        usize::from(self.state.is_some() && self.job.may_be_deferred())
     }
 
     fn needs_scores(&self) -> bool {
@@ -229,14 +239,17 @@ impl Sequence {
     }
 
     fn span(&mut self, states: &mut States, start: usize, tokens: Vec<Token>, kind: SpanKind, draft_depth: u8) -> Span {
-        let settled = self.tokens.len() - self.held_back();
+        let end = start + tokens.len();
+        let first_tentative = (self.tokens.len() - self.held_back()).clamp(start, end);
         Span {
             sequence: self.id,
             epoch: self.epoch,
             start: Position::at(start),
-            state: self.state.as_mut().map(|lease| states.use_for(lease, start + tokens.len(), settled)),
+            state: self.state.as_mut().map(|lease| states.use_for(lease, end)),
             tokens,
+            tentative: (end - first_tentative) as u32,
             pages: self.pages.ids().to_vec(),
+            window_pages: self.pages.window().cloned(),
             kind,
             sampling: self.job.sampling,
             draft_depth,

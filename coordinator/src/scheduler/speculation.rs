@@ -95,7 +95,9 @@ fn confidence_class(draft: &Draft) -> usize {
 
 /// The number of drafts that yields most tokens per second, and that rate. `odds` gives each draft's chance of holding.
 fn best_length(odds: impl Iterator<Item = f64>, seconds: impl Fn(usize) -> f64) -> (usize, f64) {
-    let (mut best, mut reach, mut tokens) = ((0, 1.0 / seconds(0)), 1.0, 1.0);
+    let mut best = (0, 1.0 / seconds(0));
+    let mut reach = 1.0;
+    let mut tokens = 1.0;
     for (length, odds) in (1..).zip(odds) {
         reach *= odds;
         tokens += reach;
@@ -257,7 +259,8 @@ mod tests {
 
     #[test]
     fn auto_cuts_a_chain_at_a_doubtful_draft_and_extends_a_sure_one() {
-        let (mut speculator, costs) = (Speculator::new(Speculate::Auto, true, None), measured(2, |_| 100));
+        let mut speculator = Speculator::new(Speculate::Auto, true, None);
+        let costs = measured(2, |_| 100);
         let tokens: Vec<_> = (0..20).chain([99]).map(Token).collect();
         let mut drafts = |confidences: &[f32], streams| {
             let mtp_drafts =
@@ -271,7 +274,8 @@ mod tests {
 
     #[test]
     fn auto_drafts_deep_over_slow_links_and_not_at_all_when_it_does_not_pay() {
-        let (near, far) = (measured(2, |_| 100), measured(2, |_| 40_000));
+        let near = measured(2, |_| 100);
+        let far = measured(2, |_| 40_000);
         assert!(depth_after(6, &far, 1) >= 3);
         assert_eq!(depth_after(0, &near, 1), 0);
         assert_eq!(depth_after(6, &near, 64), 0);

@@ -5,9 +5,9 @@
 
 use std::collections::VecDeque;
 
-use baton_wire::{PAGE_TOKENS, Position, StateSlot, StateUse};
+use baton_wire::{PAGE_TOKENS, StateSlot, StateUse};
 
-use super::pages::Prefix;
+use super::pool::Prefix;
 
 /// The most snapshots that are kept. A running sequence takes a snapshot's slot when it needs one.
 pub const MAX_SNAPSHOTS: usize = 32;
@@ -66,12 +66,12 @@ impl States {
         Some((StateLease { slot: self.take()?, restore, stops, saving: VecDeque::new() }, skipped * PAGE_TOKENS))
     }
 
-    /// How a span that ends at `end` uses the lease, when `committed` tokens are.
-    pub fn use_for(&mut self, lease: &mut StateLease, end: usize, committed: usize) -> StateUse {
+    /// How a span that ends at `end` uses the lease.
+    pub fn use_for(&mut self, lease: &mut StateLease, end: usize) -> StateUse {
         let save = lease.stops.pop_front_if(|stop| *stop == end).and_then(|_| self.take());
         lease.saving.extend(save.map(|slot| (end, slot)));
         let restore = self.unpin(lease);
-        StateUse { slot: lease.slot, settled: Position::at(end.min(committed)), restore, save }
+        StateUse { slot: lease.slot, restore, save }
     }
 
     /// The stages have got to `end`, and the tokens so far make `prefix`.

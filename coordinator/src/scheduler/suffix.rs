@@ -60,7 +60,8 @@ impl SuffixIndex {
     }
 
     fn longest(&self, tokens: &[Token], ahead: &[Token], latest: u32) -> Option<Match> {
-        let (end, at) = (tokens.len() + ahead.len(), |position| at(tokens, ahead, position));
+        let end = tokens.len() + ahead.len();
+        let at = |position| at(tokens, ahead, position);
         let candidates = std::iter::successors(Some(latest as usize), |&next| Some(self.earlier[next] as usize));
         let length =
             |next: usize| (1..=next.min(MAX_MATCH)).take_while(|back| at(next - back) == at(end - back)).count();
@@ -81,7 +82,9 @@ mod tests {
     }
 
     fn find(text: &str, ahead: &str) -> Option<(usize, Vec<Token>)> {
-        let (text, ahead, mut index) = (tokens(text), tokens(ahead), SuffixIndex::default());
+        let text = tokens(text);
+        let ahead = tokens(ahead);
+        let mut index = SuffixIndex::default();
         // As a sequence does, which is looked at while it grows.
         (0..text.len()).step_by(3).for_each(|length| _ = index.find(&text[..length], &[]));
         index.find(&text, &ahead).map(|found| (found.length, found.drafts(&text, &ahead).take(4).collect()))

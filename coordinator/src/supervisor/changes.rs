@@ -144,6 +144,7 @@ impl Supervisor {
             addresses: placement.addresses().map(String::from).collect(),
             bytes: placement.bytes.clone(),
         });
+        gauge!("baton_kv_cache_window_tokens").set((placement.capacity.window_pages * PAGE_TOKENS) as f64);
         gauge!("baton_kv_cache_tokens").set((placement.capacity.kv_pages * PAGE_TOKENS) as f64);
         self.jobs.scheduler.resume(self.model.settings(placement.capacity));
         self.pipeline = Some(pipeline);
@@ -188,7 +189,7 @@ impl Supervisor {
             if host.heartbeat.draining {
                 host.send(ToStage::Dismiss);
             } else if self.outage.is_none() && host.is_usable() && !std::mem::replace(&mut host.has_prefetched, true) {
-                host.send(ToStage::Prefetch(self.model.manifest(&(0..self.model.config.layers()))));
+                host.send(ToStage::Prefetch(self.model.manifest(&(0..self.model.spec.layers.len()))));
             }
         }
     }

@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use baton_topology::Share;
 use baton_wire::{Fault, FromStage, Generation, Heartbeat, Verdict};
 use metrics::histogram;
 
@@ -86,7 +85,7 @@ impl Supervisor {
             StageEvent::Joined(connection, mut info) => {
                 let working_bytes = if info.device.is_gpu { self.model.working_bytes() } else { 0 };
                 info.device.memory_bytes = info.device.memory_bytes.saturating_sub(working_bytes);
-                let share = Share::new(&self.model.config, 0, info.device.shards.max(1) as usize);
+                let share = self.model.spec.rank(0, info.device.shards.max(1) as usize);
                 self.record.event(Severity::Info, format!("stage {address} joined with {}", info.device.name));
                 // The same process is back, so it was only paused or cut off.
                 if host.info.as_ref().is_some_and(|known| known.incarnation == info.incarnation) {

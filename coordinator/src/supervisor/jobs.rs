@@ -91,7 +91,7 @@ impl Jobs {
     }
 
     /// A reply channel has room for a job's every event, so a slow reader holds up nobody.
-    pub fn deliver(&mut self, kv_pages: usize) {
+    pub fn deliver(&mut self) {
         let now = Instant::now();
         let tally = self.scheduler.take_tally();
         let mut record = self.record.write();
@@ -121,8 +121,7 @@ impl Jobs {
         metrics::counter!("baton_deferred_samples_total").increment(tally.deferrals);
         let load = self.scheduler.load();
         let waiting = load.waiting + self.outside.len();
-        let kv_usage = load.pages_used as f64 / kv_pages.max(1) as f64;
-        record.occupancy = Occupancy { running: load.running, waiting, kv_usage };
+        record.occupancy = Occupancy { running: load.running, waiting, kv_usage: load.kv_usage };
         record.preemptions = load.preemptions;
     }
 }

@@ -150,7 +150,7 @@ impl Supervisor {
         self.jobs.refresh();
         self.send_steps();
         // Steps leave before clients hear anything, since the stages are waiting for them.
-        self.jobs.deliver(self.placement.as_ref().map_or(0, |placement| placement.capacity.kv_pages));
+        self.jobs.deliver();
 
         let pipeline = self.pipeline.as_mut();
         tokio::select! {

@@ -5,14 +5,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use baton_model::{Drafting, Footprint, ModelSpec, Room};
 use baton_topology::planner::{self, Host, Links, Order, Planner, Terms, USABLE_MEMORY};
-use baton_topology::{Checkpoint, Drafting, Footprint, ModelConfig, ModelFiles, MtpHead, Room, TensorFile};
+use baton_topology::{Checkpoint, ModelFiles, MtpHead, TensorFile};
 use baton_wire::{Assignment, DeviceInfo, MAX_FRAME_BYTES, Manifest, ModelId, PAGE_TOKENS, Speed};
 
-use super::placement::Placement;
+use super::placement::{Capacity, Placement};
 use crate::cluster::Source;
 use crate::cluster::identity::model_id;
-use crate::scheduler::{MAX_SNAPSHOTS, Settings, Speculate};
+use crate::scheduler::{MAX_SNAPSHOTS, Settings, Speculate, WindowCache};
 use crate::text::Text;
 use crate::{Error, Options};
 
@@ -31,7 +32,7 @@ pub struct Model {
     pub id: ModelId,
     pub(crate) options: Options,
     pub(crate) text: Text,
-    pub(crate) config: ModelConfig,
+    pub(crate) spec: ModelSpec,
     pub(super) checkpoint: Checkpoint,
     /// The one that was asked for.
     pub(super) split: Option<Vec<Range<usize>>>,
@@ -41,15 +42,6 @@ pub struct Model {
     drafting: Drafting,
 }
 
-/// How much a pipeline can hold.
-#[derive(Clone, Copy, Default)]
-pub struct Capacity {
-    pub kv_pages: usize,
-    pub state_slots: usize,
-    pub max_model_len: usize,
-    pub step_tokens: usize,
-}
-
 impl Model {
     /// Reads the config, tokenizer and index of `name`, a folder, GGUF file or hub id, and checks that `stages` can run it.
     /// For local stages it also downloads the weights. Blocks.
@@ -57,16 +49,16 @@ impl Model {
         let find = || ModelFiles::find_at(name, options.revision.as_deref());
         let files = find()?;
         let config_text = files.config_text()?;
-        let config = ModelConfig::parse(&config_text)?;
-        if !(1..=config.layers()).contains(&stages) {
-            return Err(baton_topology::Error::StageCount { layers: config.layers(), stages }.into());
+        let spec = ModelSpec::parse(&config_text).map_err(baton_topology::Error::from)?;
+        if !(1..=spec.layers.len()).contains(&stages) {
+            return Err(baton_topology::Error::StageCount { layers: spec.layers.len(), stages }.into());
         }
         let named = (!matches!(source, Source::Discovered { .. })).then_some(stages);
         let split =
-            options.split.as_deref().map(|counts| planner::split(counts, config.layers(), named)).transpose()?;
-        let head =
-            options.mtp_head.as_deref().map(|path| MtpHead::new(TensorFile::open(path)?, files.source(), &config));
-        let (head, text) = (head.transpose()?, Text::load(&files, &config_text, config.vocab, &options.chat)?);
+            options.split.as_deref().map(|counts| planner::split(counts, spec.layers.len(), named)).transpose()?;
+        let head = options.mtp_head.as_deref().map(|path| MtpHead::new(TensorFile::open(path)?, files.source(), &spec));
+        let head = head.transpose()?;
+        let text = Text::load(&files, &config_text, spec.vocab, &options.chat)?;
         let checkpoint = match Checkpoint::open(files, false) {
             // A mirror may serve only whole files.
             Err(baton_topology::Error::NoRanges(_)) if source == Source::Local => Checkpoint::open(find()?, true)?,
@@ -76,16 +68,16 @@ impl Model {
         let drafting = match head {
             _ if !matches!(options.speculate, Speculate::Mtp | Speculate::Auto) => Drafting::None,
             Some(head) => Drafting::File { draft_vocab: head.draft_vocab.len() },
-            None if config.claims_mtp && checkpoint.has_mtp_head(&config) => Drafting::Native,
+            None if spec.mtp.claimed && checkpoint.has_mtp_head(&spec) => Drafting::Native,
             None => Drafting::None,
         };
         let head_file = head_file.filter(|_| drafting != Drafting::None);
-        check(&options, &config, drafting != Drafting::None)?;
-        checkpoint.check(&checkpoint.resolve(&config), drafting)?;
+        check(&options, &spec, drafting != Drafting::None)?;
+        checkpoint.check(&checkpoint.resolve(&spec), drafting)?;
         let checkpoint = if source == Source::Local { checkpoint.downloaded()? } else { checkpoint };
-        let config = checkpoint.resolve(&config);
-        let id = model_id(options.served_model_name.as_deref(), &config_text, &config, &checkpoint)?;
-        Ok(Self { id, options, text, config, checkpoint, split, head_file, config_text, drafting })
+        let spec = checkpoint.resolve(&spec);
+        let id = model_id(options.served_model_name.as_deref(), &config_text, &spec, &checkpoint)?;
+        Ok(Self { id, options, text, spec, checkpoint, split, head_file, config_text, drafting })
     }
 
     /// The bytes that each of so many equal stages needs, with a usual KV cache.
@@ -99,7 +91,7 @@ impl Model {
     }
 
     pub(super) fn planner(&self, hosts: Vec<Host>, links: Links) -> Result<Planner, baton_topology::Error> {
-        Planner::new(&self.config, self.options.quantization, self.drafting, hosts, links)
+        Planner::new(&self.spec, self.options.quantization, self.drafting, hosts, links)
     }
 
     /// Of stages that each have room for their layers and `least`.
@@ -113,7 +105,7 @@ impl Model {
         };
         let mut kv_pages = self.options.kv_cache_tokens.unwrap_or(wanted).div_ceil(PAGE_TOKENS);
         let wanted_slots = self.options.max_sequences + if self.options.prefix_cache { MAX_SNAPSHOTS } else { 0 };
-        let mut state_slots = if self.config.delta.is_some() { wanted_slots } else { 0 };
+        let mut state_slots = if self.spec.is_recurrent() { wanted_slots } else { 0 };
         let step_tokens = if all_gpus { self.gpu_step_tokens(stages, least) } else { self.least_step_tokens() };
         let usable = |device: &DeviceInfo| device.memory_bytes as f64 * USABLE_MEMORY - self.further_bytes(step_tokens);
         for (device, footprint, layers) in stages {
@@ -122,13 +114,36 @@ impl Model {
             state_slots = state_slots
                 .min((least.states as f64 + spare / 2.0 / footprint.state_bytes(layers).max(1) as f64) as usize);
         }
+        let left = |device: &DeviceInfo, footprint: &Footprint, layers: &Range<usize>| {
+            usable(device)
+                - (footprint.weight_bytes(layers) + state_slots as u64 * footprint.state_bytes(layers)) as f64
+        };
+        // Twice what the running sequences can hold leaves as much again for cached prefixes.
+        let of_one_window = |tokens| stages.first().map_or(0, |(_, footprint, _)| footprint.window_pages(tokens));
+        let mut window_pages = kv_pages.min(2 * self.options.max_sequences * of_one_window(self.context()));
+        for (device, footprint, layers) in stages {
+            // Beyond the least, the two kinds of page grow by the same number.
+            let [full, sliding] =
+                [footprint.page_bytes(layers), footprint.window_page_bytes(layers)].map(|it| it as f64);
+            if sliding > 0.0 {
+                let least_pages = of_one_window(least.kv_tokens);
+                let taken = full * least.kv_tokens.div_ceil(PAGE_TOKENS) as f64 + sliding * least_pages as f64;
+                let further = (left(device, footprint, layers) - taken) / (full + sliding);
+                window_pages = window_pages.min(least_pages + further as usize);
+            }
+        }
         for (device, footprint, layers) in
             stages.iter().filter(|(_, footprint, layers)| footprint.page_bytes(layers) > 0)
         {
-            let taken = footprint.weight_bytes(layers) + state_slots as u64 * footprint.state_bytes(layers);
-            kv_pages = kv_pages.min(((usable(device) - taken as f64) / footprint.page_bytes(layers) as f64) as usize);
+            let left =
+                left(device, footprint, layers) - (window_pages as u64 * footprint.window_page_bytes(layers)) as f64;
+            kv_pages = kv_pages.min((left / footprint.page_bytes(layers) as f64) as usize);
         }
-        Capacity { kv_pages, state_slots, max_model_len: self.context().min(kv_pages * PAGE_TOKENS), step_tokens }
+        let mut max_model_len = self.context().min(kv_pages * PAGE_TOKENS);
+        if window_pages < of_one_window(max_model_len) {
+            max_model_len = window_pages * PAGE_TOKENS;
+        }
+        Capacity { kv_pages, window_pages, state_slots, max_model_len, step_tokens }
     }
 
     /// The size of step that every plan has room for.
@@ -138,7 +153,7 @@ impl Model {
 
     /// Unless the size was set, it doubles while every stage has the memory to spare.
     fn gpu_step_tokens(&self, stages: &[(&DeviceInfo, &Footprint, &Range<usize>)], least: Room) -> usize {
-        let most = self.options.max_step_tokens.unwrap_or(MAX_GPU_STEP_TOKENS.min(step_limit(&self.config)));
+        let most = self.options.max_step_tokens.unwrap_or(MAX_GPU_STEP_TOKENS.min(step_limit(&self.spec)));
         let spare = stages.iter().map(|(device, footprint, layers)| {
             device.memory_bytes as f64 * USABLE_MEMORY - footprint.least_bytes(layers, least) as f64
         });
@@ -161,26 +176,17 @@ impl Model {
     }
 
     fn row_bytes(&self) -> usize {
-        let ModelConfig { hidden, intermediate, heads, kv_heads, head_dim, delta, .. } = self.config;
-        let recurrent =
-            delta.map_or(0, |delta| 4 * (delta.key_heads * delta.key_dim + delta.value_heads * delta.value_dim));
-        let experts = self.config.experts.as_ref();
-        let experts =
-            experts.map_or(0, |experts| (experts.chosen + 1) * 3 * (hidden + experts.width) / 2 + experts.count);
-        let latent = self.config.latent.map_or(0, |latent| 4 * heads * latent.rank);
-        let row =
-            6 * hidden + experts + latent + 3 * intermediate / 2 + (4 * heads + 2 * kv_heads) * head_dim + recurrent;
         // The MTP head has rows of its own, and twice as many.
-        4 * row * if self.drafting == Drafting::None { 1 } else { 3 }
+        self.spec.working_bytes() * if self.drafting == Drafting::None { 1 } else { 3 }
     }
 
     pub(super) fn manifest(&self, layers: &Range<usize>) -> Manifest {
-        self.checkpoint.manifest(&self.config, layers, self.drafting)
+        self.checkpoint.manifest(&self.spec, layers, self.drafting)
     }
 
     pub(super) fn assignment(&self, placement: &Placement, stage: usize, stage_timeout: Duration) -> Assignment {
-        let (layers, next) =
-            (&placement.stages[stage].1, placement.stages.get(stage + 1).map(|(address, _)| address.clone()));
+        let layers = &placement.stages[stage].1;
+        let next = placement.stages.get(stage + 1).map(|(address, _)| address.clone());
         Assignment {
             generation: placement.generation,
             weights: self.manifest(layers),
@@ -188,6 +194,7 @@ impl Model {
             layers: layers.start as u32..layers.end as u32,
             quantization: self.options.quantization,
             kv_pages: placement.capacity.kv_pages as u32,
+            window_pages: placement.capacity.window_pages as u32,
             state_slots: placement.capacity.state_slots as u32,
             native_mtp: self.drafting == Drafting::Native && next.is_none(),
             max_step_tokens: placement.capacity.step_tokens as u32,
@@ -198,10 +205,11 @@ impl Model {
 
     pub(super) fn settings(&self, capacity: Capacity) -> Settings {
         let Options { max_sequences, prefix_cache, speculate, draft_tokens, .. } = self.options;
-        let (Capacity { kv_pages, state_slots, max_model_len, step_tokens }, mtp_head) =
-            (capacity, self.drafting != Drafting::None);
+        let Capacity { kv_pages, window_pages, state_slots, max_model_len, step_tokens } = capacity;
+        let mtp_head = self.drafting != Drafting::None;
         Settings {
             kv_pages,
+            window_cache: self.spec.window().map(|window| WindowCache { window, pages: window_pages }),
             state_slots,
             max_model_len,
             max_sequences,
@@ -214,17 +222,17 @@ impl Model {
     }
 
     pub(super) fn context(&self) -> usize {
-        self.options.max_model_len.unwrap_or(self.config.max_positions)
+        self.options.max_model_len.unwrap_or(self.spec.max_positions)
     }
 }
 
 /// Half a frame for activations leaves plenty for the spans.
-fn step_limit(config: &ModelConfig) -> usize {
-    MAX_FRAME_BYTES / 2 / (config.hidden * size_of::<f32>())
+fn step_limit(spec: &ModelSpec) -> usize {
+    MAX_FRAME_BYTES / 2 / (spec.hidden * size_of::<f32>())
 }
 
-fn check(options: &Options, config: &ModelConfig, has_head: bool) -> Result<(), Error> {
-    let step_limit = step_limit(config);
+fn check(options: &Options, spec: &ModelSpec, has_head: bool) -> Result<(), Error> {
+    let step_limit = step_limit(spec);
     let problem = match (options.max_model_len, options.kv_cache_tokens) {
         _ if options.speculate == Speculate::Mtp && !has_head => {
             "--speculate mtp needs an MTP head, and the checkpoint has none; name one with --mtp-head".into()
@@ -232,8 +240,8 @@ fn check(options: &Options, config: &ModelConfig, has_head: bool) -> Result<(), 
         _ if options.max_step_tokens.unwrap_or(DEFAULT_STEP_TOKENS) > step_limit => {
             format!("--max-num-batched-tokens can be at most {step_limit} for this model")
         }
-        (Some(length), _) if length > config.max_positions => {
-            format!("--max-model-len can be at most {}, the model's max_position_embeddings", config.max_positions)
+        (Some(length), _) if length > spec.max_positions => {
+            format!("--max-model-len can be at most {}, the model's max_position_embeddings", spec.max_positions)
         }
         (Some(length), Some(tokens)) if length > tokens => "--kv-cache-tokens must be at least --max-model-len".into(),
         _ => return Ok(()),

@@ -4,8 +4,18 @@ use std::ops::Range;
 
 use baton_wire::Generation;
 
-use super::model::Capacity;
 use crate::cluster::identity::Fingerprint;
+
+/// How much a pipeline can hold.
+#[derive(Clone, Copy, Default)]
+pub struct Capacity {
+    pub kv_pages: usize,
+    /// Those of the sliding-window layers.
+    pub window_pages: usize,
+    pub state_slots: usize,
+    pub max_model_len: usize,
+    pub step_tokens: usize,
+}
 
 #[derive(Clone)]
 pub struct Placement {

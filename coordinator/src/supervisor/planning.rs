@@ -1,11 +1,11 @@
 //! Asking the planner for a pipeline over the stages that are there now, on the best terms that can be met.
 
-use baton_topology::Room;
+use baton_model::Room;
 use baton_topology::planner::{self, Links, Order, Planner, Terms};
 use baton_wire::{Generation, PAGE_TOKENS, Speed};
 
-use super::model::{Capacity, Model, UNMEASURED};
-use super::placement::Placement;
+use super::model::{Model, UNMEASURED};
+use super::placement::{Capacity, Placement};
 use crate::cluster::Source;
 use crate::cluster::hosts::{Host, Hosts, LinkState};
 use crate::cluster::identity::Fingerprint;
@@ -80,6 +80,7 @@ pub fn place(hosts: &Hosts, request: PlanRequest) -> Result<Placement, PlanError
     let bytes = shares.iter().map(|(_, footprint, layers)| {
         footprint.weight_bytes(layers)
             + capacity.kv_pages as u64 * footprint.page_bytes(layers)
+            + capacity.window_pages as u64 * footprint.window_page_bytes(layers)
             + capacity.state_slots as u64 * footprint.state_bytes(layers)
     });
     let kinds: Vec<_> = shares.iter().flat_map(|(device, _, layers)| vec![device.kind.clone(); layers.len()]).collect();
@@ -165,7 +166,7 @@ fn rooms(model: &Model, previous: Option<&Placement>) -> Vec<Room> {
         }
         (None, None) => (usual, PAGE_TOKENS.min(usual)),
     };
-    let states = if model.config.delta.is_some() { Room::USUAL.states.min(model.options.max_sequences) } else { 1 };
+    let states = if model.spec.is_recurrent() { Room::USUAL.states.min(model.options.max_sequences) } else { 1 };
     let halved = |room: &Room| {
         Some(Room { kv_tokens: (room.kv_tokens / 2).max(least), states: room.states.div_ceil(2) })
             .filter(|less| less != room)

@@ -2,7 +2,7 @@
 
 use super::data::{Random, Recipe};
 use super::run::{Cuts, ROWS, Run};
-use crate::{Backend, Code, DeltaShape, Dtype, Error, Heads, Write};
+use crate::{Activation, Backend, Code, DeltaShape, Dtype, Error, Heads, Write};
 
 #[derive(Clone, Copy)]
 pub enum Case {
@@ -43,8 +43,10 @@ pub enum Case {
 impl Case {
     /// Cases that are small enough for an emulator, yet reach every kernel of a card with so many `processors`.
     pub fn small(processors: usize) -> Vec<Self> {
-        let (bf16, q8) = (Recipe::BF16, Recipe { quantize: true, ..Recipe::BF16 });
-        let (f16, f32) = (Recipe { dtype: Dtype::F16, ..bf16 }, Recipe { dtype: Dtype::F32, ..bf16 });
+        let bf16 = Recipe::BF16;
+        let q8 = Recipe { quantize: true, ..Recipe::BF16 };
+        let f16 = Recipe { dtype: Dtype::F16, ..bf16 };
+        let f32 = Recipe { dtype: Dtype::F32, ..bf16 };
         // Wide enough for the largest blocks to be chosen.
         let wide = 64 * processors + 5;
         let attention = |query, kv, dim, positions, window, extras| Self::Attention {
@@ -85,6 +87,7 @@ impl Case {
             Self::Product { recipe: mixed(q4, q6, true), write: Write::Replace, size: [ROWS, 70, 20] },
             Self::Product { recipe: q8, write: Write::Replace, size: [250, 200, 2 * wide - 20] },
             Self::Product { recipe: bf16, write: Write::Replace, size: [ROWS, 540, 2 * wide - 20] },
+            Self::Chain(Recipe { activation: Activation::GeluTanh, ..f16 }),
             Self::Norm(4400),
             Self::Norm(70),
             Self::Experts { recipe: q4, grouped: false, size: [ROWS, 72, 20] },
@@ -107,7 +110,8 @@ impl Case {
 
     /// The widths and contexts of real models, at which blocks outnumber the card's SMs and buffers go round many times.
     pub fn large() -> Vec<Self> {
-        let (bf16, q8) = (Recipe::BF16, Recipe { quantize: true, ..Recipe::BF16 });
+        let bf16 = Recipe::BF16;
+        let q8 = Recipe { quantize: true, ..Recipe::BF16 };
         let [q4, fp8] = [Code::Q4K, Code::Fp8].map(Recipe::coded);
         let attention = |heads, positions, window, extras| Self::Attention { heads, positions, window, extras };
         let products = [bf16, q8, q4, fp8].into_iter().flat_map(|recipe| {
@@ -151,7 +155,10 @@ impl Case {
                 let gated = if recipe.gated { ", gated" } else { "" };
                 (format!("product, {}, {inputs} to {outputs}{gated}", stored(recipe)), rounding(recipe))
             }
-            Self::Chain(recipe) => (format!("norm, copy, concat and FFN, {}", stored(recipe)), 2.0 * rounding(recipe)),
+            Self::Chain(recipe) => (
+                format!("row operations and an MLP, {}, {:?}", stored(recipe), recipe.activation),
+                2.0 * rounding(recipe),
+            ),
             Self::Norm(width) => (format!("norm of {width}"), 1e-5),
             Self::Experts { recipe, size: [_, width, inner], .. } => {
                 (format!("experts, {}, {width} by {inner}", stored(recipe)), 2.0 * rounding(recipe))

@@ -4,7 +4,9 @@ use half::{bf16, f16};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use crate::{Backend, Code, DeltaShape, Dtype, Error, MatrixSpec, Norm, RUN, Recurrence, Run, WeightSource};
+use crate::{
+    Activation, Backend, Code, DeltaShape, Dtype, Error, MatrixSpec, Norm, RUN, Recurrence, Run, WeightSource,
+};
 
 /// A large matrix repeats this many values. It is prime, so that rows still differ.
 const DISTINCT_WEIGHTS: usize = 100_003;
@@ -20,11 +22,19 @@ pub struct Recipe {
     pub second: Option<Dtype>,
     pub quantize: bool,
     pub gated: bool,
+    pub activation: Activation,
     pub bias: bool,
 }
 
 impl Recipe {
-    pub const BF16: Self = Self { dtype: Dtype::Bf16, second: None, quantize: false, gated: false, bias: false };
+    pub const BF16: Self = Self {
+        dtype: Dtype::Bf16,
+        second: None,
+        quantize: false,
+        gated: false,
+        activation: Activation::Silu,
+        bias: false,
+    };
 
     pub fn coded(code: Code) -> Self {
         let shift = if code == Code::Fp8 { 2 } else { code.block_runs().ilog2() };
@@ -53,12 +63,12 @@ impl Random {
     }
 
     pub fn spec<T>(&mut self, inputs: usize, outputs: usize, recipe: Recipe, load: impl FnOnce(MatrixSpec) -> T) -> T {
-        let Recipe { dtype, second, quantize, gated, bias } = recipe;
+        let Recipe { dtype, second, quantize, gated, activation, bias } = recipe;
         let heights = if gated { [outputs; 2] } else { [outputs / 3, outputs - outputs / 3] };
-        let (first, second) =
-            (self.weights(heights[0], inputs, dtype), self.weights(heights[1], inputs, second.unwrap_or(dtype)));
+        let first = self.weights(heights[0], inputs, dtype);
+        let second = self.weights(heights[1], inputs, second.unwrap_or(dtype));
         let bias = bias.then(|| self.values(heights.iter().sum(), 1.0));
-        load(MatrixSpec { parts: &[&first, &second], gated, bias, quantize })
+        load(MatrixSpec { parts: &[&first, &second], gate: gated.then_some(activation), bias, quantize })
     }
 
     fn weights(&mut self, height: usize, inputs: usize, dtype: Dtype) -> Weights {
@@ -80,11 +90,10 @@ impl Random {
 
     /// With one set of scales, and weights of about `size` on either side of zero.
     fn fill_runs(&mut self, code: Code, size: f32, runs: &mut [Run]) {
-        let (scheme, rng) = (code.scheme(), &mut self.0);
-        let (reach, step) = (
-            if scheme.has_levels { 128 } else { 1 << (scheme.bits - 1) } as f32,
-            if scheme.groups > 0 { 15 } else { 1 },
-        );
+        let scheme = code.scheme();
+        let rng = &mut self.0;
+        let reach = if scheme.has_levels { 128 } else { 1 << (scheme.bits - 1) } as f32;
+        let step = if scheme.groups > 0 { 15 } else { 1 };
         let size = size * rng.random_range(0.5..1.0) / f32::from(step);
         let scales = match code {
             Code::Fp8 => (size / 100.0).to_bits(),

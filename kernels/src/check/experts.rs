@@ -39,12 +39,14 @@ impl<B: Backend> Run<'_, B> {
             scale: 2.5,
             held,
         };
-        let (values, mut all_logits) = (random.values(count * width, 2.0), random.values(count * logit_count, 2.0));
+        let values = random.values(count * width, 2.0);
+        let mut all_logits = random.values(count * logit_count, 2.0);
         // One expert is popular enough to fill several blocks, and one row is all ties.
         all_logits.iter_mut().skip(10).step_by(logit_count).for_each(|logit| *logit += 2.0);
         all_logits[..logit_count].fill(0.5);
         let rows = [width, width, logit_count, SLOTS * width].map(|width| backend.rows(count, width));
-        let ([input, out, logits, parts], routes) = (rows, &mut backend.routes(count, SLOTS)?);
+        let [input, out, logits, parts] = rows;
+        let routes = &mut backend.routes(count, SLOTS)?;
         let [input, out, logits, parts] = &mut [input?, out?, logits?, parts?];
         let gated = &mut backend.transient_rows(count, SLOTS * inner)?;
         backend.reserve(limits(count, width))?;
@@ -66,7 +68,8 @@ impl<B: Backend> Run<'_, B> {
         const OUTPUTS: usize = 21;
         const STRIDE: usize = WIDTH + OUTPUTS;
         let grouped = self.grouped_matrix(SLOTS, WIDTH, OUTPUTS, recipe)?;
-        let (backend, values) = (&mut *self.backend, self.random.values(ROWS * SLOTS * WIDTH, 2.0));
+        let backend = &mut *self.backend;
+        let values = self.random.values(ROWS * SLOTS * WIDTH, 2.0);
         let [input, products, out] = [WIDTH, OUTPUTS, STRIDE].map(|width| backend.rows(ROWS, SLOTS * width));
         let [input, products, out] = &mut [input?, products?, out?];
         backend.reserve(limits(ROWS, SLOTS * STRIDE))?;

@@ -50,7 +50,8 @@ pub fn comparisons(gpu: &mut Cuda, seed: u64, only: Selection) -> impl Iterator<
     cases.extend(Case::large().into_iter().filter(|_| !only.small));
     cases.retain(|case| only.names.is_empty() || only.names.iter().any(|name| case.describe().0.contains(name)));
     cases.into_iter().map(move |case| {
-        let (want, got) = (case.run(&mut cpu, seed, Cuts::None)?, case.run(gpu, seed, Cuts::None)?);
+        let want = case.run(&mut cpu, seed, Cuts::None)?;
+        let got = case.run(gpu, seed, Cuts::None)?;
         let cut = case.run(gpu, seed, Cuts::Random)?;
         let same_bits = got.iter().map(|value| value.to_bits()).eq(cut.iter().map(|value| value.to_bits()));
         let (name, tolerance) = case.describe();

@@ -29,10 +29,13 @@ fn weights_per_second<B: Backend>(
     most_outputs: usize,
     rows: usize,
 ) -> Result<f64, Error> {
-    let (mut outputs, random) = (16, &mut Random::new(0));
+    let mut outputs = 16;
+    let random = &mut Random::new(0);
     loop {
-        let (matrix, nothing) = (random.matrix(backend, INPUTS, outputs, recipe)?, backend.rows(0, 1)?);
-        let (mut input, mut out) = (backend.rows(rows, INPUTS)?, backend.rows(rows, outputs)?);
+        let matrix = random.matrix(backend, INPUTS, outputs, recipe)?;
+        let nothing = backend.rows(0, 1)?;
+        let mut input = backend.rows(rows, INPUTS)?;
+        let mut out = backend.rows(rows, outputs)?;
         backend.reserve(Limits { rows, pages: 0, part: 0, transfer: rows * INPUTS, picks: 0 })?;
         backend.upload(&random.values(rows * INPUTS, 1.0), &mut input);
         let mut best = f64::INFINITY;

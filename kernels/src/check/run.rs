@@ -26,7 +26,8 @@ pub enum Cuts {
 
 impl Cuts {
     pub fn of(self, count: usize, seed: u64) -> Vec<Range<usize>> {
-        let (mut sizes, mut start) = ([1, 1, 2, 5, 13, 30, 50], 0);
+        let mut sizes = [1, 1, 2, 5, 13, 30, 50];
+        let mut start = 0;
         sizes.shuffle(&mut Random::new(!seed).0);
         let next = |size: usize| {
             let end = if matches!(self, Self::None) { count } else { count.min(start + size) };
@@ -52,7 +53,8 @@ pub fn rows_of<'a>(values: &'a [f32], rows: &Range<usize>, width: usize) -> &'a 
 impl<B: Backend> Run<'_, B> {
     pub fn embed(&mut self, recipe: Recipe) -> Result<(), Error> {
         let Self { backend, random, .. } = self;
-        let (table, mut out) = (random.matrix(*backend, 300, ROWS, recipe)?, backend.rows(ROWS, 300)?);
+        let table = random.matrix(*backend, 300, ROWS, recipe)?;
+        let mut out = backend.rows(ROWS, 300)?;
         backend.reserve(limits(ROWS, 300))?;
         for rows in self.cuts.of(ROWS, self.seed) {
             backend.embed(&table, &rows.map(|row| (row * 7 % ROWS) as u32).collect::<Vec<_>>(), &mut out);
@@ -64,8 +66,10 @@ impl<B: Backend> Run<'_, B> {
     pub fn product(&mut self, recipe: Recipe, write: Write, [count, inputs, outputs]: [usize; 3]) -> Result<(), Error> {
         let Self { backend, random, .. } = self;
         let matrix = random.matrix(*backend, inputs, outputs, recipe)?;
-        let (values, before) = (random.values(count * inputs, 2.0), random.values(count * outputs, 1.0));
-        let (mut input, mut out) = (backend.rows(count, inputs)?, backend.rows(count, outputs)?);
+        let values = random.values(count * inputs, 2.0);
+        let before = random.values(count * outputs, 1.0);
+        let mut input = backend.rows(count, inputs)?;
+        let mut out = backend.rows(count, outputs)?;
         backend.reserve(limits(count, inputs.max(outputs)))?;
         for rows in self.cuts.of(count, self.seed) {
             backend.upload(rows_of(&values, &rows, inputs), &mut input);
@@ -80,9 +84,12 @@ impl<B: Backend> Run<'_, B> {
         const WIDTH: usize = 72;
         let Self { backend, random, .. } = self;
         let mut matrix = |inputs, outputs, gated| random.matrix(*backend, inputs, outputs, Recipe { gated, ..recipe });
-        let (join, square) = (matrix(2 * WIDTH, WIDTH, false)?, matrix(WIDTH, WIDTH, false)?);
-        let (up, down) = (matrix(WIDTH, 100, true)?, matrix(100, WIDTH, false)?);
-        let (norm, values) = (random.norm(*backend, WIDTH)?, random.values(ROWS * WIDTH, 2.0));
+        let join = matrix(2 * WIDTH, WIDTH, false)?;
+        let square = matrix(WIDTH, WIDTH, false)?;
+        let up = matrix(WIDTH, 100, true)?;
+        let down = matrix(100, WIDTH, false)?;
+        let norm = random.norm(*backend, WIDTH)?;
+        let values = random.values(ROWS * WIDTH, 2.0);
         let [all, x, y, joined] = [WIDTH, WIDTH, WIDTH, 2 * WIDTH].map(|width| backend.rows(ROWS, width));
         let [all, x, y, joined, wide] = &mut [all?, x?, y?, joined?, backend.transient_rows(ROWS, 100)?];
         backend.reserve(limits(ROWS, WIDTH))?;
@@ -98,6 +105,8 @@ impl<B: Backend> Run<'_, B> {
             backend.rms_norm(y, &norm, x);
             backend.project(x, &up, Write::Replace, wide);
             backend.project(wide, &down, Write::Add, y);
+            backend.scale(y, 0.25, Write::Replace, x);
+            backend.scale(x, -1.5, Write::Add, y);
             self.results.extend(backend.download(y)?);
         }
         Ok(())
@@ -106,8 +115,10 @@ impl<B: Backend> Run<'_, B> {
     pub fn norm(&mut self, width: usize) -> Result<(), Error> {
         const COUNT: usize = 3;
         let Self { backend, random, .. } = self;
-        let (norm, values) = (random.norm(*backend, width)?, random.values(COUNT * width, 2.0));
-        let (mut input, mut out) = (backend.rows(COUNT, width)?, backend.rows(COUNT, width)?);
+        let norm = random.norm(*backend, width)?;
+        let values = random.values(COUNT * width, 2.0);
+        let mut input = backend.rows(COUNT, width)?;
+        let mut out = backend.rows(COUNT, width)?;
         backend.reserve(limits(COUNT, width))?;
         for rows in self.cuts.of(COUNT, self.seed) {
             backend.upload(rows_of(&values, &rows, width), &mut input);
@@ -127,19 +138,23 @@ impl<B: Backend> Run<'_, B> {
     ) -> Result<(), Error> {
         const SHORT: usize = 40;
         let Self { backend, random, .. } = self;
-        let (outputs, width, first_key) = (heads.outputs(), heads.inputs(extras), usize::from(extras));
+        let outputs = heads.outputs();
+        let width = heads.inputs(extras);
+        let first_key = usize::from(extras);
         let mut pages: Vec<_> = (0..(positions + SHORT) as u32 / 16 + 2).collect();
         pages.shuffle(&mut random.0);
         let norms =
             if extras { Some([random.norm(*backend, heads.dim)?, random.norm(*backend, heads.dim)?]) } else { None };
-        let (plain, amplitude) =
-            (Attention::plain(backend.kv_cache(pages.len(), heads)?, heads), if extras { 1.2 } else { 1.0 });
+        let plain = Attention::plain(backend.kv_cache(pages.len(), heads)?, heads);
+        let amplitude = if extras { 1.2 } else { 1.0 };
         let mut layer = Attention { norms, window, first_key, gated: extras, amplitude, ..plain };
         let pairs =
             if heads.latent > 0 { (heads.dim - heads.latent) / 2 } else { heads.dim / if extras { 8 } else { 2 } };
         let mut batch = backend.batch((0..pairs).map(|pair| 0.8f32.powi(pair as i32)).collect())?;
-        let (values, room) = (random.values(positions * width, 2.0), pages.len() * PAGE_TOKENS);
-        let (mut qkv, mut out) = (backend.rows(room, width)?, backend.rows(room, outputs)?);
+        let values = random.values(positions * width, 2.0);
+        let room = pages.len() * PAGE_TOKENS;
+        let mut qkv = backend.rows(room, width)?;
+        let mut out = backend.rows(room, outputs)?;
         backend.reserve(limits(room, width))?;
         let mut attend = |spans: &[SpanLayout], values: &[f32]| {
             backend.arrange(spans, &mut batch);
@@ -152,7 +167,8 @@ impl<B: Backend> Run<'_, B> {
         // What an earlier owner left in a page must never show.
         let spoiled: Vec<_> = pages.iter().map(|&page| span(first_key..PAGE_TOKENS, &[page])).collect();
         attend(&spoiled, &vec![f32::NAN; pages.len() * (PAGE_TOKENS - first_key) * width])?;
-        let ((short_pages, long_pages), mut short_results) = (pages.split_at(SHORT.div_ceil(PAGE_TOKENS)), Vec::new());
+        let (short_pages, long_pages) = pages.split_at(SHORT.div_ceil(PAGE_TOKENS));
+        let mut short_results = Vec::new();
         for long in self.cuts.of(positions, self.seed) {
             let long = long.start.max(first_key)..long.end;
             let short = long.start.min(SHORT)..long.end.min(SHORT);
@@ -169,9 +185,10 @@ impl<B: Backend> Run<'_, B> {
     pub fn recurrence(&mut self, shape: DeltaShape) -> Result<(), Error> {
         const DRAFTS: usize = 2;
         let Self { backend, random, .. } = self;
-        let (mut layer, values) =
-            (random.recurrence(*backend, 3, shape)?, random.values((ROWS + DRAFTS) * shape.inputs(), 2.0));
-        let (mut input, mut out) = (backend.rows(ROWS, shape.inputs())?, backend.rows(ROWS, shape.outputs())?);
+        let mut layer = random.recurrence(*backend, 3, shape)?;
+        let values = random.values((ROWS + DRAFTS) * shape.inputs(), 2.0);
+        let mut input = backend.rows(ROWS, shape.inputs())?;
+        let mut out = backend.rows(ROWS, shape.outputs())?;
         let mut batch = backend.batch(Vec::new())?;
         backend.reserve(limits(ROWS, shape.inputs()))?;
         let mut state = StateLayout { slot: 0, folded: 0, settled: 0, restore: None, save: None };

@@ -15,8 +15,9 @@ impl<B: Backend> Run<'_, B> {
         let mut values = random.values(PICKS * vocab, 6.0);
         // Rows full of ties, and rows that are not finite.
         values[..PICKS / 3 * vocab].iter_mut().for_each(|value| *value = value.round() + 0.0);
-        (values[20 * vocab + 3], values[21 * vocab + 5], values[23 * vocab - 1]) =
-            (f32::NAN, f32::INFINITY, f32::NEG_INFINITY);
+        values[20 * vocab + 3] = f32::NAN;
+        values[21 * vocab + 5] = f32::INFINITY;
+        values[23 * vocab - 1] = f32::NEG_INFINITY;
         let tokens: Option<Vec<_>> =
             shortlisted.then(|| (0..vocab as u32).map(|column| column * 3 % vocab as u32).collect());
         let rng = &mut random.0;
@@ -52,7 +53,8 @@ impl<B: Backend> Run<'_, B> {
         };
         let picks: Vec<_> = (0..PICKS).map(pick).collect();
         let table = random.matrix(*backend, 4, vocab, Recipe::BF16)?;
-        let (mut logits, mut out) = (backend.rows(PICKS, vocab)?, backend.rows(PICKS, 4)?);
+        let mut logits = backend.rows(PICKS, vocab)?;
+        let mut out = backend.rows(PICKS, 4)?;
         backend.reserve(limits(PICKS, vocab))?;
         for rows in self.cuts.of(PICKS, self.seed) {
             backend.upload(rows_of(&values, &rows, vocab), &mut logits);

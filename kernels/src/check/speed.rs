@@ -59,7 +59,8 @@ impl Shape {
 
     /// Each matrix of a layer: its name, inputs and rows of weights.
     fn matrices(self) -> [(&'static str, usize, usize); 4] {
-        let (hidden, qkv) = (self.hidden(), self.hidden() + 2 * self.heads.kv * self.heads.dim);
+        let hidden = self.hidden();
+        let qkv = self.hidden() + 2 * self.heads.kv * self.heads.dim;
         [
             ("qkv", hidden, qkv),
             ("output", hidden, hidden),
@@ -116,8 +117,8 @@ impl Model {
         let layers = (0..shape.layers).map(&mut layer).collect::<Result<_, Error>>()?;
         let [a, b, c, d, e, f] = [hidden, hidden, shape.matrices()[0].2, hidden, shape.ffn, shape.vocab]
             .map(|width| gpu.rows(shape.rows, width));
-        let (lm_head, batch) =
-            (random.matrix(gpu, hidden, shape.vocab, Recipe::BF16)?, gpu.batch(vec![0.01; shape.heads.dim / 2])?);
+        let lm_head = random.matrix(gpu, hidden, shape.vocab, Recipe::BF16)?;
+        let batch = gpu.batch(vec![0.01; shape.heads.dim / 2])?;
         Ok(Self { shape, layers, lm_head, batch, rows: [a?, b?, c?, d?, e?, f?] })
     }
 
@@ -201,7 +202,9 @@ impl Clock<'_> {
 
 /// The card's copy bandwidth in bytes per second, and the timings. A card too small for the model gets fewer layers.
 pub fn timings(gpu: &mut Cuda, shape: Shape) -> Result<(f64, Vec<Timing>), Error> {
-    let (Shape { rows, repeats, delta, .. }, hidden, random) = (shape, shape.hidden(), &mut Random::new(0));
+    let Shape { rows, repeats, delta, .. } = shape;
+    let hidden = shape.hidden();
+    let random = &mut Random::new(0);
     let bandwidth = gpu.copy_bandwidth(shape.copy_bytes, repeats)?;
     // A missing cuBLASLt only costs the comparison. One that fails may have left the card unfit to be timed.
     let mut theirs = [None; 4];
@@ -213,9 +216,11 @@ pub fn timings(gpu: &mut Cuda, shape: Shape) -> Result<(f64, Vec<Timing>), Error
     let model = &mut Model::load(gpu, Shape { layers, ..shape }, random)?;
     let quantised =
         (0..layers.min(8)).map(|_| random.matrix(gpu, hidden, shape.ffn, Recipe { quantize: true, ..Recipe::BF16 }));
-    let (quantised, mut recurrence) = (quantised.collect::<Result<Vec<_>, _>>()?, random.recurrence(gpu, 1, delta)?);
-    let (mut entering, mut leaving, nothing) =
-        (gpu.rows(rows, delta.inputs())?, gpu.rows(rows, delta.outputs())?, gpu.rows(0, 1)?);
+    let quantised = quantised.collect::<Result<Vec<_>, _>>()?;
+    let mut recurrence = random.recurrence(gpu, 1, delta)?;
+    let mut entering = gpu.rows(rows, delta.inputs())?;
+    let mut leaving = gpu.rows(rows, delta.outputs())?;
+    let nothing = gpu.rows(0, 1)?;
     // The largest vocabularies are about eight times this model's.
     let logits_width = 8 * shape.vocab;
     let mut logits = gpu.rows(1, logits_width)?;
@@ -228,7 +233,8 @@ pub fn timings(gpu: &mut Cuda, shape: Shape) -> Result<(f64, Vec<Timing>), Error
     })?;
     let mut clock = Clock { gpu, nothing, repeats, bandwidth, timings: Vec::new() };
 
-    let (context, longest) = (rows / 2, 8 * rows);
+    let context = rows / 2;
+    let longest = 8 * rows;
     (1..=8).for_each(|chunk| model.forward(clock.gpu, rows, chunk * rows));
     let all_products = Bound::Products(theirs.iter().copied().sum::<Option<f64>>().map(|layer| layer * layers as f64));
     clock

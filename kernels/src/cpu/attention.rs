@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
+use super::isa::dispatch;
 use super::math::sigmoid;
 use super::pool::Disjoint;
 use super::segment::{Partial, Query, SEGMENT_KEYS, Segment};
-use super::simd::dispatch;
 use super::{Batch, Cpu, Rows};
 use crate::{Attention, PAGE_TOKENS, SpanLayout};
 
@@ -26,13 +26,15 @@ struct Task<'a> {
 }
 
 pub fn attend(cpu: &mut Cpu, qkv: &Rows, layer: &Attention<Cpu>, batch: &Batch, out: &mut Rows) {
-    let (heads, isa) = (layer.cache.heads, cpu.isa);
+    let heads = layer.cache.heads;
+    let isa = cpu.isa;
     let group = heads.query / heads.kv;
     let task_queries = if heads.latent == 0 { TASK_QUERIES } else { LATENT_TASK_QUERIES };
     assert_eq!(out.width, heads.outputs());
     let out = Disjoint::new(out.resize(qkv.length));
 
-    let (mut tasks, mut first_row) = (Vec::new(), 0);
+    let mut tasks = Vec::new();
+    let mut first_row = 0;
     for span in &batch.spans {
         let count = span.positions.len() * group;
         for head in 0..heads.kv {
@@ -87,7 +89,8 @@ pub fn attend(cpu: &mut Cpu, qkv: &Rows, layer: &Attention<Cpu>, batch: &Batch, 
     let threads = cpu.pool.threads();
     if threads == 1 || tasks.len() >= 4 * threads {
         return cpu.pool.run(tasks.len(), |index| {
-            let (task, queries) = (&tasks[index], queries(&tasks[index]));
+            let task = &tasks[index];
+            let queries = queries(&tasks[index]);
             let mut totals = vec![0.0; 2 * queries.len() * size];
             let (totals, partials) = totals.split_at_mut(queries.len() * size);
             for segment in segments(task) {

@@ -9,9 +9,9 @@ use std::array::from_fn;
 use bytemuck::{Pod, Zeroable, must_cast, must_cast_mut, must_cast_ref};
 use half::f16;
 
-use super::format::{Block, DEPTH, FromRuns, Line, Q16, Sums, Words, accumulate_lines};
+use super::format::{Block, DEPTH, FromRuns, Line, Q16, Sums, accumulate_lines};
 use super::panel::Panel;
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Simd, Words};
 use crate::codes::{FP8_OVER_F16, LEVELS, Scheme};
 use crate::{Code, Run};
 
@@ -161,7 +161,8 @@ const SIGNS: u32 = 1 << 31;
 impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bool> FromRuns for Coded<C, B, T, G, L> {
     #[inline(always)]
     fn set_run(&mut self, shared: &mut [Words], output: usize, run: &Run) {
-        let (half, lane) = (output / LANES, output % LANES);
+        let half = output / LANES;
+        let lane = output % LANES;
         for (first, width) in Self::FIELDS.into_iter().filter(|(_, width)| *width > 0) {
             for (vector, codes) in run.codes.chunks(DEPTH / width).enumerate() {
                 let field = |(i, code): (usize, &u8)| {
@@ -190,7 +191,8 @@ impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bo
     fn unfold<S: Simd>(simd: S, panel: Panel<'_, Self>) -> Option<Vec<Wide<G, L>>> {
         let mut unfolded = Vec::with_capacity(panel.depth);
         for (index, wide) in unfolded.spare_capacity_mut()[..panel.depth].iter_mut().enumerate() {
-            let (block, wide): (_, *mut Wide<G, L>) = (panel.block(index), wide.as_mut_ptr());
+            let block = panel.block(index);
+            let wide: *mut Wide<G, L> = wide.as_mut_ptr();
             for half in 0..2 {
                 macro_rules! widen {
                     ($($pair:literal)*) => {$(
@@ -212,7 +214,8 @@ impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bo
     }
 
     fn weights(&self, shared: &[Words], output: usize) -> [f32; DEPTH] {
-        let (half, lane) = (output / LANES, output % LANES);
+        let half = output / LANES;
+        let lane = output % LANES;
         let field = |input: usize, (first, width): (usize, usize)| {
             let word = self.fields.get(first + input / 2 * width / 16).map_or(0, |words| words[half][lane]);
             ((word >> (input / 2 * width % 16 + input % 2 * 16) & ((1 << width) - 1)) << first) as u8
@@ -344,7 +347,8 @@ impl Block for Fp8 {
     const SHARED: usize = 2;
 
     fn weights(&self, shared: &[Words], output: usize) -> [f32; DEPTH] {
-        let (half, lane) = (output / LANES, output % LANES);
+        let half = output / LANES;
+        let lane = output % LANES;
         let run = Run { codes: self.0.map(|line| line.0[half][lane]), scales: shared[half][lane], ..Run::default() };
         from_fn(|input| Code::Fp8.weight(&run, input))
     }

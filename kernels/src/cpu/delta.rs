@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
+use super::isa::dispatch;
 use super::math::{self, rms_norm, sigmoid, silu};
 use super::memory::Buffer;
 use super::pool::Disjoint;
-use super::simd::{LANES, Simd, dispatch};
+use super::simd::{LANES, Simd};
 use super::{Batch, Cpu, Rows};
 use crate::{DeltaShape, Error, Recurrence, StateLayout};
 
@@ -49,7 +50,8 @@ impl States {
 
     /// Copies a state that is settled at `position`.
     fn copy(&mut self, from: usize, to: usize, position: usize) {
-        let (shape, size) = (self.shape, self.shape.value_heads * self.shape.head_lines());
+        let shape = self.shape;
+        let size = self.shape.value_heads * self.shape.head_lines();
         self.lines.copy_within(from * size..(from + 1) * size, to * size);
         for position in position.saturating_sub(shape.taps - 1)..position {
             self.log.copy_within(shape.log_row(from, position), shape.log_row(to, position).start);
@@ -72,7 +74,9 @@ impl Run {
 }
 
 fn runs(batch: &Batch) -> Vec<Run> {
-    let (mut runs, mut first_row, mut first_prepared) = (Vec::new(), 0, 0);
+    let mut runs = Vec::new();
+    let mut first_row = 0;
+    let mut first_prepared = 0;
     for (span, state) in batch.spans.iter().zip(crate::checked_states(&batch.spans)) {
         runs.push(Run { state, positions: span.positions.clone(), first_row, first_prepared });
         first_row += span.positions.len();
@@ -82,7 +86,9 @@ fn runs(batch: &Batch) -> Vec<Run> {
 }
 
 pub fn recur(cpu: &mut Cpu, input: &Rows, layer: &mut Recurrence<Cpu>, batch: &Batch, out: &mut Rows) {
-    let (shape, isa, runs) = (layer.states.shape, cpu.isa, runs(batch));
+    let shape = layer.states.shape;
+    let isa = cpu.isa;
+    let runs = runs(batch);
     assert!(input.width == shape.inputs() && out.width == shape.outputs());
     for run in &runs {
         if let Some(snapshot) = run.state.restore {
@@ -102,10 +108,13 @@ pub fn recur(cpu: &mut Cpu, input: &Rows, layer: &mut Recurrence<Cpu>, batch: &B
         dispatch!(isa, _simd => prepare(layer, raw, position, out));
     });
 
-    let (prepared, norm) = (&*prepared, &layer.norm);
-    let (lines, out) = (Disjoint::new(&mut layer.states.lines), Disjoint::new(out.resize(input.length)));
+    let prepared = &*prepared;
+    let norm = &layer.norm;
+    let lines = Disjoint::new(&mut layer.states.lines);
+    let out = Disjoint::new(out.resize(input.length));
     cpu.pool.run(runs.len() * shape.value_heads, |task| {
-        let (run, head) = (&runs[task / shape.value_heads], task % shape.value_heads);
+        let run = &runs[task / shape.value_heads];
+        let head = task % shape.value_heads;
         let start = (run.state.slot * shape.value_heads + head) * shape.head_lines();
         // SAFETY: the runs' slots differ, and this is the only task for this head of this run.
         let lines = unsafe { lines.slice(start..start + shape.head_lines()) };
@@ -229,7 +238,8 @@ impl Update<'_> {
             *change =
                 simd.mul(simd.fma(*change, simd.splat(-self.decay), simd.load(values)), simd.splat(self.strength));
         }
-        let (mut sums, decay) = ([simd.splat(0.0); TILE_VECTORS], simd.splat(self.decay));
+        let mut sums = [simd.splat(0.0); TILE_VECTORS];
+        let decay = simd.splat(self.decay);
         for (line, (&key, &query)) in tile.iter_mut().zip(self.key.iter().zip(self.query)) {
             for v in 0..TILE_VECTORS {
                 let state = simd.fma(change[v], simd.splat(key), simd.mul(simd.load(&line[v]), decay));

@@ -1,8 +1,8 @@
 //! Choosing each row's experts, multiplying by them, and mixing what they give.
 
+use super::isa::dispatch;
 use super::math::{self, exp, sigmoid};
 use super::project::{self, Product};
-use super::simd::dispatch;
 use super::{Cpu, Matrix, ROWS_PER_TASK, Rows};
 use crate::{Router, Write};
 
@@ -19,7 +19,8 @@ pub struct Routes {
 }
 
 pub fn route(cpu: &mut Cpu, logits: &Rows, router: &Router<Cpu>, routes: &mut Routes) {
-    let (slots, isa) = (router.chosen, cpu.isa);
+    let slots = router.chosen;
+    let isa = cpu.isa;
     routes.slots = slots;
     routes.choices.resize(logits.length * (slots + 1), (None, 0.0));
     cpu.pool.for_chunks(&mut routes.choices, ROWS_PER_TASK * (slots + 1), |task, rows| {
@@ -98,7 +99,9 @@ pub fn project_each(cpu: &mut Cpu, input: &Rows, grouped: &[Matrix], routes: Opt
 }
 
 pub fn mix(cpu: &mut Cpu, parts: &Rows, routes: &Routes, shared: Option<&Rows>, write: Write, out: &mut Rows) {
-    let (width, slots, isa) = (out.width, routes.slots, cpu.isa);
+    let width = out.width;
+    let slots = routes.slots;
+    let isa = cpu.isa;
     assert!(parts.width == slots * width && (write == Write::Replace || out.length == parts.length));
     cpu.pool.for_chunks(out.resize(parts.length), ROWS_PER_TASK * width, |task, rows| {
         let mut sums = vec![0.0; width];

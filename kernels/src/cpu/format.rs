@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use super::math::ROUNDER;
 use super::panel::Panel;
 use super::portable::Portable;
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Simd, Words};
 use crate::Run;
 
 /// Inputs of a block.
@@ -19,8 +19,6 @@ pub const WIDTH: usize = 2 * LANES;
 
 /// Running sums for `R` rows and `H` halves.
 pub type Sums<S, const R: usize, const H: usize> = [[<S as Simd>::Floats; H]; R];
-
-pub type Words = [u32; LANES];
 
 pub trait FromFloats: Block {
     fn set(&mut self, output: usize, weights: &[f32; DEPTH]);
@@ -64,6 +62,13 @@ pub trait Block: Pod + Send + Sync {
         sums: &mut Sums<S, R, H>,
         pace: impl Fn(usize),
     );
+}
+
+impl<'a, B: Block> Panel<'a, B> {
+    #[inline(always)]
+    pub fn shared(&self, block: usize) -> &'a [Words] {
+        &self.scales[(block >> self.shift) * B::SHARED..][..B::SHARED]
+    }
 }
 
 /// The values of GGML's Q8_0. Activations are rounded to 16 bits, which loses next to nothing and keeps the sum exact.
@@ -120,7 +125,8 @@ impl FromFloats for Q8 {
 impl FromRuns for Q8 {
     #[inline(always)]
     fn set_run(&mut self, _: &mut [Words], output: usize, run: &Run) {
-        let (half, lane) = (output / LANES, output % LANES);
+        let half = output / LANES;
+        let lane = output % LANES;
         self.scales[half][lane] = f16::from_bits(run.scales as u16);
         for (pairs, pair) in self.pairs.iter_mut().zip(run.codes.as_chunks::<2>().0) {
             pairs[half][lane] = pair.map(|code| (code ^ 128).cast_signed());
@@ -134,7 +140,8 @@ impl Block for Q8 {
     const IS_PAIRED: bool = true;
 
     fn weights(&self, _: &[Words], output: usize) -> [f32; DEPTH] {
-        let (half, lane) = (output / LANES, output % LANES);
+        let half = output / LANES;
+        let lane = output % LANES;
         let scale = self.scales[half][lane].to_f32();
         std::array::from_fn(|input| f32::from(self.pairs[input / 2][half][lane][input % 2]) * scale)
     }
@@ -302,7 +309,8 @@ pub fn accumulate_lines<S: Simd, L: Line, const R: usize, const H: usize>(
         // Written out, so that each line's place among the four is a constant.
         macro_rules! add_lines {
             ($($offset:literal)*) => {$(
-                let (loaded, mut weights) = (line(four, $offset), [zero; H]);
+                let loaded = line(four, $offset);
+                let mut weights = [zero; H];
                 for (h, weights) in weights.iter_mut().enumerate() {
                     *weights = loaded.load(simd, first_half + h);
                 }

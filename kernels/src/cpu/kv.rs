@@ -3,10 +3,11 @@
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use super::isa::dispatch;
 use super::math::rms_norm;
 use super::memory::Buffer;
 use super::pool::Disjoint;
-use super::simd::{LANES, dispatch};
+use super::simd::LANES;
 use super::{Cpu, Rows};
 use crate::{Attention, Error, Heads, MAX_HEAD_DIM, PAGE_TOKENS, SpanLayout};
 
@@ -40,7 +41,8 @@ impl KvCache {
 
     /// Latent keys laid out as keys, for these pages. Empty if the cache holds them so itself.
     pub(super) fn transposed(&self, pages: &[u32], head: usize) -> Vec<Halves> {
-        let (dim, pages) = (self.heads.dim, if self.heads.latent == 0 { &[] } else { pages });
+        let dim = self.heads.dim;
+        let pages = if self.heads.latent == 0 { &[] } else { pages };
         let mut columns = vec![[f16::ZERO; LANES]; pages.len() * dim];
         for (columns, &page) in columns.chunks_mut(dim).zip(pages) {
             for (slot, key) in self.values(page, head).chunks(dim.div_ceil(LANES)).enumerate() {
@@ -92,14 +94,18 @@ impl Batch {
 
 /// Norms and rotates the queries and keys in place, scales the queries, and writes keys and values to the cache.
 pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, layer: &mut Attention<Cpu>, batch: &Batch) {
-    let (heads, width, isa) = (layer.cache.heads, qkv.width, cpu.isa);
+    let heads = layer.cache.heads;
+    let width = qkv.width;
+    let isa = cpu.isa;
     assert!(width == heads.inputs(layer.gated) && qkv.length == batch.slots.len());
 
-    let (norms, query_scale, amplitude, rotary) =
-        (&layer.norms, layer.scale, layer.amplitude, 2 * batch.frequencies.len());
+    let norms = &layer.norms;
+    let query_scale = layer.scale;
+    let amplitude = layer.amplitude;
+    let rotary = 2 * batch.frequencies.len();
     cpu.pool.for_chunks(qkv.values_mut(), super::ROWS_PER_TASK * width, |task, rows| {
-        let rotations = batch.rotations[task * super::ROWS_PER_TASK * rotary..].chunks(rotary);
-        dispatch!(isa, _simd => for (row, rotation) in rows.chunks_mut(width).zip(rotations) {
+        dispatch!(isa, _simd => for (number, row) in (task * super::ROWS_PER_TASK..).zip(rows.chunks_mut(width)) {
+            let rotation = &batch.rotations[number * rotary..][..rotary];
             for (index, head) in row.chunks_mut(heads.dim).take(heads.query + heads.kv).enumerate() {
                 let is_key = index >= heads.query;
                 if let Some(norm) = norms.as_ref().map(|norms| &norms[usize::from(is_key)]) {
@@ -110,7 +116,8 @@ pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, layer: &mut Attention<Cpu>, batch: &
         });
     });
 
-    let (qkv, vectors) = (&*qkv, Disjoint::new(&mut layer.cache.vectors));
+    let qkv = &*qkv;
+    let vectors = Disjoint::new(&mut layer.cache.vectors);
     let write_head = |head: usize| {
         let mut halves = [f16::ZERO; MAX_HEAD_DIM];
         for (row, &(page, slot)) in batch.slots.iter().enumerate() {
@@ -138,7 +145,8 @@ fn rotate(head: &mut [f32], rotation: &[f32], scale: f32, amplitude: f32) {
     let (sines, cosines) = rotation.split_at(rotation.len() / 2);
     let (head, still) = head.split_at_mut(rotation.len());
     still.iter_mut().for_each(|value| *value *= scale);
-    let ((first, second), scale) = (head.split_at_mut(sines.len()), scale * amplitude);
+    let (first, second) = head.split_at_mut(sines.len());
+    let scale = scale * amplitude;
     for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(sines.iter().zip(cosines)) {
         (*a, *b) = ((*a * cos - *b * sin) * scale, (*b * cos + *a * sin) * scale);
     }

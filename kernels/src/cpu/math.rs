@@ -27,6 +27,13 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
 
+/// `(1 + tanh(y)) / 2` is the sigmoid of `2 y`.
+#[inline(always)]
+pub fn gelu_tanh(x: f32) -> f32 {
+    const TWICE_SQRT_2_OVER_PI: f32 = 1.595_769;
+    x / (1.0 + exp(-TWICE_SQRT_2_OVER_PI * x * (x * x).mul_add(0.044_715, 1.0)))
+}
+
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))

@@ -5,13 +5,14 @@ use std::sync::OnceLock;
 
 use super::Cpu;
 use super::coded::{Fp8, coded};
-use super::format::{Bf16Line, Block, DEPTH, F16Line, F32Line, FromFloats, FromRuns, Q8, WIDTH, Words};
+use super::format::{Bf16Line, Block, DEPTH, F16Line, F32Line, FromFloats, FromRuns, Q8, WIDTH};
+use super::isa::dispatch;
 use super::memory::Buffer;
 use super::narrow::{Narrow, Restorer, Survey};
 use super::panel::{Dealer, Panel, room};
 use super::pool::{Disjoint, Pool};
-use super::simd::{LANES, dispatch};
-use crate::{Code, Dtype, Error, MatrixSpec};
+use super::simd::{LANES, Words};
+use crate::{Activation, Code, Dtype, Error, MatrixSpec};
 
 /// Declares [`Blocks`] and what must list all its variants. The first argument is a dollar sign.
 macro_rules! blocks {
@@ -85,7 +86,7 @@ pub struct Section {
     pub inputs: usize,
     pub outputs: Range<usize>,
     /// A panel's first half holds 16 gates and its second the values that they gate, so it yields 16 outputs.
-    pub gated: bool,
+    pub gate: Option<Activation>,
     /// By panel.
     pub bias: Option<Vec<[f32; WIDTH]>>,
 }
@@ -106,8 +107,9 @@ impl Matrix {
     /// The weights of one output.
     pub(super) fn unpack(&self, output: usize, out: &mut [f32]) {
         let section = self.sections.iter().find(|section| section.outputs.contains(&output)).expect("an output");
-        assert!(!section.gated && out.len() == self.inputs);
-        let (index, slot) = ((output - section.outputs.start) / WIDTH, (output - section.outputs.start) % WIDTH);
+        assert!(section.gate.is_none() && out.len() == self.inputs);
+        let index = (output - section.outputs.start) / WIDTH;
+        let slot = (output - section.outputs.start) % WIDTH;
         with_blocks!(section, blocks => {
             let panel = section.panel(blocks, index);
             for (block, out) in out.chunks_mut(DEPTH).enumerate() {
@@ -120,7 +122,10 @@ impl Matrix {
 
 impl Section {
     fn load(cpu: &mut Cpu, first: usize, spec: MatrixSpec<'_>) -> Result<Self, Error> {
-        let (heights, inputs, outputs, gated) = (spec.heights(), spec.inputs(), spec.outputs(), spec.gated);
+        let heights = spec.heights();
+        let inputs = spec.inputs();
+        let outputs = spec.outputs();
+        let gated = spec.is_gated();
         let panels = outputs.div_ceil(if gated { LANES } else { WIDTH });
         let strips: Vec<_> = (0..panels).map(|panel| strips(&heights, gated, panel)).collect();
         let mut packer = Packer { scales: cpu.arena.allocate(0)?, cpu, spec: &spec, strips: &strips };
@@ -151,7 +156,7 @@ impl Section {
             restorer,
             inputs,
             outputs: first..first + outputs,
-            gated,
+            gate: spec.gate,
             bias,
         })
     }
@@ -159,7 +164,7 @@ impl Section {
     /// How many outputs a panel gives.
     #[inline(always)]
     pub fn yields(&self) -> usize {
-        if self.gated { LANES } else { WIDTH }
+        if self.gate.is_some() { LANES } else { WIDTH }
     }
 
     /// `blocks` are its own. The scales of later panels follow, for prefetching.
@@ -176,7 +181,8 @@ fn strips(heights: &[usize], gated: bool, panel: usize) -> Vec<Strip> {
         let rows = panel * LANES..heights[0].min((panel + 1) * LANES);
         return (0..2).map(|part| Strip { part, rows: rows.clone(), slot: part * LANES }).collect();
     }
-    let (mut strips, mut above) = (Vec::new(), 0);
+    let mut strips = Vec::new();
+    let mut above = 0;
     for (part, height) in heights.iter().enumerate() {
         let (start, end) = (above.max(panel * WIDTH), (above + height).min((panel + 1) * WIDTH));
         if start < end {
@@ -221,8 +227,11 @@ struct Packer<'a> {
 
 impl Packer<'_> {
     fn survey(&mut self) -> Result<Option<Restorer>, Error> {
-        let (spec, isa, mut surveys) = (self.spec, self.cpu.isa, vec![Survey::default(); self.strips.len()]);
-        let (by_panel, read) = (Disjoint::new(&mut surveys), |strip: &Strip| floats(spec, strip));
+        let spec = self.spec;
+        let isa = self.cpu.isa;
+        let mut surveys = vec![Survey::default(); self.strips.len()];
+        let by_panel = Disjoint::new(&mut surveys);
+        let read = |strip: &Strip| floats(spec, strip);
         read_panels(&mut self.cpu.pool, self.strips, read, |index, first, rows| {
             // SAFETY: only this task surveys this panel.
             let survey = unsafe { by_panel.slice(index..index + 1) };
@@ -234,7 +243,9 @@ impl Packer<'_> {
     }
 
     fn pack<B: FromFloats>(&mut self, restorer: Option<&Restorer>) -> Result<Buffer<B>, Error> {
-        let (spec, inputs, isa) = (self.spec, self.spec.inputs(), self.cpu.isa);
+        let spec = self.spec;
+        let inputs = self.spec.inputs();
+        let isa = self.cpu.isa;
         let mut blocks = self.cpu.arena.allocate::<B>(room(self.strips.len() * inputs.div_ceil(DEPTH)))?;
         let dealer = Dealer::new(&mut blocks, inputs.div_ceil(DEPTH), isa.prefers_planes());
         let read = |strip: &Strip| floats(spec, strip);
@@ -256,12 +267,14 @@ impl Packer<'_> {
     }
 
     fn pack_runs<B: FromRuns>(&mut self, shift: u32) -> Result<Buffer<B>, Error> {
-        let (spec, depth, panels) = (self.spec, self.spec.inputs().div_ceil(DEPTH), self.strips.len());
-        let (mut blocks, size) =
-            (self.cpu.arena.allocate::<B>(room(panels * depth))?, depth.div_ceil(1 << shift) * B::SHARED);
+        let spec = self.spec;
+        let depth = self.spec.inputs().div_ceil(DEPTH);
+        let panels = self.strips.len();
+        let mut blocks = self.cpu.arena.allocate::<B>(room(panels * depth))?;
+        let size = depth.div_ceil(1 << shift) * B::SHARED;
         self.scales = self.cpu.arena.allocate(panels * size)?;
-        let (scales, read) =
-            (Disjoint::new(&mut self.scales), |strip: &Strip| spec.parts[strip.part].read_runs(strip.rows.clone()));
+        let scales = Disjoint::new(&mut self.scales);
+        let read = |strip: &Strip| spec.parts[strip.part].read_runs(strip.rows.clone());
         let dealer = Dealer::new(&mut blocks, depth, self.cpu.isa.prefers_planes());
         read_panels(&mut self.cpu.pool, self.strips, read, |index, first, rows| {
             // SAFETY: only this task packs this panel.

@@ -7,6 +7,7 @@ mod delta;
 mod experts;
 mod format;
 mod group;
+mod isa;
 mod kv;
 mod math;
 mod matrix;
@@ -28,12 +29,12 @@ use bytemuck::Pod;
 pub use delta::States;
 pub use experts::Routes;
 use group::Group;
+pub use isa::Isa;
+use isa::dispatch;
 pub use kv::{Batch, KvCache};
 pub use matrix::Matrix;
 use memory::{Arena, Buffer};
 use pool::Pool;
-pub use simd::Isa;
-use simd::dispatch;
 
 use crate::{
     Attention, Backend, DeltaShape, Error, Heads, MatrixSpec, Norm, Pick, Recurrence, Router, Sample, SpanLayout, Write,
@@ -54,7 +55,9 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn new(threads: usize, isa: Isa) -> Self {
-        let (pool, arena, group) = (Pool::new(threads), Arena::default(), Group::default());
+        let pool = Pool::new(threads);
+        let arena = Arena::default();
+        let group = Group::default();
         Self { isa, pool, arena, scratch: Vec::new(), downloads: VecDeque::new(), samples: Vec::new(), group }
     }
 
@@ -200,13 +203,21 @@ impl Backend for Cpu {
     }
 
     fn rms_norm(&mut self, input: &Rows, norm: &Norm<Self>, out: &mut Rows) {
-        let (width, isa) = (out.width, self.isa);
+        let width = out.width;
+        let isa = self.isa;
         self.pool.for_chunks(out.resize(input.length), ROWS_PER_TASK * width, |task, rows| {
             dispatch!(isa, _simd => for (index, row) in (task * ROWS_PER_TASK..).zip(rows.chunks_mut(width)) {
                 row.copy_from_slice(input.row(index));
                 math::rms_norm(row, &norm.weight, norm.epsilon);
             });
         });
+    }
+
+    fn scale(&mut self, input: &Rows, factor: f32, write: Write, out: &mut Rows) {
+        assert!(input.width == out.width && (write == Write::Replace || input.length == out.length));
+        for (out, value) in out.resize(input.length).iter_mut().zip(input.values()) {
+            *out = if write == Write::Add { *out + factor * value } else { factor * value };
+        }
     }
 
     fn project(&mut self, input: &Rows, weights: &Matrix, write: Write, out: &mut Rows) {
@@ -235,7 +246,8 @@ impl Backend for Cpu {
     }
 
     fn sample(&mut self, logits: &Rows, tokens: Option<&[u32]>, picks: &[Pick]) {
-        let (first, isa) = (self.samples.len(), self.isa);
+        let first = self.samples.len();
+        let isa = self.isa;
         self.samples.resize(first + picks.len(), None);
         self.pool.for_chunks(&mut self.samples[first..], 1, |row, out| {
             out[0] = dispatch!(isa, _simd => sample::sample(logits.row(row), tokens, &picks[row]));

@@ -6,9 +6,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::format::{Bf16Line, Block, DEPTH, FromFloats, Sums, WIDTH, Words, accumulate_lines, add};
+use super::format::{Bf16Line, Block, DEPTH, FromFloats, Sums, WIDTH, accumulate_lines, add};
 use super::panel::Panel;
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Simd, Words};
 
 /// The smallest scaled weight that twelve bits hold. It stands in for those that they don't.
 const SMALLEST: f32 = 1.0 / 32768.0;

@@ -4,9 +4,8 @@
 //! those, a section's blocks are dealt out in turn to a few planes, and a pass reads and prefetches all the planes at
 //! once. For the others they lie in order.
 
-use super::format::{Block, Words};
 use super::pool::Disjoint;
-use super::simd::prefetch;
+use super::simd::{Words, prefetch};
 
 const PLANES: usize = 4;
 const CACHE_LINE: usize = 64;
@@ -38,15 +37,10 @@ pub struct Panel<'a, B> {
     pub shift: u32,
 }
 
-impl<'a, B: Block> Panel<'a, B> {
+impl<'a, B> Panel<'a, B> {
     #[inline(always)]
     pub fn block(&self, index: usize) -> &'a B {
         &self.blocks[place(self.first + index, self.blocks.len(), self.is_dealt)]
-    }
-
-    #[inline(always)]
-    pub fn shared(&self, block: usize) -> &'a [Words] {
-        &self.scales[(block >> self.shift) * B::SHARED..][..B::SHARED]
     }
 
     /// The same weights in another form.

@@ -112,7 +112,8 @@ impl Shared {
     fn help(&self, job: &PoolJob<'_>, own: usize) {
         let work = AssertUnwindSafe(|| {
             for index in (own..self.cursors.len()).chain(0..own) {
-                let (cursor, end) = (&self.cursors[index].0, self.share(job.tasks, index).end);
+                let cursor = &self.cursors[index].0;
+                let end = self.share(job.tasks, index).end;
                 while cursor.load(Relaxed) < end {
                     let task = cursor.fetch_add(1, Relaxed);
                     if task < end {

@@ -24,7 +24,8 @@ pub struct Portable;
 #[inline(always)]
 fn widen(half: f16) -> f32 {
     const REBIAS: u32 = (127 - 15) << 23;
-    let (sign, rest) = (u32::from(half.to_bits() & 0x8000) << 16, u32::from(half.to_bits() & 0x7fff));
+    let sign = u32::from(half.to_bits() & 0x8000) << 16;
+    let rest = u32::from(half.to_bits() & 0x7fff);
     let subnormal = (rest as i32 as f32 / (1 << 24) as f32).to_bits();
     let normal = (rest << 13) + if rest >= 0x7c00 { 2 * REBIAS } else { REBIAS };
     f32::from_bits(sign | if rest < 0x400 { subnormal } else { normal })
@@ -35,11 +36,13 @@ fn widen(half: f16) -> f32 {
 /// The product is exact in F64. The sum is rounded to odd there, so that rounding it again to F32 is as rounding once.
 #[inline(always)]
 fn emulated_fma(a: f32, b: f32, c: f32) -> f32 {
-    let (product, c) = (f64::from(a) * f64::from(b), f64::from(c));
+    let product = f64::from(a) * f64::from(b);
+    let c = f64::from(c);
     let sum = product + c;
     let share = sum - product;
     let error = (product - (sum - share)) + (c - share);
-    let (is_inexact, bits) = (u64::from(error.abs() > 0.0), sum.to_bits());
+    let is_inexact = u64::from(error.abs() > 0.0);
+    let bits = sum.to_bits();
     let overshot = (bits ^ error.to_bits()) >> 63 & is_inexact;
     f64::from_bits((bits - overshot) | is_inexact) as f32
 }
@@ -49,6 +52,8 @@ impl Simd for Portable {
     type Ints = [i32; LANES];
     type Fused = Self;
     const MANY_REGISTERS: bool = false;
+    // On x86-64 this path has no FMA to keep busy, and its tiles would be half of the crate's build time.
+    const ONE_ROW_ONLY: bool = cfg!(target_arch = "x86_64");
 
     #[inline(always)]
     fn enable<T>(self, work: impl FnOnce() -> T) -> T {
@@ -171,7 +176,8 @@ mod tests {
     #[test]
     fn the_emulated_multiply_add_rounds_once() {
         let check = |a: f32, b: f32, c: f32| {
-            let (got, want) = (emulated_fma(a, b, c), a.mul_add(b, c));
+            let got = emulated_fma(a, b, c);
+            let want = a.mul_add(b, c);
             assert!(got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan()), "{a:e} {b:e} {c:e}");
         };
         let edges = [0.0, 1e-45, f32::MIN_POSITIVE, 1.0, f32::MAX, f32::INFINITY, f32::NAN].map(|edge| [edge, -edge]);

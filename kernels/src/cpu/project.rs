@@ -5,13 +5,14 @@
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::format::{Block, DEPTH, WIDTH};
-use super::math::silu;
+use super::isa::{Isa, dispatch};
+use super::math::{gelu_tanh, silu};
 use super::matrix::{Matrix, Section, padded, with_blocks};
 use super::panel::{Lookahead, Panel};
 use super::pool::Disjoint;
-use super::simd::{Isa, LANES, Simd, dispatch, prefetch};
+use super::simd::{LANES, Simd, prefetch};
 use super::{Cpu, Rows};
-use crate::Write;
+use crate::{Activation, Write};
 
 const MAX_GROUP_ROWS: usize = 8;
 
@@ -56,12 +57,17 @@ pub fn run<'a>(
     out: &mut [f32],
     width: usize,
 ) {
-    let (isa, out, mut words, mut ends) = (cpu.isa, Disjoint::new(out), 0, [0; 2]);
+    let isa = cpu.isa;
+    let out = Disjoint::new(out);
+    let mut words = 0;
+    let mut ends = [0; 2];
     let job = |product: Product<'a>| {
-        let (section, rows, start) = (product.section, product.places.len(), words);
+        let section = product.section;
+        let rows = product.places.len();
+        let start = words;
         let (input_words, most_rows) = with_blocks!(section, blocks => input_shape(isa, blocks, rows));
-        let (row_words, group_rows) =
-            (section.inputs.div_ceil(DEPTH) * input_words, rows.div_ceil(rows.div_ceil(most_rows)));
+        let row_words = section.inputs.div_ceil(DEPTH) * input_words;
+        let group_rows = rows.div_ceil(rows.div_ceil(most_rows));
         words += rows * row_words;
         ends = [ends[0] + rows.div_ceil(group_rows), ends[1] + section.outputs.len().div_ceil(section.yields())];
         Projection { product, group_rows, start, row_words, ends }
@@ -122,7 +128,8 @@ fn input_shape<B: Block>(isa: Isa, _: &[B], rows: usize) -> (usize, usize) {
 
 /// Puts a group's rows in the form and the order that blocks like these take.
 fn prepare<'a, B: Block>(isa: Isa, _: &[B], places: &[u32], row: &dyn Fn(u32) -> &'a [f32], room: &mut [u32]) {
-    let (inputs, height) = (bytemuck::cast_slice_mut::<_, B::Input>(room), places.len());
+    let inputs = bytemuck::cast_slice_mut::<_, B::Input>(room);
+    let height = places.len();
     dispatch!(isa, _simd => for (r, &place) in places.iter().enumerate() {
         let row = row(place);
         for block in 0..row.len().div_ceil(DEPTH) {
@@ -139,8 +146,10 @@ fn pass<B: Block>(
     group_rows: usize,
     deliver: &dyn Fn(usize, &mut [[f32; WIDTH]]),
 ) {
-    let (inputs, depth) = (bytemuck::cast_slice::<_, B::Input>(inputs), panel.depth);
-    let (groups, mut sums) = (inputs.chunks(group_rows * depth), [[0.0; WIDTH]; MAX_GROUP_ROWS]);
+    let inputs = bytemuck::cast_slice::<_, B::Input>(inputs);
+    let depth = panel.depth;
+    let groups = inputs.chunks(group_rows * depth);
+    let mut sums = [[0.0; WIDTH]; MAX_GROUP_ROWS];
     let count = groups.len();
     dispatch!(isa, simd => {
         let unfolds = if B::FEW_ROWS_ONLY { inputs.len() > FEW_ROWS * depth } else { count > 2 };
@@ -160,6 +169,7 @@ fn pass<B: Block>(
 #[inline(always)]
 fn max_group_rows<S: Simd>(_: S, is_few: bool) -> usize {
     match (S::MANY_REGISTERS, is_few) {
+        _ if S::ONE_ROW_ONLY => 1,
         (true, _) => MAX_GROUP_ROWS,
         (false, true) => 2,
         (false, false) => 5,
@@ -173,10 +183,18 @@ fn finish(section: &Section, panel: usize, sums: &mut [f32; WIDTH], write: Write
             *sum += bias;
         }
     }
-    if section.gated {
-        for lane in 0..LANES {
-            sums[lane] = silu(sums[lane]) * sums[lane + LANES];
+    match section.gate {
+        Some(Activation::Silu) => {
+            for lane in 0..LANES {
+                sums[lane] = silu(sums[lane]) * sums[lane + LANES];
+            }
         }
+        Some(Activation::GeluTanh) => {
+            for lane in 0..LANES {
+                sums[lane] = gelu_tanh(sums[lane]) * sums[lane + LANES];
+            }
+        }
+        None => {}
     }
     for (out, &sum) in out.iter_mut().zip(&*sums) {
         *out = if write == Write::Add { *out + sum } else { sum };
@@ -195,14 +213,14 @@ fn multiply<S: Simd, B: Block>(
     macro_rules! tiles {
         ($($rows:literal)*) => {
             match sums.len() {
-                $($rows if const { $rows <= 2 || (S::MANY_REGISTERS && ($rows <= FEW_ROWS || !B::FEW_ROWS_ONLY)) } => {
+                $($rows if const { $rows == 1 || ($rows == 2 && !S::ONE_ROW_ONLY) || (S::MANY_REGISTERS && ($rows <= FEW_ROWS || !B::FEW_ROWS_ONLY)) } => {
                     // One or two rows wait for memory, and for the longer latency of a fused chain.
                     if const { B::IS_PAIRED && $rows > 2 } && let Some(fused) = simd.fused() {
                         return tile::<_, B, $rows, 2, 1>(fused, panel, inputs, ahead, sums);
                     }
                     tile::<S, B, $rows, 2, 1>(simd, panel, inputs, ahead, sums);
                 }
-                $rows if const { $rows <= 5 && !S::MANY_REGISTERS && !B::FEW_ROWS_ONLY } => {
+                $rows if const { $rows <= 5 && !S::MANY_REGISTERS && !S::ONE_ROW_ONLY && !B::FEW_ROWS_ONLY } => {
                     tile::<S, B, $rows, 1, 2>(simd, panel, inputs, ahead, sums);
                 })*
                 rows => unreachable!("a group of {rows} rows"),
@@ -228,7 +246,8 @@ fn tile<S: Simd, B: Block, const R: usize, const H: usize, const PARTS: usize>(
             let is_paced = PARTS == 1 && !B::IS_TRANSIENT;
             let mut sums = [[[simd.splat(0.0); H]; R]; PARTS];
             for (index, inputs) in inputs.as_chunks::<R>().0.iter().enumerate() {
-                let (block, shared) = (panel.block(index), panel.shared(index));
+                let block = panel.block(index);
+                let shared = panel.shared(index);
                 (0..B::SHARED).for_each(|line| prefetch(shared.as_ptr().wrapping_add(SCALES_AHEAD + line).cast()));
                 macro_rules! parts {
                     ($($part:literal)*) => {$(

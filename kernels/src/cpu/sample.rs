@@ -64,9 +64,13 @@ fn choose(mut logits: Cow<[f32]>, mut peak: f32, pick: &Pick, token: impl Fn(usi
 
 /// The standard deviation of the logits that are not ruled out.
 fn deviation(logits: &[f32], peak: f32) -> f32 {
-    let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
+    let mut count = 0.0;
+    let mut sum = 0.0;
+    let mut squares = 0.0;
     for gap in logits.iter().filter(|logit| logit.is_finite()).map(|logit| f64::from(peak - logit)) {
-        (count, sum, squares) = (count + 1.0, sum + gap, squares + gap * gap);
+        count += 1.0;
+        sum += gap;
+        squares += gap * gap;
     }
     ((squares / count - (sum / count) * (sum / count)).max(0.0) as f32).sqrt()
 }
@@ -88,7 +92,8 @@ fn rank(logits: &[f32], a: usize, b: usize) -> Ordering {
 
 /// The `count` best columns, in order.
 fn best(logits: &[f32], count: usize) -> Vec<usize> {
-    let (mut kept, mut floor) = (Vec::new(), f32::NEG_INFINITY);
+    let mut kept = Vec::new();
+    let mut floor = f32::NEG_INFINITY;
     if count == 0 {
         return kept;
     }
@@ -135,7 +140,8 @@ fn shortlist(logits: &[f32], weights: &[f32], pick: &Pick) -> Option<Vec<usize>>
 /// Gumbel-max, in the form that needs fewer logarithms: the largest weight over its exponential noise wins.
 fn race(columns: impl IntoIterator<Item = usize>, weights: &[f32], pick: &Pick, token: impl Fn(usize) -> u32) -> usize {
     let key = mix(mix(pick.seed) ^ u64::from(pick.position));
-    let (mut winner, mut record) = (0, 0.0);
+    let mut winner = 0;
+    let mut record = 0.0;
     for column in columns {
         let bits = mix(key ^ mix(token(column).into()));
         let uniform = ((bits >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
@@ -144,7 +150,8 @@ fn race(columns: impl IntoIterator<Item = usize>, weights: &[f32], pick: &Pick, 
         if weight > record * uniform && weights[column] >= pick.min_p {
             let score = weight / -libm::log1p(-uniform);
             if score > record {
-                (winner, record) = (column, score);
+                winner = column;
+                record = score;
             }
         }
     }

@@ -40,11 +40,13 @@ impl Partial {
             total.copy_from_slice(next);
         } else if *next_weight != 0.0 {
             let highest = peak.max(*next_peak);
-            let (keep, take) = (exp(*peak - highest), exp(next_peak - highest));
+            let keep = exp(*peak - highest);
+            let take = exp(next_peak - highest);
             for (value, next) in values.iter_mut().zip(next_values) {
                 *value = next.mul_add(take, *value * keep);
             }
-            (*peak, *weight) = (highest, next_weight.mul_add(take, *weight * keep));
+            *peak = highest;
+            *weight = next_weight.mul_add(take, *weight * keep);
         }
     }
 
@@ -183,7 +185,8 @@ impl<'a> Segment<'a> {
         weights: &[[f32; SEGMENT_KEYS]],
         partials: &mut [f32],
     ) {
-        let (vectors, mut first) = (self.cache.heads.dim.div_ceil(LANES), 0);
+        let vectors = self.cache.heads.dim.div_ceil(LANES);
+        let mut first = 0;
         while !keys.is_empty() && first < vectors {
             if S::MANY_REGISTERS && first + WIDE <= vectors {
                 self.mix_columns::<S, Q, WIDE>(simd, keys.clone(), &weights[..Q], first, partials);
@@ -205,7 +208,8 @@ impl<'a> Segment<'a> {
         first: usize,
         partials: &mut [f32],
     ) {
-        let (size, vectors) = (Partial::size(self.cache.heads.dim), self.cache.heads.dim.div_ceil(LANES));
+        let size = Partial::size(self.cache.heads.dim);
+        let vectors = self.cache.heads.dim.div_ceil(LANES);
         let mut sums = [[simd.splat(0.0); W]; Q];
         for q in 0..Q {
             for w in 0..W {

@@ -1,14 +1,12 @@
-//! Sixteen-lane vectors, and the run-time choice of instructions for them.
+//! Sixteen-lane vectors.
 //!
 //! Every operation is exact or rounds as IEEE 754 says, so all instruction sets give the same bits.
 
 use half::f16;
 
-use super::portable::Portable;
-#[cfg(target_arch = "x86_64")]
-use super::x86::{Avx2, Avx512};
-
 pub const LANES: usize = 16;
+
+pub type Words = [u32; LANES];
 
 /// The bits that [`Simd::move_field`] sets in a word.
 #[inline(always)]
@@ -24,6 +22,8 @@ pub trait Simd: Copy + Send + Sync {
     type Fused: Simd;
     /// Whether some thirty vectors fit in registers, rather than eight.
     const MANY_REGISTERS: bool;
+    /// Products take one row at a time, so that no tiles for more are compiled.
+    const ONE_ROW_ONLY: bool = false;
 
     /// Runs `work`, which must be `#[inline(always)]`, compiled for these instructions. Plain loops in it vectorise.
     fn enable<T>(self, work: impl FnOnce() -> T) -> T;
@@ -74,77 +74,3 @@ pub fn prefetch(address: *const u8) {
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
 }
-
-/// An instruction set that this processor has.
-#[derive(Clone, Copy, Debug)]
-pub enum Isa {
-    Portable(Portable),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
-    #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512),
-}
-
-impl Isa {
-    /// The fastest comes last.
-    pub fn available() -> Vec<Self> {
-        let sets = [
-            Some(Self::Portable(Portable)),
-            #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Self::Avx2),
-            #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Self::Avx512),
-        ];
-        sets.into_iter().flatten().collect()
-    }
-
-    /// Whether weights come faster from [planes](super::panel) than in order. They do on Zen 3, but not on Zen 5.
-    /// On Skylake they beat a plain scan.
-    pub(super) fn prefers_planes(self) -> bool {
-        match self {
-            Self::Portable(_) => false,
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => true,
-            // Only AMD's processors have this set.
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => !is_x86_feature_detected!("sse4a"),
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Portable(_) => "portable",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => "avx2",
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => "avx512",
-        }
-    }
-}
-
-/// Evaluates `$body` compiled for `$isa`, with `$simd` bound to its [`Simd`].
-macro_rules! dispatch {
-    ($isa:expr, $simd:ident => $body:expr) => {{
-        use $crate::cpu::simd::{Isa, Simd};
-        match $isa {
-            Isa::Portable($simd) => Simd::enable(
-                $simd,
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx2($simd) => Simd::enable(
-                $simd,
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512($simd) => Simd::enable(
-                $simd,
-                #[inline(always)]
-                || $body,
-            ),
-        }
-    }};
-}
-pub(crate) use dispatch;

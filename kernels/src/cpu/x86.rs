@@ -151,7 +151,8 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn move_field(self, words: Self::Ints, from: usize, width: usize, to: usize, into: Self::Ints) -> Self::Ints {
-        let (left, right) = (cast([to.saturating_sub(from) as u64, 0]), cast([from.saturating_sub(to) as u64, 0]));
+        let left = cast([to.saturating_sub(from) as u64, 0]);
+        let right = cast([from.saturating_sub(to) as u64, 0]);
         let mut moved = into;
         for (moved, words) in moved.iter_mut().zip(words) {
             let shifted = proven!(_mm256_srl_epi16(_mm256_sll_epi16(words, left), right));
@@ -164,7 +165,8 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn look_up(self, codes: Self::Ints, table: [u8; 16]) -> Self::Ints {
         // A byte with its top bit set looks up zero.
-        let (table, high) = (cast([table; 2]), proven!(_mm256_set1_epi16(i16::MIN)));
+        let table = cast([table; 2]);
+        let high = proven!(_mm256_set1_epi16(i16::MIN));
         proven!([
             _mm256_shuffle_epi8(table, _mm256_or_si256(codes[0], high)),
             _mm256_shuffle_epi8(table, _mm256_or_si256(codes[1], high))
@@ -326,7 +328,8 @@ impl<const FUSED: bool> Simd for Avx512<FUSED> {
 
     #[inline(always)]
     fn move_field(self, words: Self::Ints, from: usize, width: usize, to: usize, into: Self::Ints) -> Self::Ints {
-        let (left, right) = (cast([to.saturating_sub(from) as u64, 0]), cast([from.saturating_sub(to) as u64, 0]));
+        let left = cast([to.saturating_sub(from) as u64, 0]);
+        let right = cast([from.saturating_sub(to) as u64, 0]);
         let shifted = proven!(_mm512_srl_epi16(_mm512_sll_epi16(words, left), right));
         proven!(_mm512_or_si512(into, _mm512_and_si512(shifted, _mm512_set1_epi32(field_mask(width, to)))))
     }

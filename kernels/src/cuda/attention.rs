@@ -105,7 +105,9 @@ impl KvCache {
     pub(super) fn new(gpu: &mut Cuda, pages: usize, heads: Heads) -> Result<Self, Error> {
         heads.check();
         gpu.modules.request(unit(heads));
-        gpu.needs.heads.insert(heads, pages);
+        // Caches are emptied between plans.
+        let most = gpu.needs.heads.entry(heads).or_default();
+        *most = if pages == 0 { 0 } else { pages.max(*most) };
         // Zeroed, since values are multiplied even where their weight is zero.
         let length = pages.saturating_mul(heads.kv * page_bytes(heads) / size_of::<Vector>());
         Ok(Self { vectors: Memory::new(&gpu.queue.stream, length)?, pages, heads })
@@ -127,22 +129,28 @@ pub struct AttentionPlan {
 
 fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> AttentionPlan {
     let heads = cache.heads;
-    if let Some(plan) = gpu.attention_plan.filter(|plan| plan.key == (batch.arrangement, gpu.queue.submissions, heads))
-    {
-        return plan;
+    gpu.attention_plans.retain(|plan| plan.key.1 == gpu.queue.submissions);
+    if let Some(plan) = gpu.attention_plans.iter().find(|plan| (plan.key.0, plan.key.2) == (batch.arrangement, heads)) {
+        return *plan;
     }
     assert!(
         scratch_length(heads, cache.pages, batch.rows()) <= gpu.scratch.length,
         "a batch exceeds the reserved limits"
     );
-    let (mut rows, mut tasks, mut pages) = (Vec::new(), Vec::new(), Vec::new());
-    let (mut next_slot, mut spare_slots) = (0, split_slots(heads, cache.pages));
-    let (mut most_segments, mut split_blocks) = (1, 0);
+    let mut rows = Vec::new();
+    let mut tasks = Vec::new();
+    let mut pages = Vec::new();
+    let mut next_slot = 0;
+    let mut spare_slots = split_slots(heads, cache.pages);
+    let mut most_segments = 1;
+    let mut split_blocks = 0;
     for span in batch.spans.iter().filter(|span| !span.positions.is_empty()) {
-        let (count, segments) = (span.positions.len(), span.positions.end.div_ceil(segment_keys(heads)));
+        let count = span.positions.len();
+        let segments = span.positions.end.div_ceil(segment_keys(heads));
         let is_sparse = count * heads.query / task_queries(heads) < BUSY_BLOCKS;
         let split = count <= SPLIT_ROWS[usize::from(is_sparse)] && count * (segments - 1) <= spare_slots;
-        let (slots, queries) = (if split { segments } else { 1 }, count * heads.query / heads.kv);
+        let slots = if split { segments } else { 1 };
+        let queries = count * heads.query / heads.kv;
         spare_slots -= count * (slots - 1);
         if split {
             most_segments = most_segments.max(segments);
@@ -150,7 +158,8 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> AttentionPlan {
         }
 
         let [first_row, start, first_page] = [rows.len(), span.positions.start, pages.len()].map(int);
-        let (size, split) = (task_queries(heads), split.into());
+        let size = task_queries(heads);
+        let split = split.into();
         tasks.extend((0..queries).step_by(size).map(|first| {
             let [first_query, end_query] = [first, queries.min(first + size)].map(int);
             Task { first_row, start, first_page, first_query, end_query, split }
@@ -171,7 +180,7 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> AttentionPlan {
     let queue = &mut gpu.queue;
     queue.make_room(size_of_val(&rows[..]) + size_of_val(&tasks[..]) + size_of_val(&pages[..]));
     let block_segments = (split_blocks / SPLIT_BLOCKS).max(1);
-    *gpu.attention_plan.insert(AttentionPlan {
+    *gpu.attention_plans.push_mut(AttentionPlan {
         key: (batch.arrangement, queue.submissions, heads),
         rows: queue.table(&rows),
         tasks: queue.table(&tasks),
@@ -183,7 +192,9 @@ fn plan(gpu: &mut Cuda, batch: &Batch, cache: &KvCache) -> AttentionPlan {
 }
 
 pub fn attend(gpu: &mut Cuda, qkv: &Rows, layer: &Attention<Cuda>, batch: &Batch, out: &mut Rows) {
-    let (heads, rows, kernels) = (layer.cache.heads, qkv.length, gpu.attentions[&layer.cache.heads]);
+    let heads = layer.cache.heads;
+    let rows = qkv.length;
+    let kernels = gpu.attentions[&layer.cache.heads];
     assert!(qkv.width == heads.inputs(layer.gated) && out.width == heads.outputs());
     assert!(rows == batch.rows() && 2 * batch.frequencies.length <= heads.dim);
     let out = out.resize(rows);

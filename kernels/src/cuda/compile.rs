@@ -134,7 +134,8 @@ impl Unit {
         let version = libraries::nvrtc()?;
         let text = |text: &str| CString::new(text).expect("source text has no NUL");
         let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<_>>();
-        let (generated, (name, source)) = (arguments::header(), self.source());
+        let generated = arguments::header();
+        let (name, source) = self.source();
         let headers = HEADERS.into_iter().chain([("arguments.cuh", &generated[..])]);
         let (names, headers): (Vec<_>, Vec<_>) = headers.map(|(name, header)| (text(name), text(header))).unzip();
         let options: Vec<_> = self.options(capability).iter().map(|option| text(option)).collect();
@@ -143,8 +144,11 @@ impl Unit {
         // SAFETY: NVRTC is there, every string outlives the call that it is for, and each output has the size that
         // NVRTC has just given for it.
         let (status, [cubin, ptx, log]) = unsafe {
-            let (source, name, count) = (text(source), text(name), headers.len() as i32);
-            let (headers, names) = (pointers(&headers), pointers(&names));
+            let source = text(source);
+            let name = text(name);
+            let count = headers.len() as i32;
+            let headers = pointers(&headers);
+            let names = pointers(&names);
             sys::nvrtcCreateProgram(
                 &mut program,
                 source.as_ptr(),

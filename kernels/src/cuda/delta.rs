@@ -39,7 +39,8 @@ impl States {
         let kernels = [kernel("prepare")?, kernel("advance")?, kernel("write_log")?, kernel("gate")?];
         gpu.needs.shapes.insert(shape);
         let memory = |each: usize| Memory::unset(&gpu.queue.stream.context, slots.saturating_mul(each));
-        let (states, log) = (memory(shape.outputs() * shape.key_dim)?, memory(shape.log_rows() * shape.logged())?);
+        let states = memory(shape.outputs() * shape.key_dim)?;
+        let log = memory(shape.log_rows() * shape.logged())?;
         Ok(Self { shape, slots, states, log, kernels })
     }
 }
@@ -64,7 +65,8 @@ fn plan(gpu: &mut Cuda, batch: &Batch, slots: usize) -> Vec<Part> {
     if let Some(plan) = gpu.delta_plan.as_ref().filter(|plan| plan.key == (batch.arrangement, gpu.queue.submissions)) {
         return plan.parts.clone();
     }
-    let (mut parts, mut first_row) = (vec![(Vec::new(), Vec::new())], 0);
+    let mut parts = vec![(Vec::new(), Vec::new())];
+    let mut first_row = 0;
     let room = batch.rows() + REPLAYED_ROWS;
     for (span, state) in batch.spans.iter().zip(crate::checked_states(&batch.spans)) {
         assert!([state.slot].into_iter().chain(state.restore).chain(state.save).all(|slot| slot < slots));
@@ -101,7 +103,9 @@ fn plan(gpu: &mut Cuda, batch: &Batch, slots: usize) -> Vec<Part> {
 }
 
 pub fn recur(gpu: &mut Cuda, input: &Rows, layer: &Recurrence<Cuda>, batch: &Batch, out: &mut Rows) {
-    let (shape, rows, [prepare, advance, write_log, gate]) = (layer.states.shape, input.length, layer.states.kernels);
+    let shape = layer.states.shape;
+    let rows = input.length;
+    let [prepare, advance, write_log, gate] = layer.states.kernels;
     assert!(input.width == shape.inputs() && out.width == shape.outputs() && rows == batch.rows());
     assert!(scratch_length(shape, rows) <= gpu.scratch.length, "a batch exceeds the reserved limits");
     let out = out.resize(rows);
@@ -126,7 +130,8 @@ pub fn recur(gpu: &mut Cuda, input: &Rows, layer: &Recurrence<Cuda>, batch: &Bat
         ..Recur::default()
     };
     for Part { runs, run_of_row, run_count, row_count } in plan(gpu, batch, layer.states.slots) {
-        let (arguments, heads) = (Recur { runs, run_of_row, ..whole }, 2 * shape.key_heads + shape.value_heads);
+        let arguments = Recur { runs, run_of_row, ..whole };
+        let heads = 2 * shape.key_heads + shape.value_heads;
         let column_blocks = (shape.value_dim * COLUMN_LANES).div_ceil(DELTA_THREADS);
         gpu.queue.launch(prepare, [row_count, heads.div_ceil(WARPS), 1], arguments);
         gpu.queue.launch(advance, [run_count, shape.value_heads, column_blocks], arguments);

@@ -9,12 +9,8 @@ use bytemuck::Pod;
 use cudarc::driver::sys::{self, CUresult};
 
 use super::arguments::Ptr;
-use super::libraries::Card;
+use super::libraries::{Card, check};
 use crate::Error;
-
-pub fn check(status: CUresult, doing: &str) -> Result<(), Error> {
-    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(Error::Failed(format!("{status:?} while {doing}"))) }
-}
 
 /// Calls the driver in a context. Its errors say what was being done.
 macro_rules! call {
@@ -53,7 +49,8 @@ impl Context {
     }
 
     pub fn free_bytes(&self) -> Result<u64, Error> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         call!(self, "measuring free memory", cuMemGetInfo_v2(&mut free, &mut total))?;
         Ok(free as u64)
     }
@@ -82,17 +79,20 @@ pub struct Memory<T> {
 impl<T> Memory<T> {
     /// Zeroed before any later work on `stream`.
     pub fn new(stream: &Stream, length: usize) -> Result<Self, Error> {
-        let (memory, bytes) = (Self::unset(&stream.context, length)?, (length * size_of::<T>()).max(1));
+        let memory = Self::unset(&stream.context, length)?;
+        let bytes = (length * size_of::<T>()).max(1);
         call!(memory.context, "zeroing memory", cuMemsetD8Async(memory.address, 0, bytes, stream.handle.0))?;
         Ok(memory)
     }
 
     /// For what is always written before it is read.
     pub fn unset(context: &Arc<Context>, length: usize) -> Result<Self, Error> {
-        let (context, mut address) = (context.clone(), 0);
+        let context = context.clone();
+        let mut address = 0;
         let bytes = length.saturating_mul(size_of::<T>()).max(1);
         if let Err(error) = call!(context, "allocating", cuMemAlloc_v2(&mut address, bytes)) {
-            let (index, free) = (context.card.index, context.free_bytes().map_err(|_| error)? >> 20);
+            let index = context.card.index;
+            let free = context.free_bytes().map_err(|_| error)? >> 20;
             return Err(Error::Unavailable(format!(
                 "cuda:{index} is out of memory: {} MiB more are needed and {free} are free; add stages, use \
                  --quantization q8_0, or lower --kv-cache-tokens, --max-num-batched-tokens or the stage's --memory",
@@ -123,7 +123,8 @@ pub struct Pinned {
 
 impl Pinned {
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self, Error> {
-        let (mut start, bytes) = (null_mut(), bytes.next_multiple_of(16).max(16));
+        let mut start = null_mut();
+        let bytes = bytes.next_multiple_of(16).max(16);
         call!(context, &format!("pinning {bytes} bytes of host memory"), cuMemHostAlloc(&mut start, bytes, 0))?;
         // SAFETY: the driver just gave these bytes.
         unsafe { start.cast::<u8>().write_bytes(0, bytes) };
@@ -151,7 +152,8 @@ pub struct Event {
 
 impl Event {
     pub fn new(context: &Arc<Context>) -> Result<Self, Error> {
-        let (mut handle, flags) = (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let mut handle = null_mut();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         call!(context, "making an event", cuEventCreate(&mut handle, flags))?;
         Ok(Self { context: context.clone(), handle: Handle(handle) })
     }
@@ -180,7 +182,8 @@ pub struct Stream {
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self, Error> {
-        let (mut handle, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut handle = null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         call!(context, "making a stream", cuStreamCreate(&mut handle, flags))?;
         Ok(Self { context: context.clone(), handle: Handle(handle) })
     }
@@ -212,7 +215,8 @@ impl Stream {
     /// `arguments` begins with the struct that the kernel takes.
     pub fn launch(&self, kernel: Kernel, [x, y, z]: [u32; 3], arguments: &[u64]) -> Result<(), Error> {
         let Kernel { function, threads, shared_bytes } = kernel;
-        let (function, mut list) = (function as sys::CUfunction, [arguments.as_ptr().cast_mut().cast::<c_void>()]);
+        let function = function as sys::CUfunction;
+        let mut list = [arguments.as_ptr().cast_mut().cast::<c_void>()];
         call!(
             self.context,
             "launching a kernel",
@@ -235,7 +239,9 @@ impl Stream {
     /// Records what `work` puts on this stream, without running it.
     pub fn capture(&self, work: impl FnOnce() -> Result<(), Error>) -> Result<Graph, Error> {
         const DOING: &str = "capturing a graph";
-        let (context, mut graph, mut handle) = (self.context.clone(), null_mut(), null_mut());
+        let context = self.context.clone();
+        let mut graph = null_mut();
+        let mut handle = null_mut();
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         call!(context, DOING, cuStreamBeginCapture_v2(self.handle.0, mode))?;
         let worked = work();
@@ -288,7 +294,8 @@ impl Module {
     }
 
     pub fn kernel(&self, name: &str, threads: usize, shared_bytes: usize) -> Result<Kernel, Error> {
-        let (mut function, doing) = (null_mut(), format!("loading the kernel {name}"));
+        let mut function = null_mut();
+        let doing = format!("loading the kernel {name}");
         let name = CString::new(name).expect("a kernel's name");
         let most_shared = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         call!(self.context, &doing, cuModuleGetFunction(&mut function, self.handle.0, name.as_ptr()))?;

@@ -3,7 +3,7 @@
 use super::arguments::{GROUP_THREADS, Group, MAX_EXPERTS, Mix, Project, Ptr, ROUTE_THREADS, Route, Share, int};
 use super::compile::Unit;
 use super::driver::{Kernel, Memory};
-use super::matrix::{Section, operand_for, round};
+use super::matrix::{Section, emitted, operand_for, round};
 use super::tilings::{SHARE_ROWS, Tiling};
 use super::{Cuda, Rows};
 use crate::{Error, MatrixSpec, Router, Write};
@@ -56,9 +56,11 @@ impl Routes {
             module.kernel("group", GROUP_THREADS, 4 * (MAX_EXPERTS + 2))?,
             module.kernel("mix", ROUTE_THREADS, 0)?,
         ];
-        let (stream, places) = (&gpu.queue.stream, capacity * slots);
-        let (choices, order, shares) =
-            (Memory::new(stream, places)?, Memory::new(stream, places)?, Memory::new(stream, places)?);
+        let stream = &gpu.queue.stream;
+        let places = capacity * slots;
+        let choices = Memory::new(stream, places)?;
+        let order = Memory::new(stream, places)?;
+        let shares = Memory::new(stream, places)?;
         let weights = Memory::new(stream, places + capacity)?;
         Ok(Self { kernels, slots, choices, order, weights, shares, rows: 0, share_rows: SHARE_ROWS[0], share_count: 0 })
     }
@@ -70,14 +72,19 @@ fn share_rows(rows: usize) -> usize {
 }
 
 pub fn route(gpu: &mut Cuda, logits: &Rows, router: &Router<Cuda>, routes: &mut Routes) {
-    let (rows, places, held) = (logits.length, logits.length * routes.slots, router.held.len());
+    let rows = logits.length;
+    let places = logits.length * routes.slots;
+    let held = router.held.len();
     assert!(router.chosen == routes.slots && places <= routes.choices.length);
     assert!(router.experts <= MAX_EXPERTS.min(logits.width) && router.held.end <= router.experts);
     // Most experts get less than twice the mean.
     let share_rows = share_rows(rows.min((2 * places).div_ceil(router.experts)));
     let share_count = if rows == 1 { places } else { places.min(held + places / share_rows) };
-    (routes.rows, routes.share_rows, routes.share_count) = (rows, share_rows, share_count);
-    let (order, shares) = (routes.order.ptr(), routes.shares.ptr());
+    routes.rows = rows;
+    routes.share_rows = share_rows;
+    routes.share_count = share_count;
+    let order = routes.order.ptr();
+    let shares = routes.shares.ptr();
     let route = Route {
         logits: logits.ptr(),
         bias: router.bias.as_ref().map(Memory::ptr).unwrap_or_default(),
@@ -108,7 +115,9 @@ pub fn project_each(gpu: &mut Cuda, input: &Rows, grouped: &GroupedMatrix, route
         .as_ref()
         .filter(|_| grouped.loaded == grouped.members)
         .expect("a grouped matrix with all its members");
-    let (rows, slots, inputs) = (input.length, grouped.slots, section.inputs);
+    let rows = input.length;
+    let slots = grouped.slots;
+    let inputs = section.inputs;
     assert!([inputs, slots * inputs].contains(&input.width) && out.width == slots * section.outputs);
     assert!(routes.map_or(slots == grouped.members, |routes| (routes.rows, routes.slots) == (rows, slots)));
     let tiling = Tiling::for_grouped(routes.map_or(share_rows(rows), |routes| routes.share_rows));
@@ -125,13 +134,9 @@ pub fn project_each(gpu: &mut Cuda, input: &Rows, grouped: &GroupedMatrix, route
     section.launch(gpu, tiling, shares, arguments, Some(emitted(out, section.outputs)));
 }
 
-/// What stands for `rows` in the queue, as an operand of this width. Cut into slots, they make another one than whole.
-pub fn emitted(rows: &Rows, width: usize) -> Ptr<f32> {
-    Ptr::new(rows.ptr().0 + u64::from(width != rows.width))
-}
-
 pub fn mix(gpu: &mut Cuda, parts: &Rows, routes: &Routes, shared: Option<&Rows>, write: Write, out: &mut Rows) {
-    let (rows, width) = (routes.rows, out.width);
+    let rows = routes.rows;
+    let width = out.width;
     assert!(
         (parts.length, parts.width) == (rows, routes.slots * width) && (write == Write::Replace || out.length == rows)
     );

@@ -1,11 +1,10 @@
 //! CUDA graphs for runs of operations that keep coming back, as those of decode and verify steps do.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::driver::Graph;
-use super::queue::Op;
 
 /// Graphs take device memory, so the least recently used make way.
 const MAX_GRAPHS: usize = 128;
@@ -16,15 +15,20 @@ const SIGHTINGS_TO_CAPTURE: u8 = 3;
 const LEAST_OPS: usize = 4;
 
 /// What it decides depends only on which runs were equal, so the members of a group decide alike, as NCCL demands.
-#[derive(Default)]
-pub struct Graphs {
+pub struct Graphs<Op> {
     /// Each with the time of its last use.
     graphs: FxHashMap<Vec<Op>, (Graph, u64)>,
     sightings: FxHashMap<u64, u8>,
     clock: u64,
 }
 
-impl Graphs {
+impl<Op> Default for Graphs<Op> {
+    fn default() -> Self {
+        Self { graphs: FxHashMap::default(), sightings: FxHashMap::default(), clock: 0 }
+    }
+}
+
+impl<Op: Clone + Eq + Hash> Graphs<Op> {
     pub fn find(&mut self, ops: &[Op]) -> Option<&Graph> {
         self.clock += 1;
         let (graph, used) = self.graphs.get_mut(ops)?;

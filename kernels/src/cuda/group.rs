@@ -49,7 +49,8 @@ impl Group {
 impl Drop for Group {
     /// Waits for NCCL to give back its memory.
     fn drop(&mut self) {
-        let (aborts, start) = (self.aborts.take().unwrap_or_default(), Instant::now());
+        let aborts = self.aborts.take().unwrap_or_default();
+        let start = Instant::now();
         while !aborts.iter().all(JoinHandle::is_finished) && start.elapsed() < ABORT_TIMEOUT {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -67,7 +68,8 @@ pub struct Member {
 
 /// Links the cards, and returns their members in rank order.
 pub fn form(contexts: &[Arc<Context>], options: &Options) -> Result<Vec<Member>, Error> {
-    let (size, id) = (contexts.len(), nccl::unique_id()?);
+    let size = contexts.len();
+    let id = nccl::unique_id()?;
     // Allocating and freeing can wait for kernels, so this is made before any exchange and dropped after the members.
     let workspace = |context| Ok((Stream::new(context)?, Memory::<f32>::unset(context, WARM_UP_VALUES)?));
     let workspaces = contexts.iter().map(workspace).collect::<Result<Vec<_>, Error>>()?;
@@ -168,7 +170,8 @@ impl Member {
                 return Ok(());
             }
             if start.elapsed() > self.timeout {
-                let (rank, timeout) = (self.rank, self.timeout);
+                let rank = self.rank;
+                let timeout = self.timeout;
                 return Err(self.group.end(&format!("shard {rank} timed out after {timeout:?} while {doing}")));
             }
             std::thread::yield_now();

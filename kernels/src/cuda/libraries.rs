@@ -7,8 +7,11 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use libloading::Library;
 
-use super::driver::check;
 use crate::Error;
+
+pub fn check(status: CUresult, doing: &str) -> Result<(), Error> {
+    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(Error::Failed(format!("{status:?} while {doing}"))) }
+}
 
 const OLDEST_CAPABILITY: u32 = 80;
 const OLDEST_CUDA: u32 = 12;
@@ -99,7 +102,9 @@ pub fn card(index: usize) -> Result<Card, Error> {
 
 fn describe(index: i32) -> Result<Card, Error> {
     const DOING: &str = "describing a GPU";
-    let (mut handle, mut name, mut total) = (0, [0u8; 256], 0);
+    let mut handle = 0;
+    let mut name = [0u8; 256];
+    let mut total = 0;
     // SAFETY: the driver is initialised, and the pointers are to locals of the stated size.
     unsafe {
         check(sys::cuDeviceGet(&mut handle, index), DOING)?;
@@ -154,7 +159,8 @@ pub fn nvrtc() -> Result<Version, Error> {
     static FOUND: OnceLock<Option<Version>> = OnceLock::new();
     let find = || {
         open(&["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12"])?;
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: the first call shows that the second will find its library, and the pointers are to locals.
         unsafe {
             cudarc::nvrtc::sys::is_culib_present().then_some(())?;
@@ -172,7 +178,8 @@ pub fn nvrtc() -> Result<Version, Error> {
 
 /// Whether the compiler is there and makes code that the driver can load.
 pub fn check_compiler() -> Result<(), Error> {
-    let (driver, nvrtc) = (driver()?, nvrtc()?);
+    let driver = driver()?;
+    let nvrtc = nvrtc()?;
     if (OLDEST_CUDA..=driver.major).contains(&nvrtc.major) {
         return Ok(());
     }

@@ -1,44 +1,16 @@
 //! Loading a matrix through a small pinned buffer, and multiplying by it.
 
 use super::arguments::{
-    DTYPE_F16, DTYPE_F32, DTYPE_RUNS, Embed, Operand, PACK_THREADS, Pack, Packed, Project, Ptr, ROW_THREADS, Vector,
-    int,
+    DTYPE_F16, DTYPE_F32, DTYPE_RUNS, Embed, GATE_GELU_TANH, GATE_SILU, Operand, PACK_THREADS, Pack, Packed, Project,
+    Ptr, ROW_THREADS, Vector, int,
 };
 use super::compile::{Format, Unit, Weights};
 use super::driver::{Kernel, Memory};
-use super::experts::emitted;
+use super::packing::{STEP, TILE, operand_length, shared_words, step_vectors};
 use super::queue::Emitter;
 use super::tilings::{self, Extent, Tiling};
 use super::{Cuda, Rows, rows};
-use crate::{Code, Dtype, Error, MatrixSpec, RUN, Write};
-
-/// Outputs of a tile, inputs of a step, and rows of a group, as formats.cuh has them.
-const TILE: usize = 16;
-pub const STEP: usize = 64;
-pub const GROUP: usize = 8;
-
-pub fn step_vectors(format: Format) -> usize {
-    let run_bytes = match format {
-        Format::Bf16 | Format::F16 => 2 * RUN,
-        Format::Coded(Code::Q8_0) => RUN + 2,
-        Format::Coded(code) => code.scheme().bits * RUN / 8 + code.scheme().step_bytes(),
-    };
-    TILE * STEP / RUN * run_bytes / size_of::<Vector>()
-}
-
-/// Of one set of a tile's shared scales.
-fn shared_words(format: Format) -> usize {
-    match format {
-        Format::Bf16 | Format::F16 | Format::Coded(Code::Q8_0) => 0,
-        Format::Coded(code) if code == Code::Fp8 || code.scheme().has_least => TILE,
-        Format::Coded(_) => TILE / 2,
-    }
-}
-
-/// The 16-bit values that an operand of `rows` rows takes.
-pub fn operand_length(rows: usize, width: usize) -> usize {
-    rows.next_multiple_of(GROUP) * width.next_multiple_of(STEP)
-}
+use crate::{Activation, Code, Dtype, Error, MatrixSpec, RUN, Write};
 
 pub struct Matrix {
     /// Each with its first output.
@@ -56,7 +28,7 @@ pub struct Section {
     extent: Extent,
     pub inputs: usize,
     pub outputs: usize,
-    gated: bool,
+    gate: Option<Activation>,
     bias: Option<Memory<f32>>,
     pack: Kernel,
     embed: Kernel,
@@ -75,7 +47,9 @@ fn form(spec: &MatrixSpec<'_>) -> (Format, u32) {
 /// Where each part's first row goes among the tiles' rows.
 fn offsets(spec: &MatrixSpec<'_>) -> Vec<usize> {
     let heights = spec.heights();
-    (0..heights.len()).map(|part| if spec.gated { part * TILE / 2 } else { heights[..part].iter().sum() }).collect()
+    (0..heights.len())
+        .map(|part| if spec.is_gated() { part * TILE / 2 } else { heights[..part].iter().sum() })
+        .collect()
 }
 
 /// Where a part's row goes among the tiles' rows. `offset` is where its first one does.
@@ -96,9 +70,14 @@ impl Matrix {
 impl Section {
     /// Like `spec`. A `grouped` one has room for so many members, and for inputs that are cut into so many slots.
     pub(super) fn new(gpu: &mut Cuda, spec: &MatrixSpec<'_>, grouped: Option<[usize; 2]>) -> Result<Self, Error> {
-        let ([members, slots], is_grouped) = (grouped.unwrap_or([1, 1]), grouped.is_some());
-        let (inputs, outputs, gated, form @ (format, shift)) = (spec.inputs(), spec.outputs(), spec.gated, form(spec));
-        let (tiles, steps) = (outputs.div_ceil(if gated { TILE / 2 } else { TILE }), inputs.div_ceil(STEP));
+        let [members, slots] = grouped.unwrap_or([1, 1]);
+        let is_grouped = grouped.is_some();
+        let inputs = spec.inputs();
+        let outputs = spec.outputs();
+        let gated = spec.is_gated();
+        let form @ (format, shift) = form(spec);
+        let tiles = outputs.div_ceil(if gated { TILE / 2 } else { TILE });
+        let steps = inputs.div_ceil(STEP);
         if tiles > usize::from(u16::MAX) {
             return Err(Error::Unavailable(format!("a matrix with {outputs} outputs is too tall for the GPU kernels")));
         }
@@ -118,13 +97,16 @@ impl Section {
         gpu.needs.weights.insert(weights);
         [Unit::FewRows(weights), Unit::ManyRows(weights)].into_iter().for_each(|unit| gpu.modules.request(unit));
         let module = gpu.modules.get(Unit::Pack(format))?;
-        let (embed, pack) = (module.kernel("embed", ROW_THREADS, 0)?, module.kernel("pack", PACK_THREADS, 0)?);
-        let (extent, bias) = (Extent { tiles, slices: tilings::slices(tiles * slots, steps) }, bias.transpose()?);
-        Ok(Self { vectors, scales, form, is_grouped, extent, inputs, outputs, gated, bias, pack, embed })
+        let embed = module.kernel("embed", ROW_THREADS, 0)?;
+        let pack = module.kernel("pack", PACK_THREADS, 0)?;
+        let extent = Extent { tiles, slices: tilings::slices(tiles * slots, steps) };
+        let bias = bias.transpose()?;
+        Ok(Self { vectors, scales, form, is_grouped, extent, inputs, outputs, gate: spec.gate, bias, pack, embed })
     }
 
     fn packed(&self) -> Packed {
-        let (steps, shift) = (self.inputs.div_ceil(STEP), self.form.1);
+        let steps = self.inputs.div_ceil(STEP);
+        let shift = self.form.1;
         Packed {
             vectors: self.vectors.ptr(),
             scales: self.scales.ptr(),
@@ -148,8 +130,9 @@ impl Section {
                 coded @ Dtype::Coded { .. } if coded == spec.dtype() => (coded, DTYPE_RUNS),
                 _ => (Dtype::F32, DTYPE_F32),
             };
-            let (height, row_bytes, offset) =
-                (part.shape().0, read_as.row_bytes(self.inputs), offset + member * self.extent.tiles * TILE);
+            let height = part.shape().0;
+            let row_bytes = read_as.row_bytes(self.inputs);
+            let offset = offset + member * self.extent.tiles * TILE;
             let at_once = (super::LOAD_BYTES / row_bytes).max(1);
             for first in (0..height).step_by(at_once) {
                 let rows = at_once.min(height - first);
@@ -158,7 +141,7 @@ impl Section {
                     _ => part.read_bytes(first, bytes),
                 })?;
                 let [dtype, inputs, first_row, offset, gated] =
-                    [dtype, self.inputs, first, offset, self.gated.into()].map(int);
+                    [dtype, self.inputs, first, offset, self.gate.is_some().into()].map(int);
                 let arguments =
                     Pack { matrix: self.packed(), source, dtype, inputs, rows: int(rows), first_row, offset, gated };
                 let blocks = (rows * self.inputs.div_ceil(RUN)).div_ceil(PACK_THREADS);
@@ -177,7 +160,11 @@ impl Section {
             out,
             rows: int(rows),
             outputs: int(self.outputs),
-            gated: self.gated.into(),
+            gated: int(match self.gate {
+                None => 0,
+                Some(Activation::Silu) => GATE_SILU,
+                Some(Activation::GeluTanh) => GATE_GELU_TANH,
+            }),
             stride: int(stride),
             ..Project::default()
         }
@@ -185,7 +172,8 @@ impl Section {
 
     /// Multiplies so many runs of rows, or shares. The next product may take what it `emits` as its operand.
     pub(super) fn launch(&self, gpu: &mut Cuda, tiling: Tiling, runs: usize, values: Project, emits: Option<Ptr<f32>>) {
-        let (format, grid) = (self.form.0, tiling.grid(runs, self.extent));
+        let format = self.form.0;
+        let grid = tiling.grid(runs, self.extent);
         let kernel = gpu.products[&(Weights { format, is_grouped: self.is_grouped }, tiling)];
         gpu.queue.launch(kernel, grid, values);
         // There is one operand for each width, and a kernel can't fill the one that it reads.
@@ -202,20 +190,30 @@ fn spans(steps: usize, shift: u32) -> usize {
 /// `indices` are tokens, or if there are `samples`, places in those.
 pub fn embed(gpu: &mut Cuda, table: &Matrix, indices: &[u32], samples: Option<Ptr<u32>>, out: &mut Rows) {
     let [(_, table)] = &table.sections[..] else { panic!("a table has one type") };
-    assert!(!table.gated && out.width == table.inputs);
+    assert!(table.gate.is_none() && out.width == table.inputs);
     assert!(samples.is_some() || indices.iter().all(|&token| (token as usize) < table.outputs));
     gpu.queue.make_room(size_of_val(indices));
-    let (count, width, samples) = (indices.len(), int(out.width), samples.unwrap_or_default());
-    let (matrix, indices, out) = (table.packed(), gpu.queue.table(indices), out.resize(count));
+    let count = indices.len();
+    let width = int(out.width);
+    let samples = samples.unwrap_or_default();
+    let matrix = table.packed();
+    let indices = gpu.queue.table(indices);
+    let out = out.resize(count);
     let grid = [count, table.inputs.div_ceil(ROW_THREADS), 1];
     gpu.queue.launch(table.embed, grid, Embed { matrix, indices, samples, out, width, spare: 0 });
 }
 
 /// Where a product by `section` finds `input`, once that has been rounded.
 pub fn operand_for(gpu: &Cuda, input: &Rows, section: &Section) -> Operand {
-    let (width, buffer) = (section.inputs, &gpu.operands[&section.inputs]);
+    let width = section.inputs;
+    let buffer = &gpu.operands[&section.inputs];
     assert!(operand_length(input.values() / width, width) <= buffer.length, "a product exceeds the reserved limits");
     Operand { values: buffer.ptr(), steps: section.packed().steps, is_f16: (section.form.0 != Format::Bf16).into() }
+}
+
+/// What stands for `rows` in the queue, as an operand of this width. Cut into slots, they make another one than whole.
+pub fn emitted(rows: &Rows, width: usize) -> Ptr<f32> {
+    Ptr::new(rows.ptr().0 + u64::from(width != rows.width))
 }
 
 /// Fills `operand` from `input`, `width` values to a row. `is_last` says that the product needs it in no other form.
@@ -227,7 +225,9 @@ pub fn round(gpu: &mut Cuda, input: &Rows, width: usize, operand: Operand, is_la
 
 pub fn project(gpu: &mut Cuda, input: &Rows, matrix: &Matrix, write: Write, out: &mut Rows) {
     assert!(out.width == matrix.outputs && (write == Write::Replace || out.length == input.length));
-    let (rows, start, is_whole) = (input.length, out.resize(input.length), matrix.sections.len() == 1);
+    let rows = input.length;
+    let start = out.resize(input.length);
+    let is_whole = matrix.sections.len() == 1;
     let mut rounded = None;
     for (first, section) in &matrix.sections {
         assert!(input.width == section.inputs);

@@ -15,6 +15,7 @@ mod libraries;
 mod matrix;
 mod modules;
 mod nccl;
+mod packing;
 mod queue;
 mod rows;
 mod sample;
@@ -71,7 +72,7 @@ struct Needs {
     /// By width, how many rows of an operand one row of a step may make.
     operands: BTreeMap<usize, usize>,
     weights: HashSet<Weights>,
-    /// Each with the pages of its newest cache.
+    /// Each with the pages of its largest cache since the last plan.
     heads: HashMap<Heads, usize>,
     shapes: HashSet<DeltaShape>,
     widest_rows: usize,
@@ -95,7 +96,7 @@ pub struct Cuda {
     transfers: Transfers,
     sampler: Sampler,
     arrangements: u64,
-    attention_plan: Option<attention::AttentionPlan>,
+    attention_plans: Vec<attention::AttentionPlan>,
     delta_plan: Option<delta::DeltaPlan>,
 }
 
@@ -140,7 +141,7 @@ impl Cuda {
             scratch: Memory::new(&queue.stream, 0)?,
             transfers: Transfers::new(&queue, 0)?,
             arrangements: 0,
-            attention_plan: None,
+            attention_plans: Vec::new(),
             delta_plan: None,
             queue,
         })
@@ -171,7 +172,8 @@ impl Cuda {
 
     /// Puts the bytes that `read` gives where the stream's next work finds them. The next read overlaps their copy.
     fn send(&mut self, bytes: usize, read: impl FnOnce(&mut [u8]) -> std::io::Result<()>) -> Result<Ptr<u8>, Error> {
-        let (stream, size) = (&self.queue.stream, bytes.max(LOAD_BYTES));
+        let stream = &self.queue.stream;
+        let size = bytes.max(LOAD_BYTES);
         let (lanes, device) = match &mut self.inlet {
             Some(inlet) if inlet.1.length >= bytes => inlet,
             inlet => {
@@ -189,7 +191,8 @@ impl Cuda {
     }
 
     fn floats(&mut self, values: &[f32]) -> Result<Memory<f32>, Error> {
-        let (memory, bytes) = (Memory::unset(&self.queue.stream.context, values.len())?, bytemuck::cast_slice(values));
+        let memory = Memory::unset(&self.queue.stream.context, values.len())?;
+        let bytes = bytemuck::cast_slice(values);
         if !bytes.is_empty() {
             let sent = self.send(bytes.len(), |room| std::io::Read::read_exact(&mut { bytes }, room))?;
             self.queue.stream.copy(sent.0, memory.ptr().0, bytes.len())?;
@@ -271,7 +274,7 @@ impl Backend for Cuda {
         self.queue.reserve(attention_tables.unwrap_or(0) + others)?;
 
         let stream = &self.queue.stream;
-        let operand = |(width, slots)| Ok((width, Memory::new(stream, matrix::operand_length(rows * slots, width))?));
+        let operand = |(width, slots)| Ok((width, Memory::new(stream, packing::operand_length(rows * slots, width))?));
         self.operands = operands.into_iter().map(operand).collect::<Result<_, Error>>()?;
         let for_attention = heads.into_iter().map(|(heads, pages)| attention::scratch_length(heads, pages, rows));
         let for_states = shapes.into_iter().map(|shape| delta::scratch_length(shape, rows));
@@ -284,7 +287,8 @@ impl Backend for Cuda {
 
     fn arrange(&mut self, spans: &[SpanLayout], batch: &mut Batch) {
         self.arrangements += 1;
-        (batch.spans, batch.arrangement) = (spans.to_vec(), self.arrangements);
+        batch.spans = spans.to_vec();
+        batch.arrangement = self.arrangements;
     }
 
     fn upload(&mut self, values: &[f32], out: &mut Rows) {
@@ -331,6 +335,10 @@ impl Backend for Cuda {
 
     fn rms_norm(&mut self, input: &Rows, norm: &Norm<Self>, out: &mut Rows) {
         rows::rms_norm(self, input, norm, out);
+    }
+
+    fn scale(&mut self, input: &Rows, factor: f32, write: Write, out: &mut Rows) {
+        rows::scale(self, input, factor, write, out);
     }
 
     fn project(&mut self, input: &Rows, weights: &Self::Matrix, write: Write, out: &mut Rows) {

@@ -25,7 +25,8 @@ impl Modules {
     /// Starts on a module that will be wanted later.
     pub fn request(&mut self, unit: Unit) {
         if let (false, Entry::Vacant(entry)) = (self.loaded.contains_key(&unit), self.compiling.entry(unit)) {
-            let (capability, cache) = (self.context.card.capability, self.cache.clone());
+            let capability = self.context.card.capability;
+            let cache = self.cache.clone();
             entry.insert(std::thread::spawn(move || unit.cubin(capability, &cache)));
         }
     }

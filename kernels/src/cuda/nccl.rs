@@ -110,7 +110,8 @@ impl Functions {
 
 /// Its version, if that is new enough.
 pub fn nccl() -> Result<Version, Error> {
-    let (functions, mut number) = (functions()?, 0);
+    let functions = functions()?;
+    let mut number = 0;
     // SAFETY: the pointer is to a local.
     functions.check(unsafe { (functions.version)(&mut number) }, "reading its version")?;
     if number < OLDEST_VERSION {
@@ -122,7 +123,8 @@ pub fn nccl() -> Result<Version, Error> {
 /// What the ranks of a new group find each other by.
 pub fn unique_id() -> Result<ncclUniqueId, Error> {
     nccl()?;
-    let (functions, mut id) = (functions()?, ncclUniqueId { internal: [0; _] });
+    let functions = functions()?;
+    let mut id = ncclUniqueId { internal: [0; _] };
     // SAFETY: the pointer is to a local.
     functions.check(unsafe { (functions.unique_id)(&mut id) }, "naming a group of GPUs")?;
     Ok(id)
@@ -168,8 +170,10 @@ impl Communicator {
     }
 
     pub fn start_joining(&self, id: ncclUniqueId) -> Result<(), Error> {
-        let (mut slot, mut config) = (self.enter()?, Config::non_blocking());
-        let (size, rank) = (self.size as c_int, self.rank as c_int);
+        let mut slot = self.enter()?;
+        let mut config = Config::non_blocking();
+        let size = self.size as c_int;
+        let rank = self.rank as c_int;
         // SAFETY: the slot is locked, and NCCL copies the configuration.
         let status = unsafe { (self.functions.init)(&mut slot.handle.0, size, id, rank, &mut config) };
         self.functions.check(status, "linking the GPUs")
@@ -177,8 +181,11 @@ impl Communicator {
 
     /// Nothing else may be put on `stream` until this [`is_ready`](Self::is_ready).
     pub fn start(&self, stream: &Stream, collective: Collective) -> Result<(), Error> {
-        let (slot, functions, float) = (self.enter()?, self.functions, ncclDataType_t::ncclFloat32);
-        let (handle, stream) = (slot.handle.0, stream.handle.0);
+        let slot = self.enter()?;
+        let functions = self.functions;
+        let float = ncclDataType_t::ncclFloat32;
+        let handle = slot.handle.0;
+        let stream = stream.handle.0;
         let check = |status| functions.check(status, "exchanging rows between GPUs");
         // SAFETY: the communicator is locked and the stream is owned. Device addresses are the device's to check.
         unsafe {
@@ -204,7 +211,8 @@ impl Communicator {
 
     /// Whether it has joined, and put its last collective on the stream. Faults of earlier ones also show here.
     pub fn is_ready(&self) -> Result<bool, Error> {
-        let (slot, mut state) = (self.enter()?, SUCCESS);
+        let slot = self.enter()?;
+        let mut state = SUCCESS;
         // SAFETY: the communicator is locked, and the pointer is to a local.
         let status = unsafe { (self.functions.state)(slot.handle.0, &mut state) };
         self.functions.check(status, "checking the GPUs' links")?;

@@ -46,7 +46,7 @@ impl Lane {
 /// Fields drop in order: NCCL can't end before its graphs, and memory can't be freed while its kernels wait for a peer.
 pub struct Queue {
     /// Of runs that don't involve the group, and of those that do.
-    graphs: [Graphs; 2],
+    graphs: [Graphs<Op>; 2],
     uses_graphs: bool,
     pub member: Option<Member>,
     pub stream: Stream,
@@ -175,7 +175,8 @@ impl Queue {
         }
         self.ops.clear();
         self.tables.clear();
-        (self.emitter, self.submissions) = (None, self.submissions + 1);
+        self.emitter = None;
+        self.submissions += 1;
     }
 
     fn send_tables(&mut self) -> Result<(), Error> {
@@ -184,7 +185,8 @@ impl Queue {
         }
         self.lanes.swap(0, 1);
         self.wait(&self.lanes[0].copied)?;
-        let (lane, bytes) = (&mut self.lanes[0], self.tables.len());
+        let lane = &mut self.lanes[0];
+        let bytes = self.tables.len();
         lane.host.values()[..bytes].copy_from_slice(&self.tables);
         self.stream.to_device(&lane.host, self.device_tables.ptr().0, bytes)?;
         self.stream.record(&lane.copied)

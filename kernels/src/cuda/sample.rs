@@ -39,7 +39,9 @@ impl Sampler {
         );
         let mut done = 0;
         while done < picks.len() {
-            let (mut rows, mut masks, mut changes) = (Vec::new(), Vec::new(), Vec::new());
+            let mut rows = Vec::new();
+            let mut masks = Vec::new();
+            let mut changes = Vec::new();
             for pick in &picks[done..] {
                 if size_of_val(&masks[..]) + size_of_val(&changes[..]) >= EDIT_BYTES {
                     break;
@@ -67,10 +69,12 @@ impl Sampler {
 
     fn describe(&mut self, pick: &Pick, width: usize, masks: &mut Vec<u32>, changes: &mut Vec<RowChange>) -> RowPick {
         assert!(pick.forced < Some(width as u32) && pick.logprobs <= Some(MAX_TOP_TOKENS));
-        let (result, top) = (self.words, pick.logprobs.map(|count| count.min(width)));
+        let result = self.words;
+        let top = pick.logprobs.map(|count| count.min(width));
         self.pending.push((result, top, pick.entropy));
         self.words += RESULT_WORDS + 2 * top.unwrap_or(0);
-        let (first_change, allowed) = (changes.len(), pick.edit.and_then(|edit| edit.allowed.as_ref()));
+        let first_change = changes.len();
+        let allowed = pick.edit.and_then(|edit| edit.allowed.as_ref());
         for &Change { column, bias, repetition, penalty } in pick.edit.iter().flat_map(|edit| &edit.changes) {
             assert!((column as usize) < width);
             changes.push(RowChange { column, bias, repetition, penalty, raw: 0.0 });

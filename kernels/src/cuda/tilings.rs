@@ -4,8 +4,8 @@ use super::arguments::{STREAM_THREADS, Vector};
 use super::compile::{Unit, Weights};
 use super::driver::Kernel;
 use super::libraries::Card;
-use super::matrix::{GROUP, STEP, step_vectors};
 use super::modules::Modules;
+use super::packing::{GROUP, STEP, step_vectors};
 use crate::Error;
 
 /// The rows of one member that a block of a grouped matrix's kernels may take.

@@ -38,7 +38,8 @@ impl Transfers {
 
     pub fn upload(&mut self, queue: &Queue, values: &[f32], out: &Rows) -> Result<(), Error> {
         self.inward.slots.swap(0, 1);
-        let (Route { stream, slots: [(lane, landing), _] }, bytes) = (&mut self.inward, size_of_val(values));
+        let Route { stream, slots: [(lane, landing), _] } = &mut self.inward;
+        let bytes = size_of_val(values);
         queue.wait(&lane.copied)?;
         lane.host.values()[..values.len()].copy_from_slice(values);
         if bytes > SMALL_BYTES {
@@ -55,7 +56,8 @@ impl Transfers {
         assert!(self.downloads.len() < 2, "too many downloads are under way");
         self.downloads.push_back(rows.values());
         self.outward.slots.swap(0, 1);
-        let (Route { stream, slots: [(lane, waiting), _] }, bytes) = (&mut self.outward, 4 * rows.values());
+        let Route { stream, slots: [(lane, waiting), _] } = &mut self.outward;
+        let bytes = 4 * rows.values();
         assert!(rows.values() <= waiting.length, "a download exceeds the reserved limits");
         if bytes > SMALL_BYTES {
             queue.stream.copy(rows.ptr().0, waiting.ptr().0, bytes)?;

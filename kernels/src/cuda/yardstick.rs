@@ -48,7 +48,8 @@ impl Cuda {
 
     /// Zeros would draw less power than real values, and let the card run faster.
     fn random_bf16(&mut self, length: usize) -> Result<Memory<u8>, Error> {
-        let (memory, rng) = (Memory::<u8>::new(&self.queue.stream, 2 * length)?, &mut StdRng::seed_from_u64(0));
+        let memory = Memory::<u8>::new(&self.queue.stream, 2 * length)?;
+        let rng = &mut StdRng::seed_from_u64(0);
         let piece = memory.length.min(LOAD_BYTES);
         let sent = self.send(piece, |bytes| {
             bytes.as_chunks_mut().0.fill_with(|| bf16::from_f32(rng.random_range(-0.1..0.1)).to_le_bytes());
@@ -63,20 +64,27 @@ impl Cuda {
     /// The seconds that cuBLASLt takes for `rows` rows by a BF16 matrix, with F32 sums.
     pub fn cublas_seconds(&mut self, [rows, inputs, outputs]: [usize; 3], repeats: usize) -> Result<f64, Error> {
         cublas()?;
-        let (weights, input) = (self.random_bf16(outputs * inputs)?, self.random_bf16(rows * inputs)?);
-        let (out, workspace) = (self.random_bf16(rows * outputs)?, self.random_bf16(WORKSPACE_BYTES / 2)?);
+        let weights = self.random_bf16(outputs * inputs)?;
+        let input = self.random_bf16(rows * inputs)?;
+        let out = self.random_bf16(rows * outputs)?;
+        let workspace = self.random_bf16(WORKSPACE_BYTES / 2)?;
         let failed = |error: lt::CublasError| Error::Failed(format!("{:?} in cuBLASLt", error.0));
         // In cuBLAS's column-major terms, the weights are transposed and a token is a column.
         let layout = |height: usize, width: usize| {
             lt::create_matrix_layout(sys::cudaDataType::CUDA_R_16BF, height as u64, width as u64, height as i64)
         };
         let [a, b, c] = [layout(inputs, outputs), layout(inputs, rows), layout(outputs, rows)];
-        let (a, b, c, handle) =
-            (a.map_err(failed)?, b.map_err(failed)?, c.map_err(failed)?, lt::create_handle().map_err(failed)?);
+        let a = a.map_err(failed)?;
+        let b = b.map_err(failed)?;
+        let c = c.map_err(failed)?;
+        let handle = lt::create_handle().map_err(failed)?;
         let sums = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
         let product = lt::create_matmul_desc(sums, sys::cudaDataType::CUDA_R_32F).map_err(failed)?;
         let wishes = lt::create_matmul_pref().map_err(failed)?;
-        let (transposed, room, one, zero) = (1i32, WORKSPACE_BYTES as u64, 1f32, 0f32);
+        let transposed = 1i32;
+        let room = WORKSPACE_BYTES as u64;
+        let one = 1f32;
+        let zero = 0f32;
 
         // SAFETY: the handles are live until destroyed below, the pointers are to locals of the stated sizes, and the
         // device memory has the layouts' sizes.
@@ -88,8 +96,9 @@ impl Cuda {
             let method = lt::get_matmul_algo_heuristic(handle, product, a, b, c, c, wishes).map_err(failed)?.algo;
             let [weights, input, out, workspace] =
                 [&weights, &input, &out, &workspace].map(|memory| memory.ptr().0 as *mut _);
-            let (one, zero, stream) =
-                ((&raw const one).cast(), (&raw const zero).cast(), self.queue.stream.handle.0.cast());
+            let one = (&raw const one).cast();
+            let zero = (&raw const zero).cast();
+            let stream = self.queue.stream.handle.0.cast();
             let seconds = self.time(repeats, || {
                 lt::matmul(
                     handle,

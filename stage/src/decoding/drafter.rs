@@ -5,13 +5,15 @@
 //! kept with its page, so the head holds nothing for a sequence as such.
 
 use baton_kernels::{Backend, Norm, Pick, SpanLayout, Write};
+use baton_model::Rank;
 use baton_wire::{Draft, Outcome, PAGE_TOKENS, Span, Token};
 
 use crate::Error;
 use crate::decoding::terminal::{Picker, kept, pick_at};
 use crate::model::layer::{Layer, Workspace};
-use crate::model::weights::{Loader, Part};
-use crate::runtime::executor::layout;
+use crate::model::layouts::{Layouts, layout};
+use crate::model::loader::Loader;
+use crate::model::mixer::CacheSizes;
 
 pub struct Drafter<B: Backend> {
     embedding_norm: Norm<B>,
@@ -51,27 +53,29 @@ struct Chain<'a> {
 impl<B: Backend> Drafter<B> {
     pub fn load(loader: &mut Loader<B>, vocab: Option<&[u32]>, lm_head: &str, capacity: usize) -> Result<Self, Error> {
         // Only a head from a file of its own has a vocabulary.
-        let config = &if vocab.is_some() { loader.config.for_head_file() } else { loader.config.clone() };
-        let Loader { backend, assignment, share, lookup, .. } = loader;
-        let loader = &mut Loader { backend: &mut **backend, config, assignment, share: share.clone(), lookup };
-        let (hidden, kv_pages, mut layer) =
-            (config.hidden, assignment.kv_pages as usize, Layer::load(loader, config.layers())?);
-        layer.mixer.resize(loader.backend, kv_pages, 0)?;
+        let spec = &if vocab.is_some() { loader.spec.for_head_file() } else { loader.spec.clone() };
+        let Loader { backend, assignment, lookup, .. } = loader;
+        let loader = &mut Loader { backend: &mut **backend, spec, assignment, rank: Rank::ONLY, lookup };
+        let index = spec.layers.len();
+        let kv_pages = assignment.kv_pages as usize;
+        let weights = spec.mtp_weights();
+        let mut layer = Layer::load(loader, index)?;
+        layer.mixer.resize(loader.backend, CacheSizes::assigned(assignment))?;
         Ok(Self {
-            embedding_norm: loader.norm("mtp.pre_fc_norm_embedding", hidden)?,
-            hidden_norm: loader.norm("mtp.pre_fc_norm_hidden", hidden)?,
-            fc: loader.linear(&[Part::new("mtp.fc".into(), hidden, 0..hidden)], 2 * hidden, false, false)?,
+            embedding_norm: loader.norm(&weights.scope, &weights.embedding_norm)?,
+            hidden_norm: loader.norm(&weights.scope, &weights.hidden_norm)?,
+            fc: loader.whole(&weights.fc)?,
             layer,
-            norm: loader.norm("mtp.norm", hidden)?,
+            norm: loader.norm(&weights.scope, &weights.norm)?,
             shortlist: vocab
                 .map(|vocab| loader.table(lm_head, Some(vocab)).map(|rows| (vocab.to_vec(), rows)))
                 .transpose()?,
-            picker: Picker::new(loader.backend, hidden, vocab.map_or(loader.config.vocab, <[_]>::len))?,
-            page_hidden: loader.backend.rows(kv_pages, hidden)?,
+            picker: Picker::new(loader.backend, spec, vocab.map_or(spec.vocab, <[_]>::len))?,
+            page_hidden: loader.backend.rows(kv_pages, spec.hidden)?,
             kv_pages,
-            previous: loader.backend.rows(capacity, hidden)?,
-            joined: loader.backend.rows(capacity, 2 * hidden)?,
-            rows: Workspace::new(loader.backend, loader.config, &loader.share, capacity)?,
+            previous: loader.backend.rows(capacity, spec.hidden)?,
+            joined: loader.backend.rows(capacity, 2 * spec.hidden)?,
+            rows: Workspace::new(loader.backend, spec, index..index + 1, Rank::ONLY, capacity)?,
         })
     }
 
@@ -85,11 +89,16 @@ impl<B: Backend> Drafter<B> {
         spans: &[&Span],
         outcomes: &[Outcome],
     ) -> Vec<usize> {
-        let (mut tokens, mut layouts, mut chains) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut from_pages, mut from_trunk, mut to_pages) = (Vec::new(), Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut layouts = Vec::new();
+        let mut chains = Vec::new();
+        let mut from_pages = Vec::new();
+        let mut from_trunk = Vec::new();
+        let mut to_pages = Vec::new();
         let mut next_row = 0;
         for (index, (span, outcome)) in spans.iter().zip(outcomes).enumerate() {
-            let (start, first_row) = (span.start.index(), next_row);
+            let start = span.start.index();
+            let first_row = next_row;
             next_row += span.tokens.len();
             let Outcome::Done { samples, .. } = outcome else { continue };
             let end = start + kept(span, samples);
@@ -125,15 +134,15 @@ impl<B: Backend> Drafter<B> {
 
         // Each draft goes straight into the next row on the device, and all are collected at the end.
         let mut owners = Vec::new();
-        backend.embed(tables.embedding, &tokens, &mut self.rows.residual);
+        backend.embed(tables.embedding, &tokens, &mut self.rows.stream.residual);
         while !layouts.is_empty() {
-            self.join(backend, &layouts);
+            self.join(backend, layouts);
             if chains.is_empty() {
-                self.layer.remember(backend, &mut self.rows);
+                self.layer.fill_cache(backend, &mut self.rows);
                 break;
             }
             self.layer.forward(backend, &mut self.rows);
-            backend.rms_norm(&self.rows.residual, &self.norm, &mut self.rows.normed);
+            backend.rms_norm(&self.rows.stream.residual, &self.norm, &mut self.rows.stream.normed);
             let first_sample = owners.len();
             owners.extend(chains.iter().map(|chain| chain.outcome));
             layouts = self.draft(backend, &tables, &mut chains, first_sample);
@@ -143,13 +152,13 @@ impl<B: Backend> Drafter<B> {
     }
 
     /// Makes the layer's input from the embeddings in the residual stream and `self.previous`.
-    fn join(&mut self, backend: &mut B, layouts: &[SpanLayout]) {
-        let rows = &mut self.rows;
+    fn join(&mut self, backend: &mut B, layouts: Vec<SpanLayout>) {
+        let rows = &mut self.rows.stream;
         backend.rms_norm(&rows.residual, &self.embedding_norm, &mut rows.normed);
         backend.rms_norm(&self.previous, &self.hidden_norm, &mut rows.residual);
         backend.concat(&rows.normed, &rows.residual, &mut self.joined);
         backend.project(&self.joined, &self.fc, Write::Replace, &mut rows.residual);
-        backend.arrange(layouts, &mut rows.batch);
+        self.rows.arrange(backend, &Layouts { full: layouts, ..Layouts::default() });
     }
 
     /// Samples a draft for each chain, after `first_sample` earlier ones, and sets up the next row of those that go on.
@@ -165,21 +174,26 @@ impl<B: Backend> Drafter<B> {
         let picks: Vec<_> = chains.iter().map(pick).collect();
         let (vocab, head) =
             self.shortlist.as_ref().map_or((None, tables.lm_head), |(vocab, rows)| (Some(&vocab[..]), rows));
-        self.picker.pick(backend, head, vocab, &self.rows.normed, &picks);
-        let (mut samples, mut layouts, mut pairs, mut next_sample) = (Vec::new(), Vec::new(), Vec::new(), first_sample);
+        self.picker.pick(backend, head, vocab, &self.rows.stream.normed, &picks);
+        let mut samples = Vec::new();
+        let mut layouts = Vec::new();
+        let mut pairs = Vec::new();
+        let mut next_sample = first_sample;
         chains.retain_mut(|chain| {
-            (chain.wanted, next_sample) = (chain.wanted - 1, next_sample + 1);
+            chain.wanted -= 1;
+            next_sample += 1;
             if chain.wanted == 0 {
                 return false;
             }
             pairs.push((chain.row, samples.len()));
-            (chain.row, chain.position) = (samples.len(), chain.position + 1);
+            chain.row = samples.len();
+            chain.position += 1;
             samples.push(next_sample - 1);
             layouts.push(layout(chain.span, chain.position..chain.position + 1));
             true
         });
-        backend.copy_rows(&self.rows.normed, &pairs, pairs.len(), &mut self.previous);
-        backend.embed_samples(tables.embedding, &samples, &mut self.rows.residual);
+        backend.copy_rows(&self.rows.stream.normed, &pairs, pairs.len(), &mut self.previous);
+        backend.embed_samples(tables.embedding, &samples, &mut self.rows.stream.residual);
         layouts
     }
 }

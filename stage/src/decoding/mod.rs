@@ -2,6 +2,7 @@
 //! drafter.
 
 pub mod drafter;
+pub mod ledger;
 pub mod logits;
 pub mod requests;
 pub mod terminal;

@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use baton_kernels::{Backend, Norm, Pick, Sample, Write};
+use baton_model::ModelSpec;
 use baton_wire::{Outcome, Position, Scored, Span, SpanKind, Token};
 
 use crate::decoding::logits::{Masks, Processor};
 use crate::decoding::requests::RequestStates;
-use crate::model::weights::Loader;
+use crate::model::loader::Loader;
 use crate::{Error, Ledger};
 
 /// The longest that a step waits for grammars. The samples of those that take longer are deferred.
@@ -16,12 +17,17 @@ const MASK_WAIT: Duration = Duration::from_millis(20);
 /// Turns chosen rows of hidden states into tokens.
 pub struct Picker<B: Backend> {
     chosen: B::Rows,
+    /// The model's scale for logits, if it has one, and the same rows times that.
+    scaled: Option<(f32, B::Rows)>,
     pub logits: B::Rows,
 }
 
 impl<B: Backend> Picker<B> {
-    pub fn new(backend: &mut B, hidden: usize, vocab: usize) -> Result<Self, Error> {
-        Ok(Self { chosen: backend.rows(B::LOGIT_ROWS, hidden)?, logits: backend.rows(B::LOGIT_ROWS, vocab)? })
+    pub fn new(backend: &mut B, spec: &ModelSpec, vocab: usize) -> Result<Self, Error> {
+        let mut rows = |width| backend.rows(B::LOGIT_ROWS, width);
+        let scale = spec.head.logit_scale;
+        let scaled = if scale == 1.0 { None } else { Some((scale, rows(spec.hidden)?)) };
+        Ok(Self { chosen: rows(spec.hidden)?, scaled, logits: rows(vocab)? })
     }
 
     /// Has the back end sample for each (row of `hidden`, pick). `tokens` is as in [`Backend::sample`].
@@ -37,7 +43,11 @@ impl<B: Backend> Picker<B> {
             let (pairs, picks): (Vec<_>, Vec<_>) =
                 chunk.iter().enumerate().map(|(to, &(from, pick))| ((from, to), pick)).unzip();
             backend.copy_rows(hidden, &pairs, pairs.len(), &mut self.chosen);
-            backend.project(&self.chosen, head, Write::Replace, &mut self.logits);
+            if let Some((scale, scaled)) = &mut self.scaled {
+                backend.scale(&self.chosen, *scale, Write::Replace, scaled);
+            }
+            let input = self.scaled.as_ref().map_or(&self.chosen, |(_, scaled)| scaled);
+            backend.project(input, head, Write::Replace, &mut self.logits);
             backend.sample(&self.logits, tokens, &picks);
         }
     }
@@ -88,12 +98,12 @@ pub struct Asked {
 
 impl<B: Backend> Terminal<B> {
     pub fn load(loader: &mut Loader<B>, capacity: usize) -> Result<Self, Error> {
-        let config = loader.config;
+        let spec = loader.spec;
         Ok(Self {
-            norm: loader.norm("model.norm", config.hidden)?,
-            hidden: loader.backend.rows(capacity, config.hidden)?,
-            picker: Picker::new(loader.backend, config.hidden, config.vocab)?,
-            requests: RequestStates::new(config.vocab),
+            norm: loader.norm(&spec.head_scope(), &spec.head.norm)?,
+            hidden: loader.backend.rows(capacity, spec.hidden)?,
+            picker: Picker::new(loader.backend, spec, spec.vocab)?,
+            requests: RequestStates::new(spec.vocab),
         })
     }
 
@@ -142,11 +152,16 @@ impl<B: Backend> Terminal<B> {
         edits: Vec<Edits>,
     ) -> Asked {
         backend.rms_norm(residual, &self.norm, &mut self.hidden);
-        let (mut picks, mut counts, mut rows, mut pools) = (Vec::new(), Vec::new(), 0, false);
+        let mut picks = Vec::new();
+        let mut counts = Vec::new();
+        let mut rows = 0;
+        let mut pools = false;
         for (span, edits) in spans.iter().zip(&edits) {
-            let (before, request) = (picks.len(), self.requests.get(span.sequence));
+            let before = picks.len();
+            let request = self.requests.get(span.sequence);
             picks.extend((0..span.tokens.len()).filter_map(|at| Some((rows + at, wanted(span, at, edits)?))));
-            let (own, candidates) = (picks.len() - before, request.as_ref().map_or(&[][..], |it| it.candidates(span)));
+            let own = picks.len() - before;
+            let candidates = request.as_ref().map_or(&[][..], |it| it.candidates(span));
             let score = |token: &Token| Pick { forced: Some(token.0), logprobs: Some(0), ..Pick::GREEDY };
             picks.extend(candidates.iter().map(|token| (rows + span.tokens.len() - 1, score(token))));
             counts.push((rows, own, candidates.len()));

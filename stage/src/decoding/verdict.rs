@@ -12,8 +12,8 @@ use crate::decoding::drafter::{self, Drafter, Tables};
 use crate::decoding::terminal::{Asked, Edits, Terminal};
 use crate::model::layer::Workspace;
 use crate::model::shards::Shard;
+use crate::model::stopwatch::micros_since;
 use crate::model::trunk::Trunk;
-use crate::runtime::executor::micros_since;
 use crate::{Error, Ledger, Watchdog};
 
 /// What follows the layers.
@@ -66,7 +66,7 @@ impl<B: Backend> Heads<B> {
     ) -> Result<Awaited, Error> {
         let Self { terminal, drafter, table_names: [embedding, lm_head] } = self;
         let Shard { backend, tables, .. } = &mut trunk.shard;
-        let Workspace { residual, stopwatch, .. } = &mut trunk.rows;
+        let Workspace { stream, stopwatch, .. } = &mut trunk.rows;
         let live = live(step);
         let mut edits = vec![Edits::Nothing; live.len()];
         if terminal.requests.have_processors() {
@@ -76,7 +76,7 @@ impl<B: Backend> Heads<B> {
             watchdog.tick();
             stopwatch.record(backend, "steering");
         }
-        let asked = terminal.ask(backend, &tables[lm_head], residual, &live, edits);
+        let asked = terminal.ask(backend, &tables[lm_head], &stream.residual, &live, edits);
         let Some(drafter) = drafter else { return Ok(Awaited::Samples(asked)) };
         let outcomes = terminal.judge(backend, &live, asked, ledger)?;
         stopwatch.record(backend, "lm_head_and_sample");

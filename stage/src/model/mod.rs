@@ -1,11 +1,11 @@
 //! The forward pass: a stage's layers and their weights, over any back end and any number of tensor-parallel ranks.
 
-pub mod ffn;
-pub mod latent;
+mod feed_forward;
 pub mod layer;
+pub mod layouts;
+pub mod loader;
 pub mod mixer;
 pub mod shards;
-pub mod source;
+mod source;
 pub mod stopwatch;
 pub mod trunk;
-pub mod weights;

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 
 use baton_kernels::Backend;
-use baton_topology::{ModelConfig, Share, Weights};
+use baton_model::ModelSpec;
+use baton_topology::Weights;
 use baton_wire::{Assignment, ModelSource, Quantization, WeightFile};
 
 use crate::model::layer::Layer;
-use crate::model::weights::Loader;
+use crate::model::loader::Loader;
 use crate::{Error, require};
 
 pub(crate) struct Shard<B: Backend> {
@@ -40,16 +41,16 @@ impl<B: Backend> Shards<B> {
         weights: &Weights,
         go_on: &(dyn Fn() -> bool + Sync),
     ) -> Result<usize, Error> {
-        let config = &ModelConfig::assigned(assignment)?;
+        let spec = &ModelSpec::assigned(assignment)?;
         let range = &(assignment.layers.start as usize..assignment.layers.end as usize);
-        require(!range.is_empty() && range.end <= config.layers(), "layers that the model doesn't have")?;
+        require(!range.is_empty() && range.end <= spec.layers.len(), "layers that the model doesn't have")?;
         let Assignment { weights: manifest, quantization, .. } = assignment;
         let identity = Some((manifest.model.clone(), manifest.files.clone(), assignment.config.clone(), *quantization));
         let is_same = std::mem::replace(&mut self.identity, identity.clone()) == identity;
-        let [embedding, lm_head] = config.table_names();
+        let [embedding, lm_head] = spec.table_names();
         // A terminal stage is given the embedding if it drafts.
         let embeds = range.start == 0 || manifest.tensors.iter().any(|entry| entry.name == embedding);
-        let tables = &[embeds.then_some(embedding), (range.end == config.layers()).then_some(lm_head)];
+        let tables = &[embeds.then_some(embedding), (range.end == spec.layers.len()).then_some(lm_head)];
 
         let count = self.all.len();
         let load = |rank: usize, shard: &mut Shard<B>| {
@@ -58,13 +59,8 @@ impl<B: Backend> Shards<B> {
             let lookup = &mut |name: &str| {
                 if go_on() { Ok(weights.find(name)?) } else { Err(Error::Superseded) }
             };
-            let loader = &mut Loader {
-                backend: &mut shard.backend,
-                config,
-                assignment,
-                share: Share::new(config, rank, count)?,
-                lookup,
-            };
+            let loader =
+                &mut Loader { backend: &mut shard.backend, spec, assignment, rank: spec.rank(rank, count)?, lookup };
             let lacking: Vec<_> = range.clone().filter(|index| !shard.layers.contains_key(index)).collect();
             for &index in &lacking {
                 shard.layers.insert(index, Layer::load(loader, index)?);

@@ -59,7 +59,8 @@ impl Source {
 
     /// Quantised weights can't be transposed as they are, and become F16.
     pub fn transposed(&self) -> io::Result<impl WeightSource + use<>> {
-        let ((rows, columns), values) = (self.shape(), self.floats()?);
+        let (rows, columns) = self.shape();
+        let values = self.floats()?;
         let values = (0..columns * rows).map(|index| values[index % rows * columns + index / rows]);
         let (dtype, bytes) = match self.tensor.dtype.name {
             "F32" => (Dtype::F32, values.flat_map(f32::to_le_bytes).collect()),
@@ -82,12 +83,14 @@ impl Source {
     #[inline]
     fn run(&self, code: Code, row: usize, bytes: &[u8], first: usize, scaled: usize) -> Run {
         let Some(Scales { values, block: [rows, columns], height }) = &self.scales else {
-            let (index, runs) = (first / RUN, code.block_runs());
+            let index = first / RUN;
+            let runs = code.block_runs();
             return code.unpack(&bytes[index / runs * self.tensor.dtype.block_bytes..], index % runs);
         };
         let line = row / height * height.div_ceil(*rows) + row % height / rows;
         let scales = values[line * bytes.len().div_ceil(*columns) + scaled / columns].to_bits();
-        let (mut run, count) = (Run { scales, ..Run::default() }, RUN.min(bytes.len() - first));
+        let mut run = Run { scales, ..Run::default() };
+        let count = RUN.min(bytes.len() - first);
         run.codes[..count].copy_from_slice(&bytes[first..first + count]);
         run
     }
@@ -139,11 +142,14 @@ impl WeightSource for Source {
 
     fn read_bytes(&self, first: usize, out: &mut [u8]) -> io::Result<()> {
         const MOST_ROWS: usize = 64;
-        let (dtype, stored_bytes) = (self.dtype(), self.tensor.dtype.bytes(self.tensor.columns));
-        let (row_bytes, is_as_stored) =
-            (dtype.row_bytes(self.shape().1), self.code.is_none() && self.columns[0].len() == self.tensor.columns);
+        let dtype = self.dtype();
+        let stored_bytes = self.tensor.dtype.bytes(self.tensor.columns);
+        let row_bytes = dtype.row_bytes(self.shape().1);
+        let is_as_stored = self.code.is_none() && self.columns[0].len() == self.tensor.columns;
         let row = |index: usize| self.rows.as_ref().map_or(first + index, |rows| rows[first + index] as usize);
-        let (count, mut start, mut stored) = (out.len() / row_bytes, 0, Vec::new());
+        let count = out.len() / row_bytes;
+        let mut start = 0;
+        let mut stored = Vec::new();
         // One read for each run of rows that lie together in the file.
         for end in (1..=count).filter(|&end| end == count || end % MOST_ROWS == 0 || row(end) != row(end - 1) + 1) {
             let out = &mut out[start * row_bytes..end * row_bytes];
@@ -195,8 +201,9 @@ mod tests {
 
     /// What a back end holds after packing.
     fn held(source: &Source) -> Vec<f32> {
-        let (mut cpu, (rows, columns)) = (Cpu::new(1, Isa::available()[0]), source.shape());
-        let table = cpu.matrix(MatrixSpec { parts: &[source], gated: false, bias: None, quantize: false }).unwrap();
+        let mut cpu = Cpu::new(1, Isa::available()[0]);
+        let (rows, columns) = source.shape();
+        let table = cpu.matrix(MatrixSpec { parts: &[source], gate: None, bias: None, quantize: false }).unwrap();
         let mut out = cpu.rows(rows, columns).unwrap();
         cpu.embed(&table, &(0..rows as u32).collect::<Vec<_>>(), &mut out);
         cpu.download(&out).unwrap()
@@ -212,7 +219,8 @@ mod tests {
             let cuts = [[0..256, 256..512], [384..512, 128..256], [32..96, 480..500], [5..50, 300..301]];
             for (pieces, stays_coded) in cuts.into_iter().zip([true, true, true, false]) {
                 let cut = |source: Source| source.rows([2, 0, 1]).columns(pieces.clone());
-                let (stored, want) = (cut(source(name)), cut(source(&format!("{name}.values"))).floats().unwrap());
+                let stored = cut(source(name));
+                let want = cut(source(&format!("{name}.values"))).floats().unwrap();
                 let bits = |values: &[f32]| values.iter().map(|value| value.to_bits()).collect::<Vec<_>>();
                 assert_eq!(bits(&stored.floats().unwrap()), bits(&want), "{name}, {pieces:?}");
                 assert_eq!(held(&stored), want, "{name}, {pieces:?}");

@@ -33,3 +33,7 @@ impl Stopwatch {
         self.timings.drain(..).map(move |timing| KernelTiming { stage: stage as u32, ..timing })
     }
 }
+
+pub fn micros_since(start: Instant) -> u32 {
+    start.elapsed().as_micros().try_into().unwrap_or(u32::MAX)
+}

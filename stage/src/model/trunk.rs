@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
-use baton_kernels::{Backend, Limits, SpanLayout};
-use baton_topology::{ModelConfig, Share};
+use baton_kernels::{Backend, Limits};
+use baton_model::{ModelSpec, Rank};
 use baton_wire::Assignment;
 
 use crate::Error;
 use crate::model::layer::Workspace;
+use crate::model::layouts::Layouts;
+use crate::model::mixer::CacheSizes;
 use crate::model::shards::Shard;
 
 /// A shard, with what it needs for one plan.
@@ -23,34 +25,33 @@ pub struct Trunk<B: Backend> {
 }
 
 impl<B: Backend> Trunk<B> {
-    pub fn new(
-        mut shard: Shard<B>,
-        config: &ModelConfig,
-        share: &Share,
-        assignment: &Assignment,
-    ) -> Result<Self, Error> {
-        let (pages, slots) = (assignment.kv_pages as usize, assignment.state_slots as usize);
-        shard.layers.values_mut().try_for_each(|layer| layer.mixer.resize(&mut shard.backend, pages, slots))?;
-        let rows = Workspace::new(&mut shard.backend, config, share, assignment.max_step_tokens as usize)?;
-        Ok(Self { shard, rows, is_sharded: share.shards > 1 })
+    pub fn new(mut shard: Shard<B>, spec: &ModelSpec, rank: Rank, assignment: &Assignment) -> Result<Self, Error> {
+        let sizes = CacheSizes::assigned(assignment);
+        shard.layers.values_mut().try_for_each(|layer| layer.mixer.resize(&mut shard.backend, sizes))?;
+        let layers = assignment.layers.start as usize..assignment.layers.end as usize;
+        let rows = Workspace::new(&mut shard.backend, spec, layers, rank, assignment.max_step_tokens as usize)?;
+        Ok(Self { shard, rows, is_sharded: rank.count > 1 })
     }
 
     /// Gives up all but the weights.
     pub fn into_shard(self) -> Result<Shard<B>, Error> {
         let mut shard = self.shard;
         shard.backend.submit()?;
-        shard.layers.values_mut().try_for_each(|layer| layer.mixer.resize(&mut shard.backend, 0, 0))?;
+        shard
+            .layers
+            .values_mut()
+            .try_for_each(|layer| layer.mixer.resize(&mut shard.backend, CacheSizes::default()))?;
         Ok(shard)
     }
 
     /// Takes the first shard's residual stream through the layers, and calls `tick` after each.
-    pub fn forward(&mut self, spans: &[SpanLayout], tick: impl Fn()) -> Result<(), Error> {
+    pub fn forward(&mut self, layouts: &Layouts, tick: impl Fn()) -> Result<(), Error> {
         let backend = &mut self.shard.backend;
         if self.is_sharded {
             backend.submit()?;
-            backend.broadcast(&mut self.rows.residual, spans.iter().map(|span| span.positions.len()).sum());
+            backend.broadcast(&mut self.rows.stream.residual, layouts.rows());
         }
-        backend.arrange(spans, &mut self.rows.batch);
+        self.rows.arrange(backend, layouts);
         for (&index, layer) in &mut self.shard.layers {
             self.rows.stopwatch.layer = Some(index as u32);
             layer.forward(backend, &mut self.rows);
@@ -64,25 +65,25 @@ impl<B: Backend> Trunk<B> {
     }
 }
 
-type Spans = Arc<[SpanLayout]>;
-
 /// The shards after the first. Dropping it waits until they have given up their memory.
 pub struct Followers<B: Backend> {
-    orders: Vec<Sender<Spans>>,
+    orders: Vec<Sender<Arc<Layouts>>>,
     threads: Vec<JoinHandle<Option<Shard<B>>>>,
 }
 
 impl<B: Backend> Followers<B> {
     pub fn start(
         shards: Vec<Shard<B>>,
-        config: &ModelConfig,
+        spec: &ModelSpec,
         assignment: &Assignment,
         limits: Limits,
     ) -> Result<Self, Error> {
-        let (mut followers, count) = (Self { orders: Vec::new(), threads: Vec::new() }, shards.len() + 1);
+        let mut followers = Self { orders: Vec::new(), threads: Vec::new() };
+        let count = shards.len() + 1;
         for (rank, shard) in (1..).zip(shards) {
-            let mut trunk = Trunk::new(shard, config, &Share::new(config, rank, count)?, assignment)?;
-            let (nothing, (order, orders)) = (trunk.shard.backend.rows(0, 1)?, channel());
+            let mut trunk = Trunk::new(shard, spec, spec.rank(rank, count)?, assignment)?;
+            let nothing = trunk.shard.backend.rows(0, 1)?;
+            let (order, orders) = channel();
             trunk.shard.backend.reserve(Limits { transfer: 0, picks: 0, ..limits })?;
             followers.orders.push(order);
             followers.threads.push(std::thread::spawn(move || {
@@ -95,8 +96,8 @@ impl<B: Backend> Followers<B> {
     }
 
     /// Has each of them run its trunk. If one has gone, the first shard's back end will say so.
-    pub fn forward(&self, spans: &Spans) {
-        self.orders.iter().for_each(|follower| _ = follower.send(spans.clone()));
+    pub fn forward(&self, layouts: &Arc<Layouts>) {
+        self.orders.iter().for_each(|follower| _ = follower.send(layouts.clone()));
     }
 
     /// The shards, unless one has failed.
@@ -113,9 +114,13 @@ impl<B: Backend> Drop for Followers<B> {
     }
 }
 
-fn follow<B: Backend>(mut trunk: Trunk<B>, nothing: &B::Rows, orders: Receiver<Spans>) -> Result<Shard<B>, Error> {
-    for spans in orders {
-        trunk.forward(&spans, || {})?;
+fn follow<B: Backend>(
+    mut trunk: Trunk<B>,
+    nothing: &B::Rows,
+    orders: Receiver<Arc<Layouts>>,
+) -> Result<Shard<B>, Error> {
+    for layouts in orders {
+        trunk.forward(&layouts, || {})?;
         // Only this thread can see its device fail, and the others would wait for it for ever.
         trunk.shard.backend.download(nothing)?;
     }

@@ -1,23 +1,25 @@
 //! A stage's share of the model, and how one step runs through it. It has no socket and no thread of its own.
 
 use std::collections::{HashSet, VecDeque};
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_kernels::{Backend, Limits, MAX_TOP_TOKENS, SpanLayout, StateLayout};
-use baton_topology::{ModelConfig, MtpHead, Share, TensorFile, Weights};
+use baton_kernels::{Backend, Limits, MAX_TOP_TOKENS};
+use baton_model::{ModelSpec, Rank};
+use baton_topology::{MtpHead, TensorFile, Weights};
 use baton_wire::{
-    Assignment, Labels, MAX_FRAME_BYTES, PAGE_TOKENS, Position, SequenceStart, Span, SpanKind, StageTime, StateSlot,
-    Step, Verdict,
+    Assignment, Labels, MAX_FRAME_BYTES, PAGE_TOKENS, SequenceStart, Span, SpanKind, StageTime, StateSlot, Step,
+    Verdict, WindowPages,
 };
 
 use crate::decoding::drafter::Drafter;
 use crate::decoding::terminal::Terminal;
 use crate::decoding::verdict::{Awaited, Heads};
+use crate::model::layouts::Layouts;
+use crate::model::loader::Loader;
 use crate::model::shards::Identity;
+use crate::model::stopwatch::micros_since;
 use crate::model::trunk::{Followers, Trunk};
-use crate::model::weights::Loader;
 use crate::{Error, Ledger, Shards, Watchdog, require};
 
 /// What a step becomes.
@@ -41,7 +43,7 @@ pub struct Executor<B: Backend> {
     trunk: Trunk<B>,
     followers: Followers<B>,
     identity: Option<Identity>,
-    config: ModelConfig,
+    spec: ModelSpec,
     assignment: Assignment,
     embedding_name: String,
     ledger: Ledger,
@@ -62,34 +64,39 @@ impl<B: Backend> Executor<B> {
         ledger: Ledger,
         watchdog: Watchdog,
     ) -> Result<Self, Error> {
-        let (Shards { mut all, identity }, config) = (shards, ModelConfig::assigned(assignment)?);
-        let (is_terminal, table_names) = (assignment.layers.end as usize == config.layers(), config.table_names());
+        let Shards { mut all, identity } = shards;
+        let spec = ModelSpec::assigned(assignment)?;
+        let is_terminal = assignment.layers.end as usize == spec.layers.len();
+        let table_names = spec.table_names();
         let drafts = mtp_head.is_some() || assignment.native_mtp;
         require(
             !drafts || (is_terminal && all[0].tables.contains_key(&table_names[0])),
             "an MTP head for a stage that can't use it",
         )?;
-        let mtp_head = mtp_head.map(|file| MtpHead::new(file, &assignment.weights.model, &config)).transpose()?;
+        let mtp_head = mtp_head.map(|file| MtpHead::new(file, &assignment.weights.model, &spec)).transpose()?;
 
-        let (share, limits) = (Share::new(&config, 0, all.len())?, limits(&config, assignment, drafts));
-        let mut trunk = Trunk::new(all.remove(0), &config, &share, assignment)?;
+        let rank = spec.rank(0, all.len())?;
+        let limits = limits(&spec, assignment, drafts);
+        let mut trunk = Trunk::new(all.remove(0), &spec, rank, assignment)?;
         let lookup = &mut |name: &str| match &mtp_head {
             Some(head) if name.starts_with("mtp.") => Ok(head.tensors.find(name)?),
             _ => Ok(weights.find(name)?),
         };
-        let (backend, share) = (&mut trunk.shard.backend, Share::new(&config, 0, 1)?);
-        let loader = &mut Loader { backend, config: &config, assignment, share, lookup };
+        let loader =
+            &mut Loader { backend: &mut trunk.shard.backend, spec: &spec, assignment, rank: Rank::ONLY, lookup };
         let terminal = is_terminal.then(|| Terminal::load(loader, assignment.max_step_tokens as usize)).transpose()?;
         let vocab = mtp_head.as_ref().map(|head| &head.draft_vocab[..]);
         let drafter = drafts.then(|| Drafter::load(loader, vocab, &table_names[1], limits.rows)).transpose()?;
         trunk.shard.backend.reserve(limits)?;
-        let followers = Followers::start(all, &config, assignment, limits)?;
-        let (assignment, started, last_finish) = (assignment.clone(), VecDeque::new(), Instant::now());
+        let followers = Followers::start(all, &spec, assignment, limits)?;
+        let assignment = assignment.clone();
+        let started = VecDeque::new();
+        let last_finish = Instant::now();
         Ok(Self {
             trunk,
             followers,
             identity,
-            config,
+            spec,
             assignment,
             embedding_name: table_names[0].clone(),
             ledger,
@@ -139,12 +146,12 @@ impl<B: Backend> Executor<B> {
         self.check(&step)?;
         self.open(&step)?;
         let carried: Vec<_> = step.spans.iter().map(|span| if span.void { 0 } else { span.tokens.len() }).collect();
-        let folded = self.ledger.enter(&step.commands, &mut step.spans)?;
+        let folds = self.ledger.enter(&step.commands, &mut step.spans)?;
         let live: Vec<_> = step.spans.iter().filter(|span| !span.void).collect();
-        let layouts: Arc<[_]> = live.iter().zip(folded).map(|(span, folded)| trunk_layout(span, folded)).collect();
+        let layouts = Arc::new(Layouts::new(&live, folds));
         self.followers.forward(&layouts);
 
-        self.watchdog.stepping(live.iter().map(|span| span.tokens.len()).sum());
+        self.watchdog.stepping(layouts.rows());
         let is_sharded = self.trunk.is_sharded;
         let Trunk { shard, rows, .. } = &mut self.trunk;
         // Shards must all wait for their devices at the same points, so one can't time its kernels.
@@ -153,11 +160,12 @@ impl<B: Backend> Executor<B> {
         }
         if self.assignment.layers.start == 0 {
             let tokens: Vec<_> = live.iter().flat_map(|span| &span.tokens).map(|token| token.0).collect();
-            shard.backend.embed(&shard.tables[&self.embedding_name], &tokens, &mut rows.residual);
+            let table = &shard.tables[&self.embedding_name];
+            rows.stream.embed(&mut shard.backend, table, &tokens, self.spec.embedding_scale);
             rows.stopwatch.record(&mut shard.backend, "embed");
         } else {
-            drop_void_rows(&mut step.activations, &step.spans, &carried, self.config.hidden);
-            shard.backend.upload(&step.activations, &mut rows.residual);
+            drop_void_rows(&mut step.activations, &step.spans, &carried, self.spec.hidden);
+            shard.backend.upload(&step.activations, &mut rows.stream.residual);
             rows.stopwatch.record(&mut shard.backend, "upload");
         }
         self.trunk.forward(&layouts, || self.watchdog.tick())?;
@@ -166,7 +174,7 @@ impl<B: Backend> Executor<B> {
         if self.heads.is_some() {
             shard.backend.submit()?;
         } else {
-            shard.backend.start_download(&rows.residual);
+            shard.backend.start_download(&rows.stream.residual);
             step.timings.iter_mut().for_each(|timings| timings.extend(rows.stopwatch.stop(step.times.len())));
         }
         self.started.push_back(Started { step, awaited: None, arrival, start });
@@ -204,7 +212,8 @@ impl<B: Backend> Executor<B> {
         for SequenceStart { sequence, params, .. } in
             step.sequence_starts.iter().filter(|it| it.params.labels != Labels::default())
         {
-            let (request_id, traceparent) = (params.labels.request_id.as_deref(), params.labels.traceparent.as_deref());
+            let request_id = params.labels.request_id.as_deref();
+            let traceparent = params.labels.traceparent.as_deref();
             let layers = &self.assignment.layers;
             tracing::info!(request_id, traceparent, "sequence {} begins on layers {layers:?}", sequence.0);
         }
@@ -213,11 +222,14 @@ impl<B: Backend> Executor<B> {
 
     /// A step comes from a peer, and the back end takes its indices on trust.
     fn check(&self, step: &Step) -> Result<(), Error> {
-        let Assignment { layers, kv_pages, state_slots, max_step_tokens, .. } = &self.assignment;
-        let (mut sequences, mut slots) = (HashSet::new(), HashSet::new());
+        let Assignment { layers, kv_pages, window_pages, state_slots, max_step_tokens, .. } = &self.assignment;
+        let mut sequences = HashSet::new();
+        let mut slots = HashSet::new();
+        let is_recurrent = self.spec.is_recurrent();
+        let window = self.spec.window();
         for span in &step.spans {
             require(
-                span.state.is_some() == self.config.delta.is_some(),
+                span.state.is_some() == is_recurrent && span.window_pages.is_some() == window.is_some(),
                 "a span that doesn't suit the model's layers",
             )?;
             if let Some(state) = span.state {
@@ -233,14 +245,21 @@ impl<B: Backend> Executor<B> {
             require(sequences.insert(span.sequence), "two spans of one sequence in a step")?;
             require(!span.tokens.is_empty(), "an empty span")?;
             require(
-                span.tokens.iter().chain(next).all(|token| (token.0 as usize) < self.config.vocab),
+                span.tokens.iter().chain(next).all(|token| (token.0 as usize) < self.spec.vocab),
                 "an unknown token",
             )?;
             let known = span.pages.len() <= *kv_pages as usize && span.pages.iter().all(|page| page.0 < *kv_pages);
             require(known, "an unknown page")?;
+            if let Some((WindowPages { first, ids }, window)) = span.window_pages.as_ref().zip(window) {
+                require(ids.iter().all(|page| page.0 < *window_pages), "an unknown page")?;
+                let first_kept = *first as usize * PAGE_TOKENS;
+                let covers = first_kept <= (span.start.index() + 1).saturating_sub(window)
+                    && span.positions().end <= first_kept + ids.len() * PAGE_TOKENS;
+                require(covers, "a window beyond its pages")?;
+            }
             require(sampling.logprobs <= Some(MAX_TOP_TOKENS as u32), "too many top tokens")?;
             require(
-                end(span) <= self.config.max_positions.min(span.pages.len() * PAGE_TOKENS),
+                span.positions().end <= self.spec.max_positions.min(span.pages.len() * PAGE_TOKENS),
                 "a span beyond its pages",
             )?;
             require(
@@ -251,45 +270,25 @@ impl<B: Backend> Executor<B> {
         let rows: usize = step.spans.iter().filter(|span| !span.void).map(|span| span.tokens.len()).sum();
         require(rows <= *max_step_tokens as usize, "too many tokens in a step")?;
         require(
-            step.activations.len() == if layers.start == 0 { 0 } else { rows * self.config.hidden },
+            step.activations.len() == if layers.start == 0 { 0 } else { rows * self.spec.hidden },
             "the wrong number of activations",
         )
     }
 }
 
 /// The most that a step which passes the checks can ask of a back end.
-fn limits(config: &ModelConfig, assignment: &Assignment, drafts: bool) -> Limits {
+fn limits(spec: &ModelSpec, assignment: &Assignment, drafts: bool) -> Limits {
     let tokens = assignment.max_step_tokens as usize;
     let span_pages =
-        (config.max_positions + usize::from(u8::MAX)).div_ceil(PAGE_TOKENS).min(assignment.kv_pages as usize);
+        (spec.max_positions + usize::from(u8::MAX)).div_ceil(PAGE_TOKENS).min(assignment.kv_pages as usize);
     Limits {
         // The MTP head adds up to one row to each span.
         rows: tokens * if drafts { 2 } else { 1 },
         pages: (tokens * span_pages).min(MAX_FRAME_BYTES / size_of::<u32>()),
-        transfer: tokens * config.hidden,
-        part: tokens * config.hidden,
+        transfer: tokens * spec.hidden,
+        part: tokens * spec.hidden,
         picks: tokens * Limits::TOP_PICK.max(u8::MAX.into()),
     }
-}
-
-fn end(span: &Span) -> usize {
-    span.start.index() + span.tokens.len()
-}
-
-pub(crate) fn layout(span: &Span, positions: Range<usize>) -> SpanLayout {
-    SpanLayout { positions, pages: span.pages.iter().map(|page| page.0).collect(), state: None }
-}
-
-fn trunk_layout(span: &Span, folded: Position) -> SpanLayout {
-    let index = |slot: StateSlot| slot.0 as usize;
-    let state = span.state.map(|state| StateLayout {
-        slot: index(state.slot),
-        folded: folded.index(),
-        settled: state.settled.index(),
-        restore: state.restore.map(index),
-        save: state.save.map(index),
-    });
-    SpanLayout { state, ..layout(span, span.start.index()..end(span)) }
 }
 
 /// Removes the rows of spans that arrived with `carried` rows and were voided here.
@@ -302,10 +301,6 @@ fn drop_void_rows(activations: &mut Vec<f32>, spans: &[Span], carried: &[usize],
             start += rows * width;
         }
     }
-}
-
-pub(crate) fn micros_since(start: Instant) -> u32 {
-    start.elapsed().as_micros().try_into().unwrap_or(u32::MAX)
 }
 
 #[cfg(test)]

@@ -3,7 +3,6 @@
 pub mod compute;
 pub mod executor;
 pub mod fetch;
-pub mod ledger;
 pub mod meter;
 pub mod relay;
 pub mod server;

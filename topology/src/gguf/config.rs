@@ -6,8 +6,8 @@ use baton_wire::TensorEntry;
 use serde_json::{Value, json};
 
 use super::header::{self, Metadata};
-use crate::config::{GGUF_KEY, MAX_LAYERS, Widths};
 use crate::{Dtype, Error};
+use baton_model::{GGUF_KEY, MAX_LAYERS, Widths};
 
 /// Each architecture's `model_type`.
 const ARCHITECTURES: [(&str, &str); 8] = [
@@ -86,7 +86,8 @@ pub(super) fn config(
         return refuse(format!("the architecture {architecture:?}"), instead);
     };
     let full = |key: &str| format!("{architecture}.{key}");
-    let (get, has) = (|key: &str| metadata.number(&full(key)), |name: &str| tensors.contains_key(name));
+    let get = |key: &str| metadata.number(&full(key));
+    let has = |name: &str| tensors.contains_key(name);
     let lacks = |what: String| Error::Damaged { file: file.into(), reason: format!("it has no {what}") };
     let need = |key: &str| get(key).ok_or_else(|| lacks(full(key)));
     if let Some((key, _)) =
@@ -156,14 +157,16 @@ pub(super) fn config(
     if architecture == "deepseek2" {
         // Early files of V3 and R1 don't record their groups.
         if get("expert_group_count").is_none() && get("expert_count") == Some(256.0) {
-            (config["n_group"], config["topk_group"]) = (8.into(), 4.into());
+            config["n_group"] = 8.into();
+            config["topk_group"] = 4.into();
         }
         // Newer files give the cache's widths under the plain names.
         let [key, value] = ["key", "value"].map(|kind| {
             get(&format!("attention.{kind}_length_mla")).map_or_else(|| need(&format!("attention.{kind}_length")), Ok)
         });
         (config["qk_nope_head_dim"], config["v_head_dim"]) = (number(key? - rotary_dim), number(value?));
-        (config["qk_rope_head_dim"], config["partial_rotary_factor"]) = (number(rotary_dim), Value::Null);
+        config["qk_rope_head_dim"] = number(rotary_dim);
+        config["partial_rotary_factor"] = Value::Null;
         config["q_lora_rank"] = get("attention.q_lora_rank").filter(|&rank| rank > 0.0).map(number).into();
     }
     const SIGMOID: f64 = 2.0;
@@ -184,7 +187,8 @@ fn rope_scaling(
     let old_factor = metadata.number(&format!("{architecture}.rope.scale_linear"));
     let factor = get("factor").or(old_factor).filter(|&factor| factor != 0.0);
     let kind = metadata.text(&format!("{architecture}.rope.scaling.type")).or(factor.map(|_| "linear"));
-    let (kind, factor) = (kind.filter(|&kind| kind != "none"), factor.unwrap_or(1.0));
+    let kind = kind.filter(|&kind| kind != "none");
+    let factor = factor.unwrap_or(1.0);
     let refuse = |what: &str| {
         let what = format!("{architecture}.rope.scaling.{what} of {file}");
         Err(Error::Unsupported { what, instead: "use the model's safetensors" })

@@ -45,7 +45,7 @@ impl Metadata {
 }
 
 #[derive(Debug)]
-pub struct Header {
+pub struct GgufHeader {
     pub metadata: Metadata,
     /// With their shapes in PyTorch's order.
     pub tensors: HashMap<String, TensorEntry>,
@@ -61,12 +61,12 @@ struct Reader<'a, R> {
     items: u64,
 }
 
-impl Header {
+impl GgufHeader {
     /// `source` gives the file from its start, and `name` stands for it in errors.
     pub fn read(name: &str, source: impl Read, file_bytes: u64) -> Result<Self, Error> {
         let reader = &mut Reader { name, source, position: 0, file_bytes, items: 0 };
         let start: [u8; 8] = reader.bytes()?;
-        crate::tensors::refuse_pointer(name, &start)?;
+        crate::reading::refuse_pointer(name, &start)?;
         match (start.starts_with(MAGIC), &start[4..]) {
             (true, [2 | 3, 0, 0, 0]) => {}
             (true, version) => {
@@ -78,7 +78,8 @@ impl Header {
             }
             _ => return Err(reader.damaged("it is not a GGUF file")),
         }
-        let (tensor_count, key_count) = (reader.count("tensors", MAX_ENTRIES)?, reader.count("keys", MAX_ENTRIES)?);
+        let tensor_count = reader.count("tensors", MAX_ENTRIES)?;
+        let key_count = reader.count("keys", MAX_ENTRIES)?;
         let pairs = (0..key_count).map(|_| Ok((reader.text()?, reader.value()?)));
         let metadata = Metadata(pairs.collect::<Result<_, Error>>()?);
         let mut entries = (0..tensor_count).map(|_| reader.tensor()).collect::<Result<Vec<_>, _>>()?;
@@ -87,7 +88,9 @@ impl Header {
         if !alignment.is_power_of_two() {
             return Err(reader.damaged(format!("its alignment is {alignment}")));
         }
-        let (data, mut end, mut tensors) = (reader.position.next_multiple_of(alignment.into()), 0, HashMap::new());
+        let data = reader.position.next_multiple_of(alignment.into());
+        let mut end = 0;
+        let mut tensors = HashMap::new();
         entries.sort_by_key(|entry| entry.start);
         for mut entry in entries {
             entry.start = entry.start.saturating_add(data);
@@ -177,13 +180,15 @@ impl<R: Read> Reader<'_, R> {
     }
 
     fn tensor(&mut self) -> Result<TensorEntry, Error> {
-        let (name, rank) = (self.text()?, u32::from_le_bytes(self.bytes()?));
+        let name = self.text()?;
+        let rank = u32::from_le_bytes(self.bytes()?);
         if name.len() > 256 || !(1..=4).contains(&rank) {
             return Err(self.damaged(format!("a tensor has {rank} dimensions and a name of {} bytes", name.len())));
         }
         let mut shape = (0..rank).map(|_| self.bytes().map(u64::from_le_bytes)).collect::<Result<Vec<_>, _>>()?;
         let dtype = Dtype::of_ggml(u32::from_le_bytes(self.bytes()?), &name, self.name)?;
-        let (block, start) = (dtype.block as u64, u64::from_le_bytes(self.bytes()?));
+        let block = dtype.block as u64;
+        let start = u64::from_le_bytes(self.bytes()?);
         let bytes = shape.iter().try_fold(dtype.block_bytes as u64, |bytes, &size| bytes.checked_mul(size));
         let bytes = bytes.filter(|_| shape[0].is_multiple_of(block));
         shape.reverse();

@@ -9,10 +9,10 @@ mod tokenizer;
 use std::collections::HashMap;
 
 use baton_wire::TensorEntry;
-use header::Header;
+use header::GgufHeader;
 
-use crate::weights::each_in_parallel;
-use crate::{Error, ModelFiles};
+use crate::Error;
+use crate::reading::each_in_parallel;
 
 pub(crate) const EXTENSION: &str = ".gguf";
 
@@ -50,7 +50,8 @@ pub(crate) fn tagged<'a>(id: &str, names: &'a [String], tag: &str) -> Result<&'a
     if let Some(exact) = names.iter().find(|name| *name == tag && name.ends_with(EXTENSION)) {
         return Ok(exact);
     }
-    let (models, wanted) = (models(names), stem_and_count(tag).0.to_lowercase());
+    let models = models(names);
+    let wanted = stem_and_count(tag).0.to_lowercase();
     let fits = |name: &&&String| {
         let stem = stem_and_count(name).0.to_lowercase();
         stem.strip_suffix(&wanted).is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_', '/']))
@@ -62,19 +63,24 @@ pub(crate) fn tagged<'a>(id: &str, names: &'a [String], tag: &str) -> Result<&'a
 }
 
 impl Gguf {
-    /// `name` is any of its files.
-    pub fn open(files: &ModelFiles, name: &str) -> Result<Self, Error> {
+    /// `name` is any of its files. `header` reads that of a file, and `read` one of its tensors.
+    pub fn open(
+        name: &str,
+        header: impl Fn(&str) -> Result<GgufHeader, Error> + Sync,
+        read: impl Fn(&str, &TensorEntry, &mut Vec<u8>) -> Result<(), Error>,
+    ) -> Result<Self, Error> {
         let parts: Vec<_> = match stem_and_count(name) {
             (stem, Some(count)) => {
                 (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}{EXTENSION}")).collect()
             }
             _ => vec![name.into()],
         };
-        let headers = each_in_parallel(&parts, |name| files.gguf_header(name))?;
-        let (mut tensors, mut first) = (HashMap::new(), None);
-        for (file, (name, Header { metadata, tensors: entries, .. })) in (0..).zip(parts.iter().zip(headers)) {
-            let (index, count) =
-                (metadata.number("split.no").unwrap_or(0.0), metadata.number("split.count").unwrap_or(1.0));
+        let headers = each_in_parallel(&parts, |name| header(name))?;
+        let mut tensors = HashMap::new();
+        let mut first = None;
+        for (file, (name, GgufHeader { metadata, tensors: entries, .. })) in (0..).zip(parts.iter().zip(headers)) {
+            let index = metadata.number("split.no").unwrap_or(0.0);
+            let count = metadata.number("split.count").unwrap_or(1.0);
             if (index, count.max(1.0)) != (file.into(), parts.len() as f64) {
                 let what = format!("{name} is part {} of {count}, and under this name", index + 1.0);
                 return Err(Error::Unsupported {
@@ -85,23 +91,24 @@ impl Gguf {
             tensors.extend(entries.into_iter().map(|(name, entry)| (name, TensorEntry { file, ..entry })));
             first.get_or_insert(metadata);
         }
-        let (name, metadata) = (&parts[0], first.unwrap_or_default());
+        let name = &parts[0];
+        let metadata = first.unwrap_or_default();
         if let Some(count) = metadata.number("split.tensors.count").filter(|&count| count != tensors.len() as f64) {
             let reason = format!("its parts have {} tensors, and should have {count}", tensors.len());
             return Err(Error::Damaged { file: name.clone(), reason });
         }
         let floats = |entry: &TensorEntry| {
             let mut bytes = Vec::new();
-            files.read_part(&parts[entry.file as usize], entry.start, entry.bytes, &mut bytes)?;
+            read(&parts[entry.file as usize], entry, &mut bytes)?;
             Ok(bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect())
         };
         let config = config::config(name, &metadata, &tensors, floats)?.to_string();
         // Its faults are this file's.
-        crate::ModelConfig::parse(&config).map_err(|error| match error {
-            Error::Config(reason) => {
+        baton_model::ModelSpec::parse(&config).map_err(|error| match error {
+            baton_model::Error::Config(reason) => {
                 Error::Damaged { file: name.clone(), reason: format!("in its metadata, {reason}") }
             }
-            other => other,
+            other => other.into(),
         })?;
         let texts = tokenizer::files(name, &metadata)?.into_iter().chain([("config.json", config)]).collect();
         Ok(Self { parts, texts })

@@ -8,14 +8,15 @@ use proptest::test_runner::RngSeed;
 use super::header::{Metadata, Value};
 use super::*;
 use crate::hub::tests::{server, settings};
-use crate::{Checkpoint, ModelConfig, Supplier};
+use crate::{Checkpoint, ModelFiles, Supplier};
+use baton_model::ModelSpec;
 
 fn fixture(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/gguf").join(name)
 }
 
-fn read(bytes: &[u8]) -> Result<Header, Error> {
-    Header::read("the.gguf", bytes, bytes.len() as u64)
+fn read(bytes: &[u8]) -> Result<GgufHeader, Error> {
+    GgufHeader::read("the.gguf", bytes, bytes.len() as u64)
 }
 
 fn text(text: &str) -> Vec<u8> {
@@ -89,8 +90,8 @@ proptest! {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, &bytes).unwrap();
         if let Ok(files) = ModelFiles::find(file.path().to_str().unwrap()) {
-            let config = ModelConfig::parse(&files.text("config.json").unwrap()).unwrap();
-            let manifest = Checkpoint::open(files, false).unwrap().manifest(&config, &(0..config.layers()), crate::Drafting::None);
+            let config = ModelSpec::parse(&files.text("config.json").unwrap()).unwrap();
+            let manifest = Checkpoint::open(files, false).unwrap().manifest(&config, &(0..config.layers.len()), baton_model::Drafting::None);
             prop_assert!(manifest.tensors.iter().all(|entry| entry.start + entry.bytes <= bytes.len() as u64));
         }
     }
@@ -159,10 +160,12 @@ fn a_split_model_on_the_hub_is_opened_from_its_headers_and_again_offline() {
         let head = format!("206 Part\r\ncontent-range: bytes {range}/{}\r\n\r\n", bytes.len());
         [head.as_bytes(), &bytes[first.parse().unwrap()..=last.parse().unwrap()]].concat()
     });
-    let (home, local) = (tempfile::tempdir().unwrap(), ModelFiles::find(fixture(names[1]).to_str().unwrap()).unwrap());
+    let home = tempfile::tempdir().unwrap();
+    let local = ModelFiles::find(fixture(names[1]).to_str().unwrap()).unwrap();
     let open = |variables| ModelFiles::find_with("o/m:BF16", None, settings(home.path(), variables)).unwrap();
     let variables = [("HF_ENDPOINT", &url[..]), ("HF_HUB_OFFLINE", "1")];
-    let (online, offline) = (open(&variables[..1]), open(&variables));
+    let online = open(&variables[..1]);
+    let offline = open(&variables);
     for name in ["config.json", "tokenizer.json"] {
         assert_eq!(
             [online.text(name).unwrap(), offline.text(name).unwrap()],
@@ -171,7 +174,7 @@ fn a_split_model_on_the_hub_is_opened_from_its_headers_and_again_offline() {
     }
     let digest = |files| {
         let checkpoint = Checkpoint::open(files, false).unwrap();
-        crate::weights::digest_of(|sink| checkpoint.read(2, 5000, 999, sink)).unwrap()
+        crate::reading::digest_of(|sink| checkpoint.read(2, 5000, 999, sink)).unwrap()
     };
     assert_eq!(digest(online), digest(local));
 }
@@ -211,12 +214,13 @@ fn glm_takes_a_word_of_its_vocabulary_whole_and_adds_no_first_token() {
 #[test]
 fn metadata_that_changes_the_arithmetic_is_honoured_or_refused_by_name() {
     let config = |architecture: &str, file: &str, changes: &[(&str, f64)]| {
-        let Header { mut metadata, tensors, .. } = read(&std::fs::read(fixture(file)).unwrap()).unwrap();
+        let GgufHeader { mut metadata, tensors, .. } = read(&std::fs::read(fixture(file)).unwrap()).unwrap();
         metadata.0.extend(changes.iter().map(|(key, value)| (format!("{architecture}.{key}"), Value::Number(*value))));
-        ModelConfig::parse(&config::config(file, &metadata, &tensors, |_| Ok(vec![1.0; 5]))?.to_string())
+        ModelSpec::parse(&config::config(file, &metadata, &tensors, |_| Ok(vec![1.0; 5]))?.to_string())
+            .map_err(Error::from)
     };
-    let (llama, yarn) =
-        (|changes| config("llama", "llama.gguf", changes), |changes| config("qwen3moe", "qwen3_moe.gguf", changes));
+    let llama = |changes| config("llama", "llama.gguf", changes);
+    let yarn = |changes| config("qwen3moe", "qwen3_moe.gguf", changes);
     for (outcome, words) in [
         (llama(&[("attention.causal", 0.0)]), "llama.attention.causal = 0"),
         (llama(&[("final_logit_softcapping", 30.0)]), "final_logit_softcapping"),
@@ -229,7 +233,7 @@ fn metadata_that_changes_the_arithmetic_is_honoured_or_refused_by_name() {
         assert!(refusal.contains(words), "{refusal}");
     }
     assert_eq!(yarn(&[("attention.causal", 1.0), ("attention.sliding_window", 1e6)]).unwrap(), yarn(&[]).unwrap());
-    let amplitude = |changes| yarn(changes).unwrap().rope.amplitude();
+    let amplitude = |changes| yarn(changes).unwrap().layers[0].mixer.body.rope().unwrap().amplitude();
     assert_eq!(amplitude(&[("rope.scaling.attn_factor", 0.5)]), amplitude(&[]) / 2.0);
     assert_eq!(amplitude(&[("rope.scaling.factor", 4.0), ("rope.scaling.yarn_attn_factor", 0.878_248_856)]), 1.0);
 }

@@ -86,7 +86,8 @@ fn merges_by_score<'a>(tokens: &'a [String], scores: &[f64]) -> Vec<(&'a str, &'
 
 pub(super) fn files(file: &str, metadata: &Metadata) -> Result<[(&'static str, String); 3], Error> {
     let get = |key: &str| metadata.number(&format!("tokenizer.ggml.{key}"));
-    let (tokens, kinds) = (metadata.texts("tokenizer.ggml.tokens"), metadata.numbers("tokenizer.ggml.token_type"));
+    let tokens = metadata.texts("tokenizer.ggml.tokens");
+    let kinds = metadata.numbers("tokenizer.ggml.token_type");
     let kind_of =
         |id: usize| if ENDINGS.contains(&&*tokens[id]) { CONTROL } else { kinds.get(id).copied().unwrap_or(1.0) };
     // Unused tokens only pad the tables, and stand for no text.

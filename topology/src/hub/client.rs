@@ -18,7 +18,7 @@ use super::retry::{Backoff, Failure};
 use super::settings::HUB;
 use crate::Sink;
 use crate::http::{http_client, is_loopback};
-use crate::weights::{digest_of, read_range};
+use crate::reading::{digest_of, read_range};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -116,7 +116,8 @@ impl Client {
         let mut file = File::options().create(true).read(true).append(true).open(partial).map_err(Failure::Disk)?;
         let length = |file: &File| file.metadata().map(|metadata| metadata.len()).map_err(Failure::Disk);
         let bar = download_bar(name, remote.size.unwrap_or(0));
-        let (mut backoff, mut furthest) = (Backoff::new(self.second), length(&file)?);
+        let mut backoff = Backoff::new(self.second);
+        let mut furthest = length(&file)?;
         while remote.size.is_none_or(|size| furthest < size) {
             let failure = match self.append(remote, length(&file)?, &mut file, &bar) {
                 Ok(()) if remote.size <= Some(length(&file)?) => break,
@@ -154,10 +155,14 @@ impl Client {
 
     /// Gives `sink` a part of the file that a model, a commit and a name lead to. Returns the whole file's size.
     pub fn range(&self, [id, commit, name]: [&str; 3], start: u64, bytes: u64, sink: Sink) -> Result<u64, Failure> {
-        let (url, end) = (self.file_url(id, commit, name), start.saturating_add(bytes));
-        let (mut reached, mut backoff, mut size) = (start, Backoff::new(self.second), 0);
+        let url = self.file_url(id, commit, name);
+        let end = start.saturating_add(bytes);
+        let mut reached = start;
+        let mut backoff = Backoff::new(self.second);
+        let mut size = 0;
         while reached < end {
-            let (from, wanted) = (reached, format!("{reached}-{}", end - 1));
+            let from = reached;
+            let wanted = format!("{reached}-{}", end - 1);
             let outcome = self.send(Method::GET, &url, Some(&wanted)).and_then(|reply| {
                 if reply.status() != 206 {
                     return Err(Failure::NoRanges);
@@ -239,7 +244,8 @@ fn resolve(url: &str, location: &str) -> String {
 
 /// Gives `sink` at most `limit` bytes of the body.
 fn pour(reply: Reply, limit: u64, sink: Sink) -> Result<(), Failure> {
-    let (mut body, mut buffer) = (reply.into_body().into_reader().take(limit), vec![0; BUFFER_BYTES]);
+    let mut body = reply.into_body().into_reader().take(limit);
+    let mut buffer = vec![0; BUFFER_BYTES];
     loop {
         match body.read(&mut buffer).map_err(transfer)? {
             0 => return Ok(()),

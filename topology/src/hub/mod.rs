@@ -15,7 +15,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use client::{Client, RemoteFile};
-pub use progress::progress_bar;
+pub use progress::{downloading, progress_bar};
 use retry::Failure;
 pub use settings::{Settings, cache_folder};
 
@@ -54,7 +54,8 @@ impl Repository {
             return Err(Error::NoSuchModel(format!("{id}@{commit}")));
         }
         let name = format!("models--{}", id.replace('/', "--"));
-        let (folder, locks) = (settings.cache.join(&name), settings.cache.join(".locks").join(&name));
+        let folder = settings.cache.join(&name);
+        let locks = settings.cache.join(".locks").join(&name);
         let client = (!settings.offline).then(|| Client::new(&settings));
         let [headers, versions] = ["headers-1", "versions-1"].map(|folder| settings.own.join(folder).join(&name));
         Ok(Self { id: id.into(), commit: commit.into(), folder, locks, headers, versions, client, is_down: false })
@@ -79,11 +80,12 @@ impl Repository {
         what: &str,
         ask: impl Fn(&Client) -> Result<(String, Vec<String>), Failure>,
     ) -> Result<(Self, Vec<String>), Error> {
-        if revision.is_empty() || !crate::files::stays_inside(revision) {
+        if revision.is_empty() || !crate::reading::stays_inside(revision) {
             return Err(Error::Revision("must be a branch, a tag or a commit"));
         }
         let mut repository = Self::at(settings, id, "main")?;
-        let (reference, what) = (repository.folder.join("refs").join(revision), &format!("{what} at {revision}"));
+        let reference = repository.folder.join("refs").join(revision);
+        let what = &format!("{what} at {revision}");
         let is_commit = revision.len() == 40 && revision.chars().all(|c| c.is_ascii_hexdigit());
         let cached = if is_commit { Some(revision.into()) } else { fs::read_to_string(&reference).ok() };
         let cached = cached.map(|text| text.trim().to_owned()).filter(|text| is_name(text));
@@ -196,12 +198,13 @@ impl Repository {
         {
             return Ok(Some(header));
         }
-        let (mut start, mut bytes) = ([0; 8], Vec::new());
+        let mut start = [0; 8];
+        let mut bytes = Vec::new();
         let mut rest = &mut start[..];
         let Some(file_bytes) = self.range(name, 0, 8, &mut |piece| rest.write_all(piece))? else { return Ok(None) };
         if name.ends_with(gguf::EXTENSION) {
             let mut remote = Remote { repository: self, name, file_bytes, bytes: start.into(), given: 0 };
-            let length = gguf::header::Header::read(name, &mut remote, file_bytes)?.bytes;
+            let length = gguf::header::GgufHeader::read(name, &mut remote, file_bytes)?.bytes;
             bytes = remote.bytes;
             bytes.truncate(length as usize);
         } else {
@@ -219,7 +222,8 @@ impl Repository {
         }
         let Some((client, file)) = self.client.as_ref().zip(self.describe(name)?) else { return Ok(None) };
 
-        let (blobs, lock) = (self.folder.join("blobs"), self.locks.join(format!("{}.lock", file.etag)));
+        let blobs = self.folder.join("blobs");
+        let lock = self.locks.join(format!("{}.lock", file.etag));
         [&blobs, &self.locks]
             .into_iter()
             .try_for_each(|folder| fs::create_dir_all(folder).map_err(Error::io(folder)))?;

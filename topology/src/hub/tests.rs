@@ -12,7 +12,8 @@ const SHA256: &str = "b94d27b9934d3e08a52e52d7da7dabfac484efe37a5380ee9088f7ace2
 /// Answers each request's head, lower-cased, with `reply`. Returns its URL and the heads that it has seen.
 pub fn server<R: AsRef<[u8]>>(reply: impl Fn(&str) -> R + Send + 'static) -> (String, Arc<Mutex<Vec<String>>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (url, seen) = (format!("http://{}", listener.local_addr().unwrap()), Arc::new(Mutex::new(Vec::new())));
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let seen = Arc::new(Mutex::new(Vec::new()));
     let log = seen.clone();
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
@@ -65,7 +66,8 @@ pub fn settings(home: &Path, variables: &[(&str, &str)]) -> Settings {
 
 #[test]
 fn downloads_resume_fill_the_standard_cache_and_serve_offline() {
-    let (home, (url, seen)) = (tempfile::tempdir().unwrap(), hub(BODY));
+    let home = tempfile::tempdir().unwrap();
+    let (url, seen) = hub(BODY);
     let online = settings(home.path(), &[("HF_ENDPOINT", &url), ("HF_TOKEN", "secret")]);
     let repository = Repository::latest(online, "o/m", "main").unwrap();
     assert_eq!(fs::read_to_string(repository.file("config.json").unwrap().unwrap()).unwrap(), "{}");
@@ -90,7 +92,8 @@ fn downloads_resume_fill_the_standard_cache_and_serve_offline() {
 
 #[test]
 fn wrong_bytes_never_enter_the_cache() {
-    let (home, (url, _)) = (tempfile::tempdir().unwrap(), hub("hello w0rld"));
+    let home = tempfile::tempdir().unwrap();
+    let (url, _) = hub("hello w0rld");
     fs::write(home.path().join("token"), "secret\n").unwrap();
     let repository = Repository::latest(settings(home.path(), &[("HF_ENDPOINT", &url)]), "o/m", "main").unwrap();
     assert!(repository.file("weights").unwrap_err().to_string().contains("checksum"));
@@ -99,20 +102,22 @@ fn wrong_bytes_never_enter_the_cache() {
 
 #[test]
 fn a_refusal_points_to_the_token() {
-    let (home, (url, _)) = (tempfile::tempdir().unwrap(), hub(BODY));
+    let home = tempfile::tempdir().unwrap();
+    let (url, _) = hub(BODY);
     let refusal = Repository::latest(settings(home.path(), &[("HF_ENDPOINT", &url)]), "o/m", "main").err().unwrap();
     assert!(refusal.to_string().contains("HF_TOKEN"), "{refusal}");
 }
 
 #[test]
 fn a_range_waits_out_the_hubs_rate_limit() {
-    let (home, is_first) = (tempfile::tempdir().unwrap(), std::sync::atomic::AtomicBool::new(true));
+    let home = tempfile::tempdir().unwrap();
+    let is_first = std::sync::atomic::AtomicBool::new(true);
     let (url, _) = server(move |_| match is_first.swap(false, std::sync::atomic::Ordering::Relaxed) {
         true => "429 Slow\r\nratelimit: \"resolvers\";r=0;t=1\r\n\r\n",
         false => "206 Part\r\ncontent-range: bytes 0-1/9\r\n\r\nhi",
     });
-    let (repository, mut pieces) =
-        (Repository::at(settings(home.path(), &[("HF_ENDPOINT", &url)]), "o/m", "c0ffee").unwrap(), Vec::new());
+    let repository = Repository::at(settings(home.path(), &[("HF_ENDPOINT", &url)]), "o/m", "c0ffee").unwrap();
+    let mut pieces = Vec::new();
     let mut sink = |piece: &[u8]| {
         pieces.push(piece.to_vec());
         Ok(())
@@ -134,13 +139,11 @@ fn flaky(failures: &'static [&str], next: String) -> (String, Arc<Mutex<Vec<Stri
 
 #[test]
 fn passing_errors_are_waited_out_and_a_mirrors_redirects_are_followed_without_the_token() {
-    let (home, (origin, seen)) = (
-        tempfile::tempdir().unwrap(),
-        server(|head| {
-            let body = if head.starts_with("get") { "{}" } else { "" };
-            format!("200 OK\r\nx-repo-commit: c0ffee\r\netag: abc\r\ncontent-length: 2\r\n\r\n{body}")
-        }),
-    );
+    let home = tempfile::tempdir().unwrap();
+    let (origin, seen) = server(|head| {
+        let body = if head.starts_with("get") { "{}" } else { "" };
+        format!("200 OK\r\nx-repo-commit: c0ffee\r\netag: abc\r\ncontent-length: 2\r\n\r\n{body}")
+    });
     let failures = &["429 Slow\r\nretry-after: 2", "500 Oops", "502 Bad", "503 Down", "504 Late"];
     let mirror = |url: String| settings(home.path(), &[("HF_ENDPOINT", &url), ("HF_TOKEN", "secret")]);
     assert_eq!(
@@ -173,7 +176,8 @@ fn only_a_server_without_ranges_calls_for_a_whole_download() {
 
 #[test]
 fn an_error_page_does_not_cost_what_has_arrived() {
-    let (home, gets) = (tempfile::tempdir().unwrap(), Mutex::new(0));
+    let home = tempfile::tempdir().unwrap();
+    let gets = Mutex::new(0);
     let (url, _) = server(move |head| {
         let mut gets = gets.lock().unwrap();
         *gets += usize::from(head.starts_with("get"));

@@ -76,7 +76,10 @@ impl Etcd {
             }
             options = options.with_tls(tls);
         }
-        let (lease, turn, is_standing_by, is_shut_out) = Default::default();
+        let lease = Default::default();
+        let turn = Default::default();
+        let is_standing_by = Default::default();
+        let is_shut_out = Default::default();
         Ok(Self { endpoints, options, prefix: format!("/baton/{cluster}/"), lease, turn, is_standing_by, is_shut_out })
     }
 
@@ -99,7 +102,8 @@ impl Etcd {
         let speed = device.speed.map(|speed| json!({"bytes_per_second": speed.bytes_per_second, "flops": speed.flops}));
         let DeviceInfo { name, shards, memory_bytes, .. } = device;
         let value = json!({"device": name, "shards": shards, "memory_bytes": memory_bytes, "speed": speed});
-        let (key, value) = (&format!("{}stages/{address}", self.prefix), &value.to_string());
+        let key = &format!("{}stages/{address}", self.prefix);
+        let value = &value.to_string();
         let work = |mut client: Client, lease| async move {
             promptly(client.put(key.as_str(), value.as_str(), Some(PutOptions::new().with_lease(lease)))).await?;
             tracing::info!("registered in etcd as {key}");
@@ -110,7 +114,8 @@ impl Etcd {
 
     /// Keeps the roster up to date, and waits for the lock and holds it, until `leave`.
     pub async fn lead(self, model: ModelId, roster: watch::Sender<Roster>, leave: impl Future<Output = ()>) {
-        let (this, roster) = (&self, &roster);
+        let this = &self;
+        let roster = &roster;
         let work = |client: Client, lease| async move {
             tokio::select! {
                 ended = this.follow(client.clone(), roster) => ended,
@@ -208,7 +213,8 @@ impl Etcd {
 
     /// Records this coordinator's model, unless a live one with another model came first. Returns whether it did.
     async fn enlist(&self, client: &mut Client, lease: i64, model: ModelId) -> Result<bool, Trouble> {
-        let (prefix, model) = (format!("{}models/", self.prefix), format!("{:016x}", model.0));
+        let prefix = format!("{}models/", self.prefix);
+        let model = format!("{:016x}", model.0);
         let key = format!("{prefix}{lease:x}");
         loop {
             promptly(client.put(key.as_str(), model.as_str(), Some(PutOptions::new().with_lease(lease)))).await?;
@@ -237,7 +243,8 @@ impl Etcd {
             roster.send_modify(|roster| roster.term = Err(problem.into()));
             return std::future::pending().await;
         }
-        let (mut locker, name) = (client.clone(), format!("{}coordinator", self.prefix));
+        let mut locker = client.clone();
+        let name = format!("{}coordinator", self.prefix);
         let mut locking = std::pin::pin!(locker.lock(name.as_str(), Some(LockOptions::new().with_lease(lease))));
         let locked = loop {
             if let Ok(locked) = timeout(RENEWAL / 2, &mut locking).await {
@@ -257,8 +264,8 @@ impl Etcd {
                     .send_if_modified(|roster| std::mem::replace(&mut roster.term, standing_by.clone()) != standing_by);
             }
         };
-        let (members, term) =
-            (self.members(&mut client).await?.0, locked.header().map_or(1, |header| header.revision() as u64));
+        let members = self.members(&mut client).await?.0;
+        let term = locked.header().map_or(1, |header| header.revision() as u64);
         self.is_standing_by.store(false, Relaxed);
         roster.send_replace(Roster { members, term: Ok(term) });
         std::future::pending().await
@@ -278,7 +285,8 @@ async fn renew(mut client: Client, lease: i64) -> Result<Infallible, Trouble> {
 
 /// Whether a lease's holder renews or revokes it. That of a process that was killed only runs out.
 async fn is_kept_alive(client: &mut Client, lease: i64) -> Result<bool, Trouble> {
-    let (start, mut last) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut last = 0;
     loop {
         let asked = start.elapsed();
         let left = promptly(client.lease_time_to_live(lease, None)).await?.ttl();

@@ -66,7 +66,8 @@ impl Planner {
                 }
             }
         }
-        let (total, mut end) = (table[order.len()][self.layers].0, self.layers);
+        let total = table[order.len()][self.layers].0;
+        let mut end = self.layers;
         let mut split = Vec::new();
         for row in table[1..].iter().rev() {
             let (_, start) = row[end];

@@ -13,7 +13,8 @@ use std::ops::Range;
 use baton_wire::{Quantization, Speed};
 pub use predict::Prediction;
 
-use crate::{Drafting, Error, Footprint, ModelConfig, Room};
+use crate::Error;
+use baton_model::{Drafting, Footprint, ModelSpec, Room};
 
 /// The share of a host's memory that weights, KV pages and states may take. The rest is for activations and the process.
 pub const USABLE_MEMORY: f64 = 0.9;
@@ -86,7 +87,8 @@ pub struct PipelinePlan {
 
 /// The layers of stages that have so many each. There must be `stages` of them, if that is known.
 pub fn split(counts: &[usize], layers: usize, stages: Option<usize>) -> Result<Vec<Range<usize>>, Error> {
-    let (mut ranges, mut end) = (Vec::new(), 0);
+    let mut ranges = Vec::new();
+    let mut end = 0;
     for count in counts {
         ranges.push(end..end + count);
         end += count;
@@ -111,20 +113,20 @@ type Scored = ((usize, f64), PipelinePlan);
 
 impl Planner {
     pub fn new(
-        config: &ModelConfig,
+        spec: &ModelSpec,
         quantization: Quantization,
         drafting: Drafting,
         hosts: Vec<Host>,
         links: Links,
     ) -> Result<Self, Error> {
-        let footprint = |host: &Host| Footprint::of_first_shard(config, quantization, drafting, host.shards);
+        let footprint = |host: &Host| Footprint::new(spec, quantization, drafting, host.shards);
         let footprints = hosts.iter().map(footprint).collect::<Result<_, _>>()?;
-        let is_coded = config.storage.is_gguf && config.storage.widths.layers[0][0] < 2.0;
+        let is_coded = spec.storage.is_gguf && spec.storage.widths.layers[0][0] < 2.0;
         Ok(Self {
             hosts,
             links,
             footprints,
-            layers: config.layers(),
+            layers: spec.layers.len(),
             in_integers: is_coded || quantization == Quantization::Q8_0,
         })
     }
@@ -135,7 +137,8 @@ impl Planner {
 
     /// The plan that is predicted to be fastest, if any fits.
     pub fn plan(&self, terms: Terms) -> Option<PipelinePlan> {
-        let (all, mut best): (Vec<_>, _) = ((0..self.hosts.len()).collect(), None);
+        let all: Vec<_> = (0..self.hosts.len()).collect();
+        let mut best = None;
         match terms.order {
             Order::Given => _ = self.consider(&all, terms, &mut best),
             Order::Free { .. } if all.len() <= MOST_FOR_ALL_ORDERS => self.try_all(&mut Vec::new(), terms, &mut best),
@@ -213,7 +216,8 @@ impl Planner {
         }
         for _ in 0..IMPROVEMENT_ROUNDS {
             let Some((_, plan)) = best else { return };
-            let (order, mut improved): (Vec<_>, _) = (plan.stages.iter().map(|(host, _)| *host).collect(), false);
+            let order: Vec<_> = plan.stages.iter().map(|(host, _)| *host).collect();
+            let mut improved = false;
             for &host in &all {
                 let others: Vec<_> = order.iter().copied().filter(|&other| other != host).collect();
                 let (first, last) = ([&[host], &others[..]].concat(), [&others[..], &[host]].concat());

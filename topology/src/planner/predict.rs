@@ -30,7 +30,8 @@ pub struct Prediction {
 impl Planner {
     /// Of a step on one host.
     pub(super) fn seconds(&self, host: usize, layers: &Range<usize>, heads: bool, rows: usize) -> f64 {
-        let (speed, [bytes, weights]) = (self.hosts[host].speed, self.footprints[host].step_work(layers, heads, rows));
+        let speed = self.hosts[host].speed;
+        let [bytes, weights] = self.footprints[host].step_work(layers, heads, rows);
         (bytes / speed.bytes_per_second).max(2.0 * rows as f64 * weights / speed.flops[usize::from(self.in_integers)])
     }
 

@@ -5,7 +5,16 @@ use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use super::*;
-use crate::config::tests::config;
+
+/// SmolLM2-135M's shape, with `changes`.
+fn config(changes: serde_json::Value) -> Result<ModelSpec, baton_model::Error> {
+    let mut json = json!({
+        "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
+        "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": true,
+    });
+    json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    ModelSpec::parse(&json.to_string())
+}
 
 const GIB: u64 = 1 << 30;
 const GIVEN: Terms = Terms { order: Order::Given, room: Room { kv_tokens: 1024, states: 1 }, kinds: None, split: None };
@@ -16,7 +25,7 @@ fn host(memory_bytes: u64, gigabytes_per_second: f64) -> Host {
     Host { memory_bytes, speed, shards: 1, kind: "cpu".into(), held: 0..0 }
 }
 
-fn planner(config: &ModelConfig, hosts: Vec<Host>, seconds: f64) -> Planner {
+fn planner(config: &ModelSpec, hosts: Vec<Host>, seconds: f64) -> Planner {
     let links = Links::uniform(hosts.len(), seconds);
     Planner::new(config, Quantization::None, Drafting::None, hosts, links).unwrap()
 }
@@ -72,7 +81,7 @@ fn what_is_missing_is_just_enough() {
 
 #[test]
 fn sixty_four_hosts_in_two_sites_cross_between_them_once_at_most() {
-    let config = ModelConfig::parse(include_str!("../../../tests/fixtures/configs/Qwen3.5-27B.json")).unwrap();
+    let config = ModelSpec::parse(include_str!("../../../tests/fixtures/configs/Qwen3.5-27B.json")).unwrap();
     let mut planner = planner(&config, vec![host(4 * GIB, 50.0); 64], 0.0);
     for (from, to) in (0..64).flat_map(|from| (0..64).map(move |to| (from, to))) {
         planner.links.between[from][to] = if from % 2 == to % 2 { 1e-4 } else { 0.03 };
@@ -120,7 +129,8 @@ proptest! {
     fn the_search_for_many_hosts_comes_close_to_trying_every_order(
         layers in 6..14usize, hosts in prop::collection::vec((40..120u64, 1.0..30.0), 5), delays in prop::collection::vec(0.0..0.004, 5),
     ) {
-        let (planner, mut searched) = (random(layers, 8000, &hosts, &delays), None);
+        let planner = random(layers, 8000, &hosts, &delays);
+        let mut searched = None;
         planner.search((0..5).collect(), FREE, &mut searched);
         let [best, searched] = [planner.plan(FREE), searched.map(|(_, plan)| plan)].map(|plan| planner.reference_seconds(&plan.unwrap()));
         prop_assert!(best <= searched * (1.0 + 1e-6) && searched < 1.2 * best, "{searched} against {best}");

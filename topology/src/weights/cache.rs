@@ -15,8 +15,8 @@ use crc32fast::Hasher;
 use data_encoding::HEXLOWER;
 use ring::digest::{SHA256, digest};
 
-use super::read_range;
 use crate::Error;
+use crate::reading::read_range;
 
 /// The numbers are the versions of these layouts.
 const FOLDER: &str = "weights-1";
@@ -167,7 +167,8 @@ impl Cache {
 
     /// Opens the file to add to it, after waiting for any other process that is doing so. `None` if that completed it.
     pub fn fill<'a>(&'a self, path: &'a Path, bytes: u64) -> Result<Option<Filling<'a>>, Error> {
-        let (partial, failed) = (path.with_extension("part"), |error| self.failure(error));
+        let partial = path.with_extension("part");
+        let failed = |error| self.failure(error);
         let file = loop {
             let file = File::options().create(true).read(true).append(true).open(&partial).map_err(failed)?;
             file.lock().map_err(failed)?;

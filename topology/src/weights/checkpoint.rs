@@ -10,11 +10,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use baton_wire::{Manifest, ModelSource, TensorEntry, WeightFile};
 use serde_json::Value;
 
+use super::Supplier;
 use super::shards::ShardList;
-use super::{Sink, Supplier, digest_of, each_in_parallel, read_range, version_of};
-use crate::names::{EMBEDDING, LM_HEAD};
+use crate::reading::{Sink, digest_of, each_in_parallel, read_range, version_of};
 use crate::tensors::Index;
-use crate::{Drafting, Error, ModelConfig, ModelFiles, TensorFile};
+use crate::{Error, ModelFiles, TensorFile};
+use baton_model::{Drafting, ModelSpec};
+use baton_model::{EMBEDDING, LM_HEAD};
 
 pub struct Checkpoint {
     files: ModelFiles,
@@ -33,8 +35,11 @@ impl Checkpoint {
         let open = |name: &String| {
             let path = files.on_disk(name);
             // After a commit that left the weights alone, the cache has them already and only lacks a link.
-            let has_blob =
-                || Ok(files.copy_on_disk(&WeightFile { name: name.clone(), version: files.version(name, None)? }));
+            let has_blob = || {
+                Ok::<_, Error>(
+                    files.copy_on_disk(&WeightFile { name: name.clone(), version: files.version(name, None)? }),
+                )
+            };
             let path = if path.is_none() && has_blob()?.is_some() { Some(files.fetch(name)?) } else { path };
             let (index, file) = match path {
                 Some(path) => TensorFile::open(&path).map(|opened| (opened.index, Some(opened.file)))?,
@@ -70,7 +75,8 @@ impl Checkpoint {
         let [Some(file), Some(others_file)] = [one, other].map(|entry| &self.shards[entry.file as usize].1) else {
             return false;
         };
-        let (mut position, mut theirs) = (other.start, Vec::new());
+        let mut position = other.start;
+        let mut theirs = Vec::new();
         let compare = &mut |piece: &[u8]| {
             theirs.resize(piece.len(), 0);
             others_file.read_exact_at(&mut theirs, position)?;
@@ -81,9 +87,11 @@ impl Checkpoint {
             && read_range(file, one.start, one.bytes, compare).is_ok()
     }
 
-    /// `config` as these tensors have it: with an LM head of its own, if one is stored.
-    pub fn resolve(&self, config: &ModelConfig) -> ModelConfig {
-        ModelConfig { tied: config.tied && !self.tensors.contains_key(LM_HEAD), ..config.clone() }
+    /// `spec` as these tensors have it: with an LM head of its own, if one is stored.
+    pub fn resolve(&self, spec: &ModelSpec) -> ModelSpec {
+        let mut spec = spec.clone();
+        spec.head.tied &= !self.tensors.contains_key(LM_HEAD);
+        spec
     }
 
     /// The same, with every shard on this host.
@@ -95,26 +103,27 @@ impl Checkpoint {
         &self.files
     }
 
-    pub fn has_mtp_head(&self, config: &ModelConfig) -> bool {
-        self.tensors.contains_key(&config.stored_names("mtp.fc.weight")[0])
+    pub fn has_mtp_head(&self, spec: &ModelSpec) -> bool {
+        self.tensors.contains_key(&spec.stored_names(&spec.mtp_weights().fc.weight.name)[0])
     }
 
     /// What a stage with these layers reads. The terminal one also embeds if it drafts.
-    pub fn manifest(&self, config: &ModelConfig, layers: &Range<usize>, drafting: Drafting) -> Manifest {
-        let (is_terminal, [embedding, lm_head]) = (layers.end == config.layers(), config.table_names());
-        let mut prefixes: Vec<_> = layers.clone().map(|layer| config.layer_prefix(layer)).collect();
+    pub fn manifest(&self, spec: &ModelSpec, layers: &Range<usize>, drafting: Drafting) -> Manifest {
+        let is_terminal = layers.end == spec.layers.len();
+        let [embedding, lm_head] = spec.table_names();
+        let mut prefixes: Vec<_> = layers.clone().map(|layer| spec.layer_prefix(layer)).collect();
         let others = [
-            (embedding, layers.start == 0 || (is_terminal && (drafting != Drafting::None || config.tied))),
-            (config.stored_names("model.norm.weight").remove(0), is_terminal),
-            (lm_head, is_terminal && !config.tied),
-            (config.layer_prefix(config.layers()), is_terminal && drafting == Drafting::Native),
+            (embedding, layers.start == 0 || (is_terminal && (drafting != Drafting::None || spec.head.tied))),
+            (spec.stored_names(&spec.head.norm.weight(&spec.head_scope()).name).remove(0), is_terminal),
+            (lm_head, is_terminal && !spec.head.tied),
+            (spec.layer_prefix(spec.layers.len()), is_terminal && drafting == Drafting::Native),
         ];
         prefixes.extend(others.into_iter().filter_map(|(prefix, needed)| needed.then_some(prefix)));
         // Some MTP heads come with copies of the tables.
         let is_copy = |name: &str| {
             let is_table =
                 [".embed_tokens.", ".shared_head.head.", ".shared_head_head."].iter().any(|table| name.contains(table));
-            is_table && name.starts_with(&config.layer_prefix(config.layers()))
+            is_table && name.starts_with(&spec.layer_prefix(spec.layers.len()))
         };
         let under = |prefix: String| {
             self.tensors.range(prefix.clone()..).take_while(move |(name, _)| name.starts_with(&prefix))

@@ -3,9 +3,9 @@
 use std::io;
 
 use super::cache::{Cache, Filling};
-use super::store::Found;
-use super::{Sink, THREADS};
+use super::found::Found;
 use crate::Error;
+use crate::reading::{Sink, THREADS};
 
 /// Files may pad between tensors. So much is cheaper to fetch and drop than another request.
 const MAX_GAP_BYTES: u64 = 1024;
@@ -17,7 +17,8 @@ const RUN_BYTES: [u64; 2] = [32 << 20, 2 << 30];
 pub fn runs<'a>(tensors: &'a mut [&'a Found]) -> Vec<&'a [&'a Found]> {
     tensors.sort_by_key(|found| (found.entry.file, found.entry.start));
     let total = tensors.iter().map(|found| found.entry.bytes).fold(0, u64::saturating_add);
-    let (most, mut length) = ((total / (2 * THREADS as u64)).clamp(RUN_BYTES[0], RUN_BYTES[1]), 0u64);
+    let most = (total / (2 * THREADS as u64)).clamp(RUN_BYTES[0], RUN_BYTES[1]);
+    let mut length = 0u64;
     let continues = |last: &&Found, next: &&Found| {
         let gap = next.entry.start.checked_sub(last.end()).filter(|_| last.entry.file == next.entry.file);
         length = length.saturating_add(last.entry.bytes);

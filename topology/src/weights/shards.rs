@@ -6,10 +6,10 @@ use baton_wire::TensorEntry;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::files::stays_inside;
-use crate::names::canonical_name;
+use crate::reading::stays_inside;
 use crate::tensors::Index;
 use crate::{Error, ModelFiles};
+use baton_model::canonical_name;
 
 const SINGLE_FILE: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
@@ -30,7 +30,7 @@ impl ShardList {
         }
         match config["transformers_weights"].as_str() {
             Some(name) if !stays_inside(name) => {
-                Err(Error::Config("transformers_weights lies outside the model".into()))
+                Err(baton_model::Error::Config("transformers_weights lies outside the model".into()).into())
             }
             Some(name) if name.ends_with(".json") => Self::indexed(name, &files.text(name)?),
             Some(name) => unindexed(vec![name.into()]),

@@ -4,15 +4,17 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use baton_wire::{Manifest, ModelSource, TensorEntry, WeightFile};
 use indicatif::ProgressBar;
 
+use super::Supplier;
 use super::cache::{Cache, Checksum};
 use super::fetch::{Run, runs};
-use super::{Supplier, digest_of, each_in_parallel, read_range, version_of};
+use super::found::{Found, Place};
+use crate::reading::{digest_of, each_in_parallel, read_range, version_of};
 use crate::{Error, ModelFiles, Tensor, TensorFile, hub};
 
 /// After the hub has failed, no fetch waits for it again for this long.
@@ -31,51 +33,6 @@ pub struct Store {
     hub_failed: Mutex<Option<Instant>>,
     /// Local tensors found equal to the coordinator's: their own file's version, and their place in the cache.
     compared: Mutex<HashSet<(String, PathBuf)>>,
-}
-
-enum Place {
-    /// A shard on this host. If it is not the coordinator's very file, its version.
-    Local {
-        file: Arc<File>,
-        start: u64,
-        copy: Option<String>,
-    },
-    Cached,
-}
-
-pub(super) struct Found {
-    pub entry: TensorEntry,
-    place: Place,
-    /// Its name in the cache, which also identifies its bytes.
-    pub path: PathBuf,
-    /// Whether its cached file matches its checksum, once that has been worked out for this plan.
-    is_sound: OnceLock<bool>,
-}
-
-impl Found {
-    fn new(entry: &TensorEntry, place: Place, path: PathBuf) -> Self {
-        Self { entry: entry.clone(), place, path, is_sound: OnceLock::new() }
-    }
-
-    pub fn end(&self) -> u64 {
-        self.entry.start.saturating_add(self.entry.bytes)
-    }
-
-    fn is_cached(&self) -> bool {
-        matches!(self.place, Place::Cached)
-    }
-
-    fn has_checksum_of(&self, file: &File) -> bool {
-        Checksum::of(&self.path).is_some_and(|checksum| checksum.is_whole(self.entry.bytes) && checksum.matches(file))
-    }
-
-    /// Also says so in the log.
-    fn discard(&self) -> String {
-        Cache::remove(&self.path);
-        let problem = format!("the cached copy of {} in {} is damaged", self.entry.stored_name, self.path.display());
-        tracing::warn!("{problem}, and will be fetched again");
-        problem
-    }
 }
 
 /// Tensors that are all on this host.
@@ -137,7 +94,8 @@ impl Store {
         let mut found = gathering.locate()?;
 
         let spare_bytes = || self.cache.spare_bytes(&found.iter().map(|found| &*found.path).collect());
-        let (mut total, limit) = (0u64, if need == Need::All { self.cache.limit } else { spare_bytes() });
+        let mut total = 0u64;
+        let limit = if need == Need::All { self.cache.limit } else { spare_bytes() };
         found.retain(|found| {
             total = total.saturating_add(if found.is_cached() { found.entry.bytes } else { 0 });
             need == Need::All || total <= limit
@@ -182,7 +140,7 @@ impl Gathering<'_> {
         let mut opened = HashMap::new();
         let locate = |entry: &TensorEntry| {
             let shard =
-                self.manifest.files.get(entry.file as usize).filter(|shard| crate::files::stays_inside(&shard.name));
+                self.manifest.files.get(entry.file as usize).filter(|shard| crate::reading::stays_inside(&shard.name));
             let shard = shard.ok_or_else(|| Error::Fetch("the coordinator named a file outside the model".into()))?;
             let path_at = |version: &str| self.store.cache.path(&[model, &shard.name, version, &entry.stored_name]);
             let path = path_at(&shard.version);
@@ -254,7 +212,8 @@ impl Gathering<'_> {
     }
 
     fn verify_cached(&self, found: &Found) -> Result<bool, Error> {
-        let (Found { entry, path, .. }, cache) = (found, &self.store.cache);
+        let Found { entry, path, .. } = found;
+        let cache = &self.store.cache;
         let Ok(file) = File::open(path) else { return Ok(false) };
         let is_sound = file.metadata().is_ok_and(|about| about.len() == entry.bytes)
             && if Checksum::exists(path) { found.has_checksum_of(&file) } else { self.adopt(found, &file)? };
@@ -281,7 +240,8 @@ impl Gathering<'_> {
 
     /// Of `tensors` that lie together in one file.
     fn fetch(&self, tensors: &[&Found]) -> Result<(), Error> {
-        let (first, advance) = (&tensors[0].entry, |bytes| self.advance(bytes));
+        let first = &tensors[0].entry;
+        let advance = |bytes| self.advance(bytes);
         let mut run = Run::new(&self.store.cache, tensors, &advance)?;
         let hub_failed = || self.store.hub_failed.lock().unwrap_or_else(PoisonError::into_inner);
         if self.files.is_online()

@@ -7,8 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use baton_wire::{Manifest, ModelSource};
 
 use super::*;
+use crate::ModelFiles;
 use crate::hub::tests::{server, settings};
-use crate::{Drafting, ModelConfig, ModelFiles};
+use crate::reading::digest_of;
+use baton_model::{Drafting, ModelSpec};
 
 fn fixture() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/tiny/mistral")
@@ -17,7 +19,7 @@ fn fixture() -> PathBuf {
 /// Supplies `budget` bytes, then fails in mid-tensor.
 struct Coordinator {
     checkpoint: Checkpoint,
-    config: ModelConfig,
+    config: ModelSpec,
     budget: AtomicU64,
     /// Otherwise it gives no digests, as when they are on the hub.
     has_files: bool,
@@ -26,7 +28,7 @@ struct Coordinator {
 impl Coordinator {
     fn new() -> Self {
         let files = ModelFiles::find(fixture().to_str().unwrap()).unwrap();
-        let config = ModelConfig::parse(&files.text("config.json").unwrap()).unwrap();
+        let config = ModelSpec::parse(&files.text("config.json").unwrap()).unwrap();
         Self {
             checkpoint: Checkpoint::open(files, false).unwrap(),
             config,
@@ -46,8 +48,8 @@ impl Coordinator {
         self.budget.store(budget, Relaxed);
         let weights = store.gather(manifest, Need::All, self, &|_| true)?;
         for entry in &manifest.tensors {
-            let (shape, mut bytes): (Vec<_>, _) =
-                (entry.shape.iter().map(|&size| size as usize).collect(), vec![0; entry.bytes as usize]);
+            let shape: Vec<_> = entry.shape.iter().map(|&size| size as usize).collect();
+            let mut bytes = vec![0; entry.bytes as usize];
             weights.find(&entry.name)?.unwrap().shaped(&shape)?.read_rows(0, &mut bytes).unwrap();
             assert_eq!(digest_of(|sink| sink(&bytes)).ok(), self.checkpoint.digest(&entry.name)?);
         }
@@ -63,7 +65,7 @@ impl Supplier for Coordinator {
                 .fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(piece.len() as u64)))
                 .unwrap();
             sink(&piece[..piece.len().min(left as usize)])?;
-            if left < piece.len() as u64 { Err(io::Error::other("cut off")) } else { Ok(()) }
+            if left < piece.len() as u64 { Err(std::io::Error::other("cut off")) } else { Ok(()) }
         })
     }
 
@@ -82,8 +84,10 @@ fn used(root: &Path) -> u64 {
 
 #[test]
 fn a_fetch_that_is_cut_off_resumes_and_damage_is_fetched_again() {
-    let (coordinator, root) = (Coordinator::new(), tempfile::tempdir().unwrap());
-    let (store, manifest) = (Store::new(root.path(), 1 << 30), coordinator.manifest(0, &root.path().join("absent")));
+    let coordinator = Coordinator::new();
+    let root = tempfile::tempdir().unwrap();
+    let store = Store::new(root.path(), 1 << 30);
+    let manifest = coordinator.manifest(0, &root.path().join("absent"));
     assert!(manifest.tensors.iter().all(|entry| entry.name.contains("layers.0.") || entry.name.contains("embed")));
     assert!(coordinator.supplies(&store, &manifest, 10_001).is_err());
     assert_eq!(coordinator.supplies(&store, &manifest, u64::MAX).unwrap(), size(&manifest) - 10_001);
@@ -109,8 +113,10 @@ fn damage(root: &Path, ending: &str) -> u64 {
 
 #[test]
 fn a_changed_bit_is_found_in_whole_and_partial_files_with_no_help_from_the_coordinator() {
-    let (coordinator, root) = (Coordinator { has_files: false, ..Coordinator::new() }, tempfile::tempdir().unwrap());
-    let (store, manifest) = (Store::new(root.path(), 1 << 30), coordinator.manifest(0, &root.path().join("absent")));
+    let coordinator = Coordinator { has_files: false, ..Coordinator::new() };
+    let root = tempfile::tempdir().unwrap();
+    let store = Store::new(root.path(), 1 << 30);
+    let manifest = coordinator.manifest(0, &root.path().join("absent"));
     assert!(coordinator.supplies(&store, &manifest, 10_001).is_err());
     let lost = damage(root.path(), ".part");
     assert_eq!(coordinator.supplies(&store, &manifest, u64::MAX).unwrap(), size(&manifest) - 10_001 + lost);
@@ -130,13 +136,15 @@ fn a_changed_bit_is_found_in_whole_and_partial_files_with_no_help_from_the_coord
 #[test]
 fn a_cache_without_checksums_is_kept_and_compared_with_the_coordinators_files() {
     for has_files in [true, false] {
-        let (coordinator, root) = (Coordinator { has_files, ..Coordinator::new() }, tempfile::tempdir().unwrap());
+        let coordinator = Coordinator { has_files, ..Coordinator::new() };
+        let root = tempfile::tempdir().unwrap();
         let model = ModelSource::Hub { id: "o/m".into(), commit: "c0ffee".into() };
         let manifest = Manifest { model, ..coordinator.manifest(0, root.path()) };
         // Such a cache has bare tensors, named for their commit.
         fs::create_dir(root.path().join("weights-1")).unwrap();
         for entry in &manifest.tensors {
-            let (name, cache) = (&manifest.files[entry.file as usize].name, cache::Cache::new(root.path(), 0));
+            let name = &manifest.files[entry.file as usize].name;
+            let cache = cache::Cache::new(root.path(), 0);
             let bytes = &fs::read(fixture().join(name)).unwrap()[entry.start as usize..][..entry.bytes as usize];
             fs::write(cache.path(&["o/m", name, "c0ffee", &entry.name]), bytes).unwrap();
         }
@@ -167,7 +175,7 @@ fn stages_that_share_a_cache_fill_it_together() {
 fn a_gguf_tensor_that_would_be_passed_over_is_refused() {
     let path = fixture().join("../../gguf/llama.gguf");
     let mut checkpoint = Checkpoint::open(ModelFiles::find(path.to_str().unwrap()).unwrap(), false).unwrap();
-    let config = ModelConfig::parse(&checkpoint.files().config_text().unwrap()).unwrap();
+    let config = ModelSpec::parse(&checkpoint.files().config_text().unwrap()).unwrap();
     for name in ["blk.1.ffn_down.scale", "output.scale", "blk.0.attn_output.bias", "cls.output.weight"] {
         let like = checkpoint.tensors["output_norm.weight"].clone();
         checkpoint
@@ -204,12 +212,14 @@ fn hub(most: usize) -> (String, std::sync::Arc<std::sync::Mutex<Vec<String>>>) {
 
 #[test]
 fn neighbours_take_one_request_and_a_commit_that_leaves_the_weights_alone_takes_none() {
-    let (coordinator, home, (url, seen)) = (Coordinator::new(), tempfile::tempdir().unwrap(), hub(1 << 30));
+    let coordinator = Coordinator::new();
+    let home = tempfile::tempdir().unwrap();
+    let (url, seen) = hub(1 << 30);
     let settings = |folder: &str| settings(&home.path().join(folder), &[("HF_ENDPOINT", &url)]);
     let manifest_at = |commit: &str, folder: &str, download: bool| {
         let files =
             ModelFiles::at(ModelSource::Hub { id: "o/m".into(), commit: commit.into() }, settings(folder)).unwrap();
-        let all = 0..coordinator.config.layers();
+        let all = 0..coordinator.config.layers.len();
         Checkpoint::open(files, download).unwrap().manifest(&coordinator.config, &all, Drafting::None)
     };
     let requests = |manifest: &Manifest, folder: &str| {
@@ -236,9 +246,10 @@ fn a_cached_tensor_keeps_its_name() {
 
 #[test]
 fn the_cache_keeps_to_its_limit() {
-    let (coordinator, root) = (Coordinator::new(), tempfile::tempdir().unwrap());
+    let coordinator = Coordinator::new();
+    let root = tempfile::tempdir().unwrap();
     let [first, last] =
-        [0, coordinator.config.layers() - 1].map(|layer| coordinator.manifest(layer, &root.path().join("absent")));
+        [0, coordinator.config.layers.len() - 1].map(|layer| coordinator.manifest(layer, &root.path().join("absent")));
     let limit = size(&first).max(size(&last));
     for manifest in [&first, &last, &first] {
         assert!(coordinator.supplies(&Store::new(root.path(), limit), manifest, u64::MAX).unwrap() > 0);
@@ -255,12 +266,14 @@ fn the_cache_keeps_to_its_limit() {
 
 #[test]
 fn a_local_copy_is_used_only_if_every_byte_is_the_same() {
-    let (coordinator, copy) = (Coordinator::new(), tempfile::tempdir().unwrap());
+    let coordinator = Coordinator::new();
+    let copy = tempfile::tempdir().unwrap();
     fs::read_dir(fixture())
         .unwrap()
         .flatten()
         .for_each(|file| _ = fs::copy(file.path(), copy.path().join(file.file_name())).unwrap());
-    let (store, manifest) = (Store::new(&copy.path().join("cache"), 0), coordinator.manifest(1, copy.path()));
+    let store = Store::new(&copy.path().join("cache"), 0);
+    let manifest = coordinator.manifest(1, copy.path());
     assert_eq!(coordinator.supplies(&store, &manifest, 0).unwrap(), 0);
 
     let entry = manifest.tensors.iter().max_by_key(|entry| entry.bytes).unwrap();
@@ -285,7 +298,8 @@ fn no_byte_leaves_a_file_that_has_changed() {
 
 #[test]
 fn the_hub_gives_only_the_ranges_that_are_needed_and_the_coordinator_takes_over_when_it_fails() {
-    let (coordinator, home) = (Coordinator::new(), tempfile::tempdir().unwrap());
+    let coordinator = Coordinator::new();
+    let home = tempfile::tempdir().unwrap();
     let (url, seen) = hub(1000);
     let model = ModelSource::Hub { id: "o/m".into(), commit: "c0ffee".into() };
     let manifest = Manifest { model: model.clone(), ..coordinator.manifest(1, home.path()) };

@@ -102,6 +102,9 @@ shared! {
         DTYPE_F16 = 1,
         DTYPE_F32 = 2,
         DTYPE_RUNS = 3,
+        /// The values of a product's `gated`, besides 0.
+        GATE_SILU = 1,
+        GATE_GELU_TANH = 2,
         MAX_EXPERTS = crate::MAX_EXPERTS,
         ROUTE_THREADS = 128,
         GROUP_THREADS = 512,
@@ -148,6 +151,15 @@ shared! {
         out: Ptr<f32>,
         left_width: i32,
         right_width: i32,
+    }
+
+    Scale {
+        from: Ptr<f32>,
+        to: Ptr<f32>,
+        width: i32,
+        add: i32,
+        factor: f32,
+        spare: i32,
     }
 
     AddNorm {

@@ -15,7 +15,11 @@ INLINE int lane_index() { return threadIdx.x % 32; }
 INLINE int warp_index() { return threadIdx.x / 32; }
 INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
 INLINE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
-INLINE float silu(float x) { return x * fast_inverse(1.0f + fast_exp2(x * -1.44269504f)); }
+// `x` times a sigmoid, whose argument is given as the power of 2 for each unit of `x`.
+INLINE float self_gated(float x, float slope) { return x * fast_inverse(1.0f + fast_exp2(x * slope)); }
+constexpr float SILU_SLOPE = -1.44269504f;
+INLINE float silu(float x) { return self_gated(x, SILU_SLOPE); }
+INLINE float activate(float x, int gate) { return self_gated(x, gate == GATE_GELU_TANH ? fmaf(x * x, -0.10294324f, -2.3022082f) : SILU_SLOPE); }
 
 struct Sum {
   template <class T> INLINE T operator()(T a, T b) const { return a + b; }

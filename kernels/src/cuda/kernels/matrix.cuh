@@ -84,7 +84,7 @@ struct Finish {
     for (int i = 0; i < GROUPS * 4; i++) sums[i / 4][i % 4] = sums[i / 4][i % 4] * SCALE + biases[i % 4 / 2];
     if (a.gated) {
 #pragma unroll
-      for (int i = 0; i < GROUPS * 2; i++) sums[i / 2][i % 2] = silu(sums[i / 2][i % 2]) * sums[i / 2][2 + i % 2];
+      for (int i = 0; i < GROUPS * 2; i++) sums[i / 2][i % 2] = activate(sums[i / 2][i % 2], a.gated) * sums[i / 2][2 + i % 2];
     }
     // Nothing else adds to these outputs meanwhile. An atomic addition only spares the wait for a load.
     if (a.add) each_output(sums, place, [](float* out, float value) { atomicAdd(out, value); });

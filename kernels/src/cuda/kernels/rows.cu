@@ -26,6 +26,12 @@ KERNEL(concat, Concat, ROW_THREADS) {
   }
 }
 
+KERNEL(scale, Scale, ROW_THREADS) {
+  const float* from = a.from + (u64)blockIdx.x * a.width;
+  float* to = a.to + (u64)blockIdx.x * a.width;
+  for (int column = threadIdx.x; column < a.width; column += ROW_THREADS) to[column] = fmaf(from[column], a.factor, a.add ? to[column] : 0.0f);
+}
+
 // Adds the shards' parts to the residual stream in rank order, and norms it. Either half may be left out.
 KERNEL(add_norm, AddNorm, ROW_THREADS) {
   u64 row = blockIdx.x;

@@ -1,14 +1,18 @@
 //! The half of a layer that looks at earlier tokens: attention, or a recurrence.
 
-mod load;
+mod attention;
+mod delta;
+mod latent;
 
 use baton_kernels::{Attention, Backend, DeltaShape, Heads, Recurrence, Write};
-use baton_topology::{DeltaConfig, ModelConfig};
-pub use load::{attention, rotary_column};
+use baton_model::{self as spec, Rope, Scope};
+use baton_wire::Assignment;
+use latent::{Latent, LatentRows};
 
+use super::layouts::Layouts;
+use super::loader::Loader;
+use super::stopwatch::Stopwatch;
 use crate::Error;
-use crate::model::latent::{Latent, LatentRows};
-use crate::model::stopwatch::Stopwatch;
 
 pub struct Mixer<B: Backend> {
     pub output: B::Matrix,
@@ -22,39 +26,93 @@ enum Core<B: Backend> {
     Latent(Box<Latent<B>>),
 }
 
-/// The rows that enter and leave each kind of core.
+/// How much each kind of cache holds.
+#[derive(Clone, Copy, Default)]
+pub struct CacheSizes {
+    pub pages: usize,
+    pub window_pages: usize,
+    pub state_slots: usize,
+}
+
+impl CacheSizes {
+    pub fn assigned(assignment: &Assignment) -> Self {
+        Self {
+            pages: assignment.kv_pages as usize,
+            window_pages: assignment.window_pages as usize,
+            state_slots: assignment.state_slots as usize,
+        }
+    }
+}
+
+/// The working space of all the layers with one kind of mixer.
 pub struct MixerRows<B: Backend> {
-    attention: [B::Rows; 2],
-    recurrence: [B::Rows; 2],
+    batch: B::Batch,
+    slides: bool,
+    entering: B::Rows,
+    leaving: B::Rows,
     latent: Option<LatentRows<B>>,
 }
 
 impl<B: Backend> MixerRows<B> {
-    pub fn new(backend: &mut B, config: &ModelConfig, capacity: usize) -> Result<Self, Error> {
-        let latent = config.latent.map(|latent| LatentRows::new(backend, config, latent, capacity)).transpose()?;
-        let heads = Heads::new(config.heads, config.kv_heads, if latent.is_some() { 0 } else { config.head_dim });
-        let [inputs, outputs] = config.delta.map(shape).map_or([0, 0], |shape| [shape.inputs(), shape.outputs()]);
-        let attended = backend.transient_rows(capacity, heads.outputs())?;
-        let mut rows = |width| backend.rows(capacity, width);
+    pub fn new(backend: &mut B, mixer: &spec::Mixer, capacity: usize) -> Result<Self, Error> {
+        let (inputs, leaving, latent) = match mixer {
+            spec::Mixer::Attention(spec) => {
+                let heads = Heads::new(spec.heads, spec.kv_heads, spec.head_dim);
+                (heads.inputs(spec.gated), backend.transient_rows(capacity, heads.outputs())?, None)
+            }
+            spec::Mixer::Latent(spec) => {
+                let values = backend.rows(capacity, spec.heads * spec.value_dim)?;
+                (latent::heads(spec.heads, spec).inputs(false), values, Some(LatentRows::new(backend, spec, capacity)?))
+            }
+            spec::Mixer::GatedDelta(spec) => {
+                let shape = delta::shape(spec);
+                (shape.inputs(), backend.rows(capacity, shape.outputs())?, None)
+            }
+        };
         Ok(Self {
-            attention: [rows(heads.inputs(config.attention_gate))?, attended],
-            recurrence: [rows(inputs)?, rows(outputs)?],
+            batch: backend.batch(mixer.rope().map(Rope::frequencies).unwrap_or_default())?,
+            slides: mixer.cache().window().is_some(),
+            entering: backend.rows(capacity, inputs)?,
+            leaving,
             latent,
         })
     }
-}
 
-fn shape(DeltaConfig { key_heads, value_heads, key_dim, value_dim, taps }: DeltaConfig) -> DeltaShape {
-    DeltaShape { key_heads, value_heads, key_dim, value_dim, taps }
+    pub fn arrange(&mut self, backend: &mut B, layouts: &Layouts) {
+        backend.arrange(if self.slides { &layouts.window } else { &layouts.full }, &mut self.batch);
+    }
 }
 
 impl<B: Backend> Mixer<B> {
+    /// `first_key` is as in [`Attention`].
+    pub fn load(loader: &mut Loader<B>, scope: &Scope, mixer: &spec::Mixer, first_key: usize) -> Result<Self, Error> {
+        Ok(match mixer {
+            spec::Mixer::Attention(spec) => {
+                let [input, output] = attention::load_matrices(loader, scope, spec)?;
+                let (attention, heads) = attention::load_core(loader, scope, spec)?;
+                Self { output, core: Core::Attention(input, Attention { first_key, ..attention }, heads) }
+            }
+            spec::Mixer::Latent(spec) => Self {
+                output: latent::load_output(loader, scope, spec)?,
+                core: Core::Latent(Latent::load(loader, scope, spec, first_key)?.into()),
+            },
+            spec::Mixer::GatedDelta(spec) => {
+                let [input, output] = delta::load_matrices(loader, scope, spec)?;
+                let (recurrence, shape) = delta::load_core(loader, scope, spec)?;
+                Self { output, core: Core::Recurrence(input, recurrence, shape) }
+            }
+        })
+    }
+
     /// Replaces its KV pages or its state slots, of which it has none at first.
-    pub fn resize(&mut self, backend: &mut B, pages: usize, slots: usize) -> Result<(), Error> {
+    pub fn resize(&mut self, backend: &mut B, sizes: CacheSizes) -> Result<(), Error> {
         match &mut self.core {
-            Core::Attention(_, attention, heads) => attention.cache = backend.kv_cache(pages, *heads)?,
-            Core::Latent(latent) => latent.attention.cache = backend.kv_cache(pages, latent.heads)?,
-            Core::Recurrence(_, recurrence, shape) => recurrence.states = backend.states(slots, *shape)?,
+            Core::Attention(_, attention, heads) => {
+                let pages = if attention.window.is_some() { sizes.window_pages } else { sizes.pages };
+                attention.cache = backend.kv_cache(pages, *heads)?;
+            }
+            Core::Latent(latent) => latent.attention.cache = backend.kv_cache(sizes.pages, latent.heads)?,
+            Core::Recurrence(_, recurrence, shape) => recurrence.states = backend.states(sizes.state_slots, *shape)?,
         }
         Ok(())
     }
@@ -64,31 +122,31 @@ impl<B: Backend> Mixer<B> {
         &mut self,
         backend: &mut B,
         normed: &B::Rows,
-        batch: &B::Batch,
         rows: &'a mut MixerRows<B>,
         stopwatch: &mut Stopwatch,
     ) -> &'a B::Rows {
+        let MixerRows { batch, entering, leaving, latent, .. } = rows;
         match &mut self.core {
             Core::Attention(input, attention, _) => {
-                let [entering, leaving] = &mut rows.attention;
                 backend.project(normed, input, Write::Replace, entering);
                 stopwatch.record(backend, "mixer_input");
                 backend.attend(entering, attention, batch, leaving);
                 stopwatch.record(backend, "attention");
-                leaving
             }
             Core::Recurrence(input, recurrence, _) => {
-                let [entering, leaving] = &mut rows.recurrence;
                 backend.project(normed, input, Write::Replace, entering);
                 stopwatch.record(backend, "mixer_input");
                 backend.recur(entering, recurrence, batch, leaving);
                 stopwatch.record(backend, "recurrence");
-                leaving
             }
-            Core::Latent(latent) => {
-                let rows = rows.latent.as_mut().expect("a model with latent attention has rows for it");
-                latent.mix(backend, normed, batch, rows, stopwatch)
+            Core::Latent(core) => {
+                let rows = latent.as_mut().expect("latent attention has rows of its own");
+                core.project(backend, normed, rows, entering);
+                stopwatch.record(backend, "mixer_input");
+                core.attend(backend, entering, batch, rows, leaving);
+                stopwatch.record(backend, "attention");
             }
         }
+        leaving
     }
 }

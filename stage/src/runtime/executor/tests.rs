@@ -1,9 +1,11 @@
 //! The executor on its own: MTP heads against their references, and steps that break the protocol.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use baton_kernels::cpu::{Cpu, Isa};
-use baton_topology::{Checkpoint, Drafting, ModelFiles, Need, Store};
+use baton_model::Drafting;
+use baton_topology::{Checkpoint, ModelFiles, Need, Store};
 use baton_wire::{Command, Epoch, Outcome, PageId, Position, Quantization, Sampling, SequenceId, StateUse, Token};
 
 use super::*;
@@ -17,16 +19,18 @@ fn in_repository(path: &str) -> PathBuf {
 fn load(model: &str, layers: Range<u32>, head: Option<&str>) -> Executor<Cpu> {
     let checkpoint = Checkpoint::open(ModelFiles::find(model).unwrap(), true).unwrap();
     let text = checkpoint.files().text("config.json").unwrap();
-    let (config, range) = (ModelConfig::parse(&text).unwrap(), layers.start as usize..layers.end as usize);
+    let config = ModelSpec::parse(&text).unwrap();
+    let range = layers.start as usize..layers.end as usize;
     let assignment = Assignment {
         generation: Default::default(),
         state_slots: 2,
-        native_mtp: config.claims_mtp,
+        native_mtp: config.mtp.claimed,
         weights: checkpoint.manifest(&config, &range, Drafting::Native),
         config: text,
         layers,
         quantization: Quantization::None,
         kv_pages: 32,
+        window_pages: 4,
         max_step_tokens: 128,
         next: None,
         timeout_millis: 0,
@@ -49,7 +53,9 @@ fn span(start: usize, tokens: &[Token], kind: SpanKind, draft_depth: u8) -> Span
         start: Position::at(start),
         tokens: tokens.to_vec(),
         pages: (0..16).map(PageId).collect(),
+        window_pages: None,
         state: None,
+        tentative: 0,
         kind,
         sampling: Sampling::GREEDY,
         draft_depth,
@@ -59,7 +65,8 @@ fn span(start: usize, tokens: &[Token], kind: SpanKind, draft_depth: u8) -> Span
 
 /// Runs `spans` as a new sequence. Returns the last one's final sample, its drafts and the last draft's logits.
 fn draft(executor: &mut Executor<Cpu>, spans: &[Span]) -> (Option<Token>, Vec<Token>, Vec<f32>) {
-    let (mut commands, mut last) = (vec![Command::Release { sequence: SequenceId(1) }], None);
+    let mut commands = vec![Command::Release { sequence: SequenceId(1) }];
+    let mut last = None;
     for span in spans {
         let step = Step { commands: std::mem::take(&mut commands), spans: vec![span.clone()], ..Step::default() };
         last = Some(run(executor, step).unwrap());
@@ -82,14 +89,16 @@ fn drafts_match_the_reference_however_the_context_arrived() {
         let ids = |name: &str| {
             case[name].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect::<Vec<_>>()
         };
-        let (mut context, want) = (ids("committed_ids"), ids("draft_ids"));
-        let (last, end) = (context.pop(), context.len());
+        let mut context = ids("committed_ids");
+        let want = ids("draft_ids");
+        let last = context.pop();
+        let end = context.len();
         let mut whole = Default::default();
         for depth in 1..=3 {
             whole = draft(executor, &[span(0, &context, SAMPLE, depth as u8)]);
             assert_eq!((whole.0, &whole.1[..]), (last, &want[..depth]));
-            let (got, want) =
-                (whole.2.iter().copied().fold(f32::MIN, f32::max), case["draft_logits"][depth - 1].as_f64().unwrap());
+            let got = whole.2.iter().copied().fold(f32::MIN, f32::max);
+            let want = case["draft_logits"][depth - 1].as_f64().unwrap();
             assert!((f64::from(got) - want).abs() < 0.03, "draft {depth} has logit {got}, not {want}");
         }
 
@@ -107,8 +116,8 @@ fn drafts_match_the_reference_however_the_context_arrived() {
     }
 }
 
-fn settled_at(position: u32, span: Span) -> Span {
-    Span { state: Some(StateUse { settled: Position(position), ..StateUse::default() }), ..span }
+fn with_state(span: Span) -> Span {
+    Span { state: Some(StateUse::default()), ..span }
 }
 
 #[test]
@@ -122,17 +131,17 @@ fn native_heads_match_transformers_for_three_chained_drafts() {
 }
 
 fn assert_drafts_match(model: &str, reference: &str) {
-    let (folder, layers) =
-        (in_repository(&format!("tests/fixtures/tiny/{reference}")), 3 + u32::from(reference == "qwen3_5"));
+    let folder = in_repository(&format!("tests/fixtures/tiny/{reference}"));
+    let layers = 3 + u32::from(reference == "qwen3_5");
     let executor = &mut load(in_repository(&format!("tests/fixtures/{model}")).to_str().unwrap(), 0..layers, None);
-    let settled = |span| if model.contains("qwen3_5") { settled_at(40, span) } else { span };
+    let suited = |span| if model.contains("qwen3_5") { with_state(span) } else { span };
     let expected: serde_json::Value =
         serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
     let context: Vec<_> =
         expected["tokens"].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect();
     let reference = TensorFile::open(&folder.join("logits.safetensors")).unwrap().tensor("drafts", &[3, 270]).unwrap();
     for depth in 0..3 {
-        let (_, _, got) = draft(executor, &[settled(span(0, &context, SAMPLE, depth as u8 + 1))]);
+        let (_, _, got) = draft(executor, &[suited(span(0, &context, SAMPLE, depth as u8 + 1))]);
         let mut want = [0; 4 * 270];
         reference.read_rows(depth, &mut want).unwrap();
         let errors = got.iter().zip(want.as_chunks().0).map(|(got, want)| (got - f32::from_le_bytes(*want)).abs());
@@ -150,17 +159,31 @@ fn a_state_used_wrongly_is_an_error_and_not_a_panic() {
         |span| span.state = None,
         |span| span.start = Position(16),
         |span| span.state.as_mut().unwrap().slot = StateSlot(2),
-        |span| span.state.as_mut().unwrap().settled = Position(7),
-        |span| span.state.as_mut().unwrap().settled = Position(41),
+        |span| span.tentative = 33,
+        |span| span.tentative = 41,
         |span| span.state.as_mut().unwrap().save = Some(StateSlot(0)),
         |span| span.state.as_mut().unwrap().restore = Some(StateSlot(1)),
     ];
     for (index, fault) in faults.into_iter().enumerate() {
         let executor = &mut load(in_repository("tests/fixtures/tiny/qwen3_5").to_str().unwrap(), 0..4, None);
-        let mut span = settled_at(40, span(0, &[Token(1); 40], SAMPLE, 0));
+        let mut span = with_state(span(0, &[Token(1); 40], SAMPLE, 0));
         fault(&mut span);
         let step = Step { spans: vec![span], ..Step::default() };
         assert!(matches!(run(executor, step), Err(Error::Protocol(_))), "fault {index}");
+    }
+}
+
+#[test]
+fn window_pages_that_do_not_cover_the_window_are_an_error() {
+    let executor = &mut load(in_repository("tests/fixtures/tiny/mistral").to_str().unwrap(), 0..2, None);
+    // Its window is 7 tokens, so position 37 is the last to need page 1.
+    for (start, first, ids, fits) in
+        [(37, 2, vec![0], false), (37, 1, vec![0], false), (38, 2, vec![4], false), (38, 2, vec![3], true)]
+    {
+        let window_pages = Some(WindowPages { first, ids: ids.into_iter().map(PageId).collect() });
+        let step =
+            Step { spans: vec![Span { window_pages, ..span(start, &[Token(1)], SAMPLE, 0) }], ..Step::default() };
+        assert_eq!(run(executor, step).is_ok(), fits, "at {start}");
     }
 }
 

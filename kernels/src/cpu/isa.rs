@@ -1,0 +1,79 @@
+//! The run-time choice of an instruction set.
+
+use super::portable::Portable;
+#[cfg(target_arch = "x86_64")]
+use super::x86::{Avx2, Avx512};
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub enum Isa {
+    Portable(Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+}
+
+impl Isa {
+    /// The fastest comes last.
+    pub fn available() -> Vec<Self> {
+        let sets = [
+            Some(Self::Portable(Portable)),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Self::Avx512),
+        ];
+        sets.into_iter().flatten().collect()
+    }
+
+    /// Whether weights come faster from [planes](super::panel) than in order. They do on Zen 3, but not on Zen 5.
+    /// On Skylake they beat a plain scan.
+    pub(super) fn prefers_planes(self) -> bool {
+        match self {
+            Self::Portable(_) => false,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => true,
+            // Only AMD's processors have this set.
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => !is_x86_feature_detected!("sse4a"),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable(_) => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+        }
+    }
+}
+
+/// Evaluates `$body` compiled for `$isa`, with `$simd` bound to its [`Simd`].
+macro_rules! dispatch {
+    ($isa:expr, $simd:ident => $body:expr) => {{
+        use $crate::cpu::{isa::Isa, simd::Simd};
+        match $isa {
+            Isa::Portable($simd) => Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2($simd) => Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512($simd) => Simd::enable(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+        }
+    }};
+}
+pub(crate) use dispatch;

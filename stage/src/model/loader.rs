@@ -1,0 +1,180 @@
+//! Moving the tensors that a spec names from a file to a back end.
+
+use std::ops::Range;
+
+use baton_kernels::{Activation, Backend, MatrixSpec, Norm, WeightSource};
+use baton_model::{Linear, ModelSpec, Rank, Scope, Weight};
+use baton_topology::{Dtype, Tensor};
+use baton_wire::{Assignment, Quantization};
+
+use super::source::{Scales, Source};
+use crate::Error;
+
+/// Finds the tensor with a stored name, if there is one.
+pub type Lookup<'a> = &'a mut dyn FnMut(&str) -> Result<Option<Tensor>, Error>;
+
+pub struct Loader<'a, B> {
+    pub backend: &'a mut B,
+    pub spec: &'a ModelSpec,
+    pub assignment: &'a Assignment,
+    /// Whose share of each layer to load.
+    pub rank: Rank,
+    pub lookup: Lookup<'a>,
+}
+
+/// Some rows of a matrix, or some values of a bias.
+pub struct Part {
+    weight: Weight,
+    rows: Vec<usize>,
+}
+
+impl Part {
+    pub fn new(weight: &Weight, rows: impl IntoIterator<Item = usize>) -> Self {
+        Self { weight: weight.clone(), rows: rows.into_iter().collect() }
+    }
+}
+
+/// The columns of some heads.
+pub fn columns(heads: Range<usize>, dim: usize) -> Range<usize> {
+    heads.start * dim..heads.end * dim
+}
+
+/// The rows or columns of one head or expert.
+pub fn nth(index: usize, size: usize) -> Range<usize> {
+    index * size..(index + 1) * size
+}
+
+fn mismatch(problem: String) -> Error {
+    baton_topology::Error::Mismatch(problem).into()
+}
+
+impl<B: Backend> Loader<'_, B> {
+    /// Parts that read the same inputs, as one matrix. `biases` are for the same rows, or none. `gate` is as in
+    /// [`MatrixSpec`].
+    pub fn linear(&mut self, parts: &[Part], biases: &[Part], gate: Option<Activation>) -> Result<B::Matrix, Error> {
+        let mut sources = Vec::new();
+        for Part { weight, rows } in parts {
+            sources.push(self.source(weight)?.rows(rows.iter().copied()));
+        }
+        let mut bias = None::<Vec<f32>>;
+        for Part { weight, rows } in biases {
+            let all = self.floats(weight)?;
+            bias.get_or_insert_default().extend(rows.iter().map(|&row| all[row]));
+        }
+        self.matrix(&sources, bias, gate, self.quantizes())
+    }
+
+    /// A linear layer that every rank holds all of.
+    pub fn whole(&mut self, linear: &Linear) -> Result<B::Matrix, Error> {
+        let source = self.source(&linear.weight)?;
+        let bias = linear.bias.as_ref().map(|bias| self.floats(bias)).transpose()?;
+        self.matrix(&[source], bias, None, self.quantizes())
+    }
+
+    /// Some `columns` of a linear layer whose ranks' outputs are summed. The first rank adds its bias.
+    pub fn output(
+        &mut self,
+        linear: &Linear,
+        columns: impl IntoIterator<Item = Range<usize>>,
+    ) -> Result<B::Matrix, Error> {
+        let source = self.source(&linear.weight)?.columns(columns);
+        let bias = linear.bias.as_ref().filter(|_| self.rank.index == 0).map(|bias| self.floats(bias)).transpose()?;
+        self.matrix(&[source], bias, None, self.quantizes())
+    }
+
+    /// A matrix with a row for each token of the vocabulary, or for those of `only`.
+    pub fn table(&mut self, name: &str, only: Option<&[u32]>) -> Result<B::Matrix, Error> {
+        let all = self.source(&self.spec.table(name.into()))?;
+        let source = only.map(|tokens| all.rows(tokens.iter().map(|&token| token as usize)));
+        self.matrix(&[source.unwrap_or(all)], None, None, self.quantizes())
+    }
+
+    pub fn quantizes(&self) -> bool {
+        self.assignment.quantization == Quantization::Q8_0
+    }
+
+    pub fn matrix(
+        &mut self,
+        sources: &[Source],
+        bias: Option<Vec<f32>>,
+        gate: Option<Activation>,
+        quantize: bool,
+    ) -> Result<B::Matrix, Error> {
+        let parts: Vec<_> = sources.iter().map(|source| source as &dyn WeightSource).collect();
+        Ok(self.backend.matrix(MatrixSpec { parts: &parts, gate, bias, quantize })?)
+    }
+
+    /// Adds a member to `grouped`.
+    pub fn member(
+        &mut self,
+        grouped: &mut B::GroupedMatrix,
+        parts: &[&dyn WeightSource],
+        gate: Option<Activation>,
+        quantize: bool,
+    ) -> Result<(), Error> {
+        Ok(self.backend.add_member(grouped, MatrixSpec { parts, gate, bias: None, quantize })?)
+    }
+
+    pub fn norm(&mut self, scope: &Scope, norm: &baton_model::Norm) -> Result<Norm<B>, Error> {
+        let mut weight = self.floats(&norm.weight(scope))?;
+        // GGUF's converter has added it already.
+        let offset = if self.spec.storage.is_gguf { 0.0 } else { norm.offset };
+        weight.iter_mut().for_each(|weight| *weight += offset);
+        Ok(Norm { weight: self.backend.vector(weight)?, epsilon: norm.epsilon })
+    }
+
+    pub fn floats(&mut self, weight: &Weight) -> Result<Vec<f32>, Error> {
+        Ok(self.source(weight)?.floats().map_err(baton_kernels::Error::from)?)
+    }
+
+    /// The tensor and its stored name.
+    fn find(&mut self, name: &str) -> Result<Option<(Tensor, String)>, Error> {
+        let found = |name: String| (self.lookup)(&name).transpose().map(|tensor| Ok((tensor?, name)));
+        self.spec.stored_names(name).into_iter().find_map(found).transpose()
+    }
+
+    pub fn has(&mut self, weight: &Weight) -> Result<bool, Error> {
+        Ok(self.find(&weight.name)?.is_some())
+    }
+
+    pub fn source(&mut self, weight: &Weight) -> Result<Source, Error> {
+        let source = self.source_if_stored(weight)?;
+        let usual_name = || self.spec.stored_names(&weight.name).remove(0);
+        source.ok_or_else(|| mismatch(format!("the checkpoint has no tensor {}", usual_name())))
+    }
+
+    pub fn source_if_stored(&mut self, Weight { name, shape }: &Weight) -> Result<Option<Source>, Error> {
+        let Some((tensor, name)) = self.find(name)? else { return Ok(None) };
+        let tensor = tensor.shaped(shape)?;
+        let height = shape.iter().rev().nth(1).copied().unwrap_or(1);
+        let scales = tensor.dtype.is_scaled().then(|| self.scales(&tensor, &name, height));
+        Ok(Some(Source::new(tensor, scales.transpose()?)))
+    }
+
+    /// Of FP8 `weights`, which are matrices of `height` rows: by block, by row or for a whole matrix. Despite one of
+    /// their names, weights are multiplied by them.
+    fn scales(&mut self, weights: &Tensor, name: &str, height: usize) -> Result<Scales, Error> {
+        let found =
+            Dtype::SCALE_SUFFIXES.into_iter().find_map(|end| (self.lookup)(&format!("{name}{end}")).transpose());
+        let found = found.transpose()?.filter(|scales| scales.dtype.block_bytes > 1);
+        let scales =
+            found.ok_or_else(|| mismatch(format!("{} is FP8 and has no {name}_scale_inv or _scale", weights.label)))?;
+        let matrices = weights.rows / height;
+        let width = weights.columns;
+        let fits = |[rows, columns]: &[usize; 2]| {
+            let across = width.div_ceil(*columns);
+            scales.rows * scales.columns == matrices * height.div_ceil(*rows) * across
+                && (across == 1 || across == scales.columns)
+        };
+        let block = self.spec.storage.fp8_block.into_iter().chain([[1, width], [height, width]]).find(fits);
+        let misfit = || {
+            mismatch(format!("{} has shape {:?}, which doesn't fit {:?}", scales.label, scales.shape, weights.shape))
+        };
+        let block = block.ok_or_else(misfit)?;
+        Ok(Scales {
+            values: Source::new(scales, None).floats().map_err(baton_kernels::Error::from)?.into(),
+            block,
+            height,
+        })
+    }
+}

@@ -1,0 +1,94 @@
+//! The model families. Each is one function from its config, read as transformers reads it, to a [`ModelSpec`].
+
+mod deepseek;
+mod gemma3;
+mod glm;
+mod granite;
+mod llama;
+mod qwen;
+mod qwen3_5;
+mod smollm3;
+mod source;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::sync::LazyLock;
+
+use baton_wire::Assignment;
+use source::Source;
+
+use crate::keys::{Keys, invalid};
+use crate::{Error, LM_HEAD, ModelSpec};
+
+type Family = fn(Source) -> Result<ModelSpec, Error>;
+
+/// By `model_type`.
+const FAMILIES: &[(&str, Family)] = &[
+    ("llama", llama::llama),
+    ("mistral", llama::mistral),
+    ("qwen2", qwen::qwen2),
+    ("qwen3", qwen::qwen3),
+    ("qwen3_moe", qwen::qwen3_moe),
+    ("qwen3_5", qwen3_5::dense),
+    ("qwen3_5_text", qwen3_5::dense),
+    ("qwen3_5_moe", qwen3_5::sparse),
+    ("qwen3_5_moe_text", qwen3_5::sparse),
+    ("glm4_moe", glm::glm4_moe),
+    ("deepseek_v3", deepseek::v3),
+    ("granitemoe", granite::granitemoe),
+    ("smollm3", smollm3::smollm3),
+    ("gemma3", gemma3::gemma3),
+    ("gemma3_text", gemma3::gemma3),
+];
+
+/// Those with a vision tower, which is never loaded. Their language model is under `text_config`.
+const NESTED: [&str; 3] = ["qwen3_5", "qwen3_5_moe", "gemma3"];
+
+impl ModelSpec {
+    /// From the text of a `config.json`. An option that changes the arithmetic is honoured or refused by name.
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        static INSTEAD: LazyLock<String> = LazyLock::new(|| {
+            let names: Vec<_> = FAMILIES.iter().map(|(name, _)| *name).collect();
+            format!("Baton runs causal language models of the types {}", names.join(", "))
+        });
+        let json: serde_json::Value = serde_json::from_str(text).map_err(invalid)?;
+        let instead = INSTEAD.as_str();
+        let Some((name, family)) = FAMILIES.iter().find(|(name, _)| json["model_type"] == *name) else {
+            return Err(Error::Unsupported { what: format!("model_type {}", json["model_type"]), instead });
+        };
+        let is_nested = NESTED.contains(name);
+        let runs = |class: &str| {
+            // A bare decoder, such as LlamaModel, is whole if its LM head is tied.
+            let is_bare = class.replace('_', "").eq_ignore_ascii_case(&format!("{}model", name.replace('_', "")));
+            is_bare || class.ends_with("ForCausalLM") || (is_nested && class.ends_with("ForConditionalGeneration"))
+        };
+        if let Some(class) = json["architectures"][0].as_str().filter(|class| !runs(class)) {
+            return Err(Error::Unsupported { what: format!("{class:?}"), instead });
+        }
+        let outer = Keys(&json);
+        let text = Keys(if is_nested { &json["text_config"] } else { &json });
+        [&outer, &text].into_iter().try_for_each(refuse_other_arithmetic)?;
+        let spec = family(Source::new(outer, text)?)?;
+        spec.check()?;
+        Ok(spec)
+    }
+
+    /// The model that a stage is given. A stored LM head counts, as in transformers, even if the config says "tied".
+    pub fn assigned(assignment: &Assignment) -> Result<Self, Error> {
+        let mut spec = Self::parse(&assignment.config)?;
+        spec.head.tied &= !assignment.weights.tensors.iter().any(|entry| entry.name == LM_HEAD);
+        Ok(spec)
+    }
+}
+
+fn refuse_other_arithmetic(keys: &Keys) -> Result<(), Error> {
+    keys.only("rope_interleaved", false, "only the half-split rotation is")?;
+    keys.only("attn_output_gate", true, "only gated attention is, where a model has the option")?;
+    keys.only("output_gate_type", "swish", "only swish is")?;
+    keys.only("mtp_use_dedicated_embeddings", false, "only an MTP head that shares the trunk's is")?;
+    keys.only("is_causal", true, "only causal attention is")?;
+    keys.only("use_bidirectional_attention", false, "only causal attention is")?;
+    ["attn_logit_softcapping", "final_logit_softcapping", "dual_chunk_attention_config", "llama_4_scaling"]
+        .into_iter()
+        .try_for_each(|name| keys.only(name, (), "use a model without it"))
+}

@@ -1,0 +1,65 @@
+//! One layer: a mixer and a feed-forward block, each with its norms.
+
+use crate::limits::positive;
+use crate::{Error, FeedForward, Forms, Mixer, Norm, Rank, Scope};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layer {
+    pub mixer: Block<Mixer>,
+    pub feed_forward: Block<FeedForward>,
+}
+
+/// It adds `scale * post_norm(body(pre_norm(x)))` to the residual stream `x`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Block<T> {
+    pub pre_norm: Norm,
+    pub body: T,
+    pub post_norm: Option<Norm>,
+    pub scale: f32,
+}
+
+impl<T> Block<T> {
+    pub(crate) fn pre_normed(pre_norm: Norm, body: T) -> Self {
+        Self { pre_norm, body, post_norm: None, scale: 1.0 }
+    }
+
+    /// Whether the body's output goes into the residual stream as it is.
+    pub fn is_plain(&self) -> bool {
+        self.post_norm.is_none() && self.scale == 1.0
+    }
+
+    fn norm_tensors(&self, scope: &Scope) -> impl Iterator<Item = Forms> {
+        [&self.pre_norm].into_iter().chain(&self.post_norm).map(|norm| norm.weight(scope).required())
+    }
+}
+
+impl Layer {
+    /// With a norm like `norm` before each block, under Llama's names.
+    pub(crate) fn pre_normed(norm: Norm, mixer: Mixer, feed_forward: FeedForward) -> Self {
+        Self {
+            mixer: Block::pre_normed(norm.named("input_layernorm"), mixer),
+            feed_forward: Block::pre_normed(norm.named("post_attention_layernorm"), feed_forward),
+        }
+    }
+
+    /// A layer of the size of that rank's share, if it divides.
+    pub fn share(&self, rank: Rank) -> Option<Self> {
+        Some(Self {
+            mixer: Block { body: self.mixer.body.share(rank)?, ..self.mixer },
+            feed_forward: Block { body: self.feed_forward.body.share(rank)?, ..self.feed_forward },
+        })
+    }
+
+    pub(crate) fn tensors(&self, scope: &Scope) -> Vec<Forms> {
+        let mut tensors = self.mixer.body.tensors(scope);
+        tensors.extend(self.mixer.norm_tensors(scope).chain(self.feed_forward.norm_tensors(scope)));
+        tensors.extend(self.feed_forward.body.tensors(scope));
+        tensors
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.mixer.body.check()?;
+        self.feed_forward.body.check()?;
+        [self.mixer.scale, self.feed_forward.scale].into_iter().try_for_each(|it| positive("residual_multiplier", it))
+    }
+}

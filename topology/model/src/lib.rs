@@ -1,0 +1,43 @@
+//! A model as data: an embedding, a list of typed layers and a head.
+//!
+//! A family turns a `config.json` into a [`ModelSpec`]. Tensor names and shapes, memory, cost, tensor parallelism and the
+//! cache's layout all follow from that, and a stage runs it.
+
+mod families;
+mod feed_forward;
+mod footprint;
+mod keys;
+mod layer;
+mod limits;
+mod mixer;
+mod names;
+mod parameters;
+mod rank;
+mod rope;
+mod spec;
+mod storage;
+mod weights;
+
+pub use feed_forward::{Activation, ExpertMatrix, Experts, FeedForward, Mlp, Routing};
+pub use footprint::{Drafting, Footprint, Room};
+pub use layer::{Block, Layer};
+pub use limits::{MAX_EXPERTS, MAX_HEAD_DIM, MAX_LATENT_DIM, MAX_LAYERS};
+pub use mixer::{Attention, Cache, GatedDelta, LatentAttention, Mixer, Pair};
+pub use names::{EMBEDDING, LM_HEAD, canonical_name};
+pub use parameters::Parameters;
+pub use rank::Rank;
+pub use rope::Rope;
+pub use spec::{Head, ModelSpec, Mtp};
+pub use storage::{GGUF_KEY, Storage, Widths};
+pub use weights::{Forms, Linear, Norm, Scope, Weight};
+
+/// Each of these reads as one line that says what to do.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("config.json is not valid: {0}")]
+    Config(String),
+    #[error("{what} is not supported; {instead}")]
+    Unsupported { what: String, instead: &'static str },
+    #[error("this model's heads and experts can't be divided among {ranks} devices; give a stage any of {fitting:?}")]
+    Ranks { ranks: usize, fitting: Vec<usize> },
+}

@@ -1,0 +1,196 @@
+//! Rotary positions: their options, and the frequencies that those give.
+
+use std::f64::consts::TAU;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::Error;
+use crate::keys::{Keys, invalid};
+use crate::limits::{require, within};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    /// How many of a head's columns turn.
+    pub dim: usize,
+    /// Column 2i pairs with column 2i + 1, instead of with one in the second half.
+    pub adjacent: bool,
+    pub(crate) theta: f64,
+    pub(crate) scaling: Option<Scaling>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(tag = "rope_type", rename_all = "lowercase")]
+pub(crate) enum Scaling {
+    Linear {
+        factor: f64,
+    },
+    Llama3 {
+        factor: f64,
+        low_freq_factor: f64,
+        high_freq_factor: f64,
+        original_max_position_embeddings: f64,
+    },
+    Yarn(Yarn),
+    /// One for each frequency, which is how GGUF holds Llama 3's scaling.
+    Divisors {
+        divisors: Vec<f64>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub(crate) struct Yarn {
+    factor: f64,
+    original_max_position_embeddings: f64,
+    /// The first replaces the usual amplitude. The second, which vLLM and llama.cpp read, multiplies it.
+    attention_factor: Option<f64>,
+    attn_factor: Option<f64>,
+    beta_fast: Option<f64>,
+    beta_slow: Option<f64>,
+    mscale: Option<f64>,
+    mscale_all_dim: Option<f64>,
+    truncate: Option<bool>,
+}
+
+impl Yarn {
+    fn growth(&self, weight: f64) -> f64 {
+        1.0 + 0.1 * weight * libm::log(self.factor.max(1.0))
+    }
+}
+
+/// Zero stands for a missing option.
+fn given(option: Option<f64>) -> Option<f64> {
+    option.filter(|&value| value != 0.0)
+}
+
+impl Rope {
+    /// Older configs spread the options over `rope_theta` and `rope_scaling`; newer ones gather them in
+    /// `rope_parameters`. `usual_share` is how much of a head turns, in families where that can be set.
+    pub(crate) fn parse(
+        keys: &Keys,
+        head_dim: usize,
+        usual_theta: f64,
+        usual_share: Option<f64>,
+    ) -> Result<Self, Error> {
+        let mut options = serde_json::Map::new();
+        options.extend(["rope_theta", "partial_rotary_factor"].map(|name| (name.into(), keys.0[name].clone())));
+        options.extend(
+            keys.0.get("max_position_embeddings").map(|all| ("original_max_position_embeddings".into(), all.clone())),
+        );
+        for name in ["rope_parameters", "rope_scaling"] {
+            match &keys.0[name] {
+                Value::Null => {}
+                Value::Object(group) if group.values().any(Value::is_object) => {
+                    return Err(Error::Unsupported { what: format!("{name} by layer type"), instead: "one set is" });
+                }
+                Value::Object(group) => options.extend(group.clone().into_iter().filter(|(_, value)| !value.is_null())),
+                _ => return Err(invalid(format!("{name} must be an object"))),
+            }
+            // The later group's type wins, in either spelling.
+            if let Some(kind) = options.remove("type").filter(|_| keys.0[name]["rope_type"].is_null()) {
+                options.insert("rope_type".into(), kind);
+            }
+        }
+        // transformers lets this one win from outside the group.
+        if let Some(original) = keys.get::<Value>("original_max_position_embeddings")? {
+            options.insert("original_max_position_embeddings".into(), original);
+        }
+        let options = Keys(&Value::Object(options));
+        for (name, neutral) in [("extrapolation_factor", 1.0), ("alpha", 1.0), ("llama_4_scaling_beta", 0.0)] {
+            if options.or(name, neutral)? != neutral {
+                options.only(name, neutral, "use a model without it")?;
+            }
+        }
+        options.only("apply_yarn_scaling", true, "set attention_factor to 1 instead")?;
+        if usual_share.is_none() && options.or("partial_rotary_factor", 1.0)? != 1.0 {
+            options.only("partial_rotary_factor", 1.0, "this model_type turns whole heads")?;
+        }
+        let share: f64 = options.or("partial_rotary_factor", usual_share.unwrap_or(1.0))?;
+        let scaling = match &options.0["rope_type"] {
+            kind if kind == "default" || (kind.is_null() && options.0["factor"].is_null()) => None,
+            kind if ["linear", "llama3", "yarn", "divisors"].iter().any(|known| kind == known) => {
+                Some(Scaling::deserialize(options.0).map_err(|error| invalid(format!("RoPE scaling: {error}")))?)
+            }
+            kind => {
+                let what = format!("RoPE scaling {kind}");
+                let instead = "linear, llama3 and yarn are";
+                return Err(Error::Unsupported { what, instead });
+            }
+        };
+        let dim = (head_dim as f64 * share + 1e-9) as usize;
+        Ok(Self { dim, adjacent: false, theta: options.or("rope_theta", usual_theta)?, scaling })
+    }
+
+    pub(crate) fn check(&self, head_dim: usize) -> Result<(), Error> {
+        within("head_dim times partial_rotary_factor", self.dim, 2..=head_dim)?;
+        require(self.dim.is_multiple_of(2), "the rotated part of a head must be even")?;
+        let rule = "rope_theta and the RoPE scaling's factors must be positive, and high_freq_factor the larger";
+        require(self.is_sound(), rule)
+    }
+
+    fn is_sound(&self) -> bool {
+        let is_ordered = !matches!(self.scaling, Some(Scaling::Llama3 { low_freq_factor, high_freq_factor, .. }) if high_freq_factor < low_freq_factor);
+        let is_whole = !matches!(&self.scaling, Some(Scaling::Divisors { divisors }) if divisors.len() != self.dim / 2);
+        let is_positive = |value: f32| value > 0.0 && value.is_finite();
+        is_ordered && is_whole && self.frequencies().into_iter().chain([self.amplitude()]).all(is_positive)
+    }
+
+    fn yarn(&self) -> Option<&Yarn> {
+        if let Some(Scaling::Yarn(yarn)) = &self.scaling { Some(yarn) } else { None }
+    }
+
+    /// The context that YaRN stretches the model to.
+    pub(crate) fn stretched_positions(&self) -> usize {
+        self.yarn().map_or(0, |yarn| (yarn.factor * yarn.original_max_position_embeddings) as usize)
+    }
+
+    /// What multiplies the columns that turn.
+    pub fn amplitude(&self) -> f32 {
+        let of_yarn = |yarn: &Yarn| match (given(yarn.mscale), given(yarn.mscale_all_dim)) {
+            (Some(rotated), Some(all)) => yarn.growth(rotated) / yarn.growth(all),
+            _ => yarn.growth(1.0),
+        };
+        self.yarn().map_or(1.0, |yarn| yarn.attention_factor.unwrap_or(of_yarn(yarn) * yarn.attn_factor.unwrap_or(1.0)))
+            as f32
+    }
+
+    /// What multiplies all the columns of queries and keys, in DeepSeek's use of YaRN.
+    pub(crate) fn amplitude_of_all(&self) -> f64 {
+        self.yarn().map_or(1.0, |yarn| yarn.growth(yarn.mscale_all_dim.unwrap_or(0.0)))
+    }
+
+    /// The angle per position of each pair. It uses `libm`, since the system's last bits differ between hosts.
+    pub fn frequencies(&self) -> Vec<f32> {
+        let frequency = |pair: usize| {
+            let plain = libm::pow(self.theta, -2.0 * pair as f64 / self.dim as f64);
+            // Pairs that turn often within the original context keep their rate, slow ones are scaled, the rest blend.
+            let blend = |kept: f64, factor: f64| plain * (kept.clamp(0.0, 1.0) + (1.0 - kept.clamp(0.0, 1.0)) / factor);
+            match &self.scaling {
+                None => plain,
+                Some(Scaling::Linear { factor }) => plain / factor,
+                Some(Scaling::Divisors { divisors }) => plain / divisors[pair],
+                Some(Scaling::Llama3 {
+                    factor,
+                    low_freq_factor: low,
+                    high_freq_factor: high,
+                    original_max_position_embeddings: context,
+                }) => blend((context * plain / TAU - low) / (high - low), *factor),
+                Some(Scaling::Yarn(yarn)) => {
+                    let pair_with = |turns: f64| {
+                        let context = yarn.original_max_position_embeddings;
+                        self.dim as f64 * libm::log(context / (turns * TAU)) / (2.0 * libm::log(self.theta))
+                    };
+                    let (first, last) = (
+                        pair_with(given(yarn.beta_fast).unwrap_or(32.0)),
+                        pair_with(given(yarn.beta_slow).unwrap_or(1.0)),
+                    );
+                    let (first, last) =
+                        if yarn.truncate == Some(false) { (first, last) } else { (first.floor(), last.ceil()) };
+                    let (first, last) = (first.max(0.0), last.min(self.dim as f64 - 1.0));
+                    blend(1.0 - (pair as f64 - first) / if first == last { 1e-3 } else { last - first }, yarn.factor)
+                }
+            }
+        };
+        (0..self.dim / 2).map(|pair| frequency(pair) as f32).collect()
+    }
+}

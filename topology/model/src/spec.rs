@@ -1,0 +1,141 @@
+//! A whole model, and what follows from its list of layers.
+
+use crate::limits::{MAX_DIMENSION, MAX_HEAD_DIM, positive, require, within};
+use crate::{Cache, Error, Forms, Layer, Linear, Norm, Rank, Scope, Storage};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ModelSpec {
+    pub vocab: usize,
+    pub hidden: usize,
+    pub max_positions: usize,
+    /// Multiplies each token's row of the embedding table.
+    pub embedding_scale: f32,
+    pub layers: Vec<Layer>,
+    pub head: Head,
+    pub mtp: Mtp,
+    pub storage: Storage,
+}
+
+/// The final norm and the LM head.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Head {
+    pub norm: Norm,
+    /// The LM head is the embedding table.
+    pub tied: bool,
+    pub logit_scale: f32,
+}
+
+/// What an MTP head for the model is like, whether it is the checkpoint's own or comes in a file.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mtp {
+    /// The config says that the checkpoint has one. Only the tensors can say for sure.
+    pub claimed: bool,
+    pub layer: Layer,
+}
+
+/// The MTP head's weights outside its layer.
+pub struct MtpWeights {
+    pub scope: Scope,
+    pub embedding_norm: Norm,
+    pub hidden_norm: Norm,
+    /// Joins an embedding and a hidden state.
+    pub fc: Linear,
+    pub norm: Norm,
+}
+
+impl ModelSpec {
+    /// The one after the last is the MTP head's, here and in the other methods that take a layer's number.
+    pub fn layer(&self, index: usize) -> &Layer {
+        self.layers.get(index).unwrap_or(&self.mtp.layer)
+    }
+
+    fn all_layers(&self) -> impl Iterator<Item = &Layer> {
+        self.layers.iter().chain([&self.mtp.layer])
+    }
+
+    pub fn layer_scope(&self, index: usize) -> Scope {
+        self.scope(if index == self.layers.len() { "mtp.layers.0".into() } else { format!("model.layers.{index}") })
+    }
+
+    /// That of the final norm.
+    pub fn head_scope(&self) -> Scope {
+        self.scope("model".into())
+    }
+
+    fn scope(&self, prefix: String) -> Scope {
+        Scope { prefix, hidden: self.hidden }
+    }
+
+    pub fn mtp_weights(&self) -> MtpWeights {
+        let scope = self.scope("mtp".into());
+        MtpWeights {
+            embedding_norm: self.head.norm.named("pre_fc_norm_embedding"),
+            hidden_norm: self.head.norm.named("pre_fc_norm_hidden"),
+            fc: scope.linear("fc", [self.hidden, 2 * self.hidden], false),
+            norm: self.head.norm,
+            scope,
+        }
+    }
+
+    pub fn layer_tensors(&self, index: usize) -> Vec<Forms> {
+        let mut tensors = self.layer(index).tensors(&self.layer_scope(index));
+        if index == self.layers.len() {
+            let MtpWeights { scope, embedding_norm, hidden_norm, fc, norm } = self.mtp_weights();
+            tensors.extend(fc.required());
+            tensors.extend([embedding_norm, hidden_norm, norm].map(|norm| norm.weight(&scope).required()));
+        }
+        tensors
+    }
+
+    /// The numbers of the first layers that have the same mixer as this one, and the same feed-forward block.
+    /// Layers of one kind share their working space.
+    pub fn kinds(&self, index: usize) -> [usize; 2] {
+        let layer = self.layer(index);
+        let mixer = self.all_layers().position(|other| other.mixer.body == layer.mixer.body);
+        let feed_forward = self.all_layers().position(|other| other.feed_forward.body == layer.feed_forward.body);
+        [mixer, feed_forward].map(|first| first.unwrap_or(index))
+    }
+
+    /// About how many bytes of working space a GPU needs for each row of a step.
+    pub fn working_bytes(&self) -> usize {
+        let of_new_kinds = |(index, layer): (usize, &Layer)| {
+            let [mixer, feed_forward] = self.kinds(index).map(|first| usize::from(first == index));
+            mixer * layer.mixer.body.working_values()
+                + feed_forward * layer.feed_forward.body.working_values(self.hidden)
+        };
+        size_of::<f32>() * (6 * self.hidden + self.layers.iter().enumerate().map(of_new_kinds).sum::<usize>())
+    }
+
+    pub fn is_recurrent(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer.mixer.body.cache(), Cache::Recurrent { .. }))
+    }
+
+    /// How many tokens the sliding-window layers need kept, if there are any.
+    pub fn window(&self) -> Option<usize> {
+        self.layers.iter().filter_map(|layer| layer.mixer.body.cache().window()).max()
+    }
+
+    /// One of `count` ranks, if every layer divides among them.
+    pub fn rank(&self, index: usize, count: usize) -> Result<Rank, Error> {
+        let divides = |&count: &usize| self.layers.iter().all(|layer| layer.share(Rank { index: 0, count }).is_some());
+        match divides(&count) {
+            true => Ok(Rank { index, count }),
+            false => {
+                let fitting = (1..=MAX_DIMENSION / MAX_HEAD_DIM).filter(divides).collect();
+                Err(Error::Ranks { ranks: count, fitting })
+            }
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        within("vocab_size", self.vocab, 1..=MAX_DIMENSION)?;
+        within("hidden_size", self.hidden, 1..=MAX_DIMENSION)?;
+        within("max_position_embeddings", self.max_positions, 2..=MAX_DIMENSION)?;
+        let epsilon = self.head.norm.epsilon;
+        require(epsilon >= 0.0 && epsilon.is_finite(), "rms_norm_eps must be finite and not negative")?;
+        positive("embedding_multiplier", self.embedding_scale)?;
+        positive("logits_scaling", self.head.logit_scale)?;
+        require(!self.is_recurrent() || self.window().is_none(), "recurrent layers can't go with sliding windows")?;
+        self.all_layers().try_for_each(Layer::check)
+    }
+}
