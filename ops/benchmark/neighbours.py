@@ -141,7 +141,7 @@ def tokenize(baton: Path) -> Rows:
 
 def prompt(baton: Path) -> Rows:
     with serving(baton) as server, ThreadPoolExecutor(1) as pool:
-        for case, delay in enumerate([0.5, 7]):
+        for case, delay in enumerate([0.5, 4]):
             tokens = [1000 + case + index % 997 for index in range(3000)]
             long = pool.submit(post, server, TEXT, {"prompt": tokens, "max_tokens": 1})
             time.sleep(delay)
