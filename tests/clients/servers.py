@@ -58,6 +58,7 @@ class Process:
 class Server:
     url: str
     grpc: str
+    stop: Callable[[], None]
 
     def call(self, path: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()
@@ -72,7 +73,7 @@ def serve(model: object, *flags: object, stages: int = 2, name: str = MODEL) -> 
     usual = f"--stages {stages} --port 0 --grpc-port 0 --stage-timeout 60 --served-model-name {name}".split()
     process = Process(BATON, "serve", model, *usual, *flags)
     process.logged("(ready): ")
-    return Server(process.logged(r"listening on (http://\S+)"), process.logged(r"gRPC on (\S+)"))
+    return Server(process.logged(r"listening on (http://\S+)"), process.logged(r"gRPC on (\S+)"), process.stop)
 
 
 @functools.cache
