@@ -1,5 +1,8 @@
 //! Every kernel through NVIDIA's real compiler, which needs no card. `.ci/run` installs it and demands it.
 
+#[path = "../../tests/skip/mod.rs"]
+mod skip;
+
 use baton_kernels::Code;
 use baton_kernels::cuda::{self, Format, Unit, Weights};
 
@@ -8,8 +11,7 @@ const CAPABILITIES: [u32; 3] = [80, 90, 120];
 #[test]
 fn every_kernel_compiles_without_spills_and_the_products_use_tensor_cores() {
     if let Err(missing) = cuda::nvrtc() {
-        assert!(std::env::var_os("BATON_TEST_NVRTC").is_none(), "{missing}");
-        return eprintln!("skipped: {missing}");
+        return skip::skip(&missing.to_string());
     }
     let formats = [Format::Bf16, Format::F16].into_iter().chain(Code::ALL.map(Format::Coded));
     // Five units, so that each format's start with another architecture.

@@ -151,7 +151,7 @@ fn no_split_batch_cache_or_draft_changes_a_bit() {
 fn shards_match_transformers_and_keep_the_promise() {
     for (family, shards) in [("llama-biased", 2), ("deepseek_v3.gguf", 2), ("qwen3_5_moe", 4)] {
         if shards > cards().len() {
-            eprintln!("skipped {family}: there are not {shards} cards");
+            crate::skip::skip(&format!("{family} needs {shards} cards"));
             continue;
         }
         let (mean, largest) = errors(&Setup { shards, ..on_gpu(family) });

@@ -9,3 +9,6 @@ mod harness;
 mod request_params;
 mod same_answer;
 mod shards;
+#[cfg(target_arch = "x86_64")]
+#[path = "../skip/mod.rs"]
+mod skip;

@@ -20,6 +20,8 @@ mod plan;
 mod prompts;
 mod sampling;
 mod scoring;
+#[path = "../skip/mod.rs"]
+mod skip;
 mod smollm2;
 mod startup;
 mod streams;

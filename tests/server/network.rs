@@ -29,7 +29,7 @@ fn streams_survive_packet_loss_and_a_stage_cut_off_from_its_neighbour() {
     let made = Namespaces(format!("baton-{}-", std::process::id()));
     let name = &made.0;
     if !shell(&format!("ip netns add {name}0 2>/dev/null; ip netns exec {name}0 nft add table ip probe")) {
-        return eprintln!("skipped: this needs root, iproute2 and nftables");
+        return crate::skip::skip("it needs root, iproute2 and nftables");
     }
     assert!(shell(&format!(
         "ip -n {name}0 link add name hub type bridge; ip -n {name}0 addr add 10.77.0.254/24 dev hub
