@@ -151,7 +151,10 @@ fn the_fingerprint_follows_the_model_and_its_arithmetic_and_not_the_split() {
     let weights = tuned.path().join("model.safetensors");
     let mut bytes = std::fs::read(&weights).unwrap();
     let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
-    bytes[start..].iter_mut().step_by(4).for_each(|byte| *byte ^= 1);
+    let header: serde_json::Value = serde_json::from_slice(&bytes[8..start]).unwrap();
+    let offsets = &header["model.layers.1.self_attn.v_proj.weight"]["data_offsets"];
+    let [first, end] = [0, 1].map(|side| start + offsets[side].as_u64().unwrap() as usize);
+    bytes[first..end].iter_mut().step_by(4).for_each(|byte| *byte ^= 1);
     std::fs::write(weights, bytes).unwrap();
 
     let (other_copy, path) = (altered("tiny/llama", json!({})), crate::streams::path);

@@ -225,3 +225,17 @@ fn a_deadline_ends_a_request_and_a_client_that_never_reads_holds_up_nobody() {
         504
     );
 }
+
+#[test]
+fn a_model_with_sliding_windows_survives_a_lost_stage_with_its_small_cache() {
+    let model = roomy("tiny/mistral");
+    let expected = undisturbed(path(&model));
+    // Each stream is longer than the whole cache.
+    let (stages, _, server) = cluster(path(&model), &[""; 2], "--kv-cache-tokens 544");
+    let server = server.ready();
+    let streams = Streams::start(&server);
+    signal("KILL", &pid(&stages[1]));
+    streams.assert_unfinished();
+    streams.assert_finish_as(&expected);
+    assert_eq!(["baton_kv_cache_tokens", "baton_kv_cache_window_tokens"].map(|it| server.metric(it)), [544.0; 2]);
+}

@@ -5,9 +5,8 @@ use baton_topology::{Checkpoint, Error, Supplier};
 use baton_wire::{Manifest, ModelId, ModelSource, Quantization};
 use ring::digest::{Context, SHA256};
 
-/// Fine-tunes of one model share its config, so a folder is also known by the ends of some of its tensors.
-const SAMPLED_TENSORS: usize = 32;
-const SAMPLE_BYTES: u64 = 4096;
+/// Fine-tunes of one model share its config, so a folder is also known by so many bytes from the middle of each tensor.
+const SAMPLE_BYTES: u64 = 1024;
 
 fn digest<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> u64 {
     let mut context = Context::new(&SHA256);
@@ -18,23 +17,26 @@ fn digest<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> u64 {
     u64::from_le_bytes(context.finish().as_ref().as_chunks().0[0])
 }
 
-/// The same for a copy of the model in another folder or on another host.
-pub fn model_id(name: Option<&str>, text: &str, spec: &ModelSpec, weights: &Checkpoint) -> Result<ModelId, Error> {
-    let last_layer = spec.layers.len() - 1..spec.layers.len();
-    let Manifest { model, files, tensors, .. } = weights.manifest(spec, &last_layer, Drafting::None);
+/// The same for a copy of the model in another folder or on another host. `texts` are its config and the like.
+pub fn model_id(name: Option<&str>, texts: &[&str], spec: &ModelSpec, weights: &Checkpoint) -> Result<ModelId, Error> {
+    let Manifest { model, files, tensors, .. } = weights.manifest(spec, &(0..spec.layers.len()), Drafting::None);
     let mut sample = Vec::new();
     if matches!(model, ModelSource::Hub { .. }) {
         // The hub's versions are digests of the files.
         sample.extend(files.iter().flat_map(|file| file.version.bytes()));
     } else {
-        for tensor in tensors.iter().take(SAMPLED_TENSORS) {
+        // Of experts that are stored one by one, there can be 90,000, so each layer's first stands for them.
+        let counts = |name: &str| {
+            name.split_once(".experts.").is_none_or(|(_, rest)| !rest.starts_with(|first| ('1'..='9').contains(&first)))
+        };
+        for tensor in tensors.iter().filter(|tensor| counts(&tensor.name)) {
             let bytes = tensor.bytes.min(SAMPLE_BYTES);
-            weights.read(tensor.file, tensor.start + tensor.bytes - bytes, bytes, &mut |piece| {
+            weights.read(tensor.file, tensor.start + (tensor.bytes - bytes) / 2, bytes, &mut |piece| {
                 std::io::Write::write_all(&mut sample, piece)
             })?;
         }
     }
-    Ok(ModelId(digest([name.unwrap_or_default().as_bytes(), text.as_bytes(), &sample])))
+    Ok(ModelId(digest([name.unwrap_or_default()].iter().chain(texts).map(|text| text.as_bytes()).chain([&sample[..]]))))
 }
 
 /// Stands for all that decides an answer's bits, beside the request.

@@ -145,7 +145,7 @@ impl Supervisor {
             bytes: placement.bytes.clone(),
         });
         gauge!("baton_kv_cache_window_tokens").set((placement.capacity.window_pages * PAGE_TOKENS) as f64);
-        gauge!("baton_kv_cache_tokens").set((placement.capacity.kv_pages * PAGE_TOKENS) as f64);
+        gauge!("baton_kv_cache_tokens").set(placement.capacity.cache_tokens as f64);
         self.jobs.scheduler.resume(self.model.settings(placement.capacity));
         self.pipeline = Some(pipeline);
         self.placement = Some(placement);

@@ -6,6 +6,7 @@ mod changes;
 mod events;
 mod jobs;
 mod model;
+mod page_counts;
 mod pipeline;
 mod placement;
 mod planning;

@@ -10,6 +10,7 @@ use baton_topology::planner::{self, Host, Links, Order, Planner, Terms, USABLE_M
 use baton_topology::{Checkpoint, ModelFiles, MtpHead, TensorFile};
 use baton_wire::{Assignment, DeviceInfo, MAX_FRAME_BYTES, Manifest, ModelId, PAGE_TOKENS, Speed};
 
+use super::page_counts::{self, PageBudget, PageCounts};
 use super::placement::{Capacity, Placement};
 use crate::cluster::Source;
 use crate::cluster::identity::model_id;
@@ -19,6 +20,7 @@ use crate::{Error, Options};
 
 const DEFAULT_KV_TOKENS: usize = 65_536;
 const MAX_GPU_KV_TOKENS: usize = 1 << 24;
+const FREE_PAGES_PER_WINDOW_PAGE: usize = 16;
 const DEFAULT_STEP_TOKENS: usize = 512;
 /// A GPU needs steps this large to give each expert of a mixture enough rows.
 const MAX_GPU_STEP_TOKENS: usize = 4096;
@@ -76,7 +78,10 @@ impl Model {
         checkpoint.check(&checkpoint.resolve(&spec), drafting)?;
         let checkpoint = if source == Source::Local { checkpoint.downloaded()? } else { checkpoint };
         let spec = checkpoint.resolve(&spec);
-        let id = model_id(options.served_model_name.as_deref(), &config_text, &spec, &checkpoint)?;
+        let [tokenizer, template] =
+            ["tokenizer.json", "chat_template.jinja"].map(|it| text.file(it).unwrap_or_default());
+        let id =
+            model_id(options.served_model_name.as_deref(), &[&config_text, tokenizer, template], &spec, &checkpoint)?;
         Ok(Self { id, options, text, spec, checkpoint, split, head_file, config_text, drafting })
     }
 
@@ -103,7 +108,7 @@ impl Model {
         } else {
             usual
         };
-        let mut kv_pages = self.options.kv_cache_tokens.unwrap_or(wanted).div_ceil(PAGE_TOKENS);
+        let wanted_pages = self.options.kv_cache_tokens.unwrap_or(wanted).div_ceil(PAGE_TOKENS);
         let wanted_slots = self.options.max_sequences + if self.options.prefix_cache { MAX_SNAPSHOTS } else { 0 };
         let mut state_slots = if self.spec.is_recurrent() { wanted_slots } else { 0 };
         let step_tokens = if all_gpus { self.gpu_step_tokens(stages, least) } else { self.least_step_tokens() };
@@ -114,36 +119,33 @@ impl Model {
             state_slots = state_slots
                 .min((least.states as f64 + spare / 2.0 / footprint.state_bytes(layers).max(1) as f64) as usize);
         }
-        let left = |device: &DeviceInfo, footprint: &Footprint, layers: &Range<usize>| {
-            usable(device)
-                - (footprint.weight_bytes(layers) + state_slots as u64 * footprint.state_bytes(layers)) as f64
+        let budget = |(device, footprint, layers): &(&DeviceInfo, &Footprint, &Range<usize>)| PageBudget {
+            free: usable(device)
+                - (footprint.weight_bytes(layers) + state_slots as u64 * footprint.state_bytes(layers)) as f64,
+            full: footprint.page_bytes(layers) as f64,
+            window: footprint.window_page_bytes(layers) as f64,
         };
-        // Twice what the running sequences can hold leaves as much again for cached prefixes.
-        let of_one_window = |tokens| stages.first().map_or(0, |(_, footprint, _)| footprint.window_pages(tokens));
-        let mut window_pages = kv_pages.min(2 * self.options.max_sequences * of_one_window(self.context()));
-        for (device, footprint, layers) in stages {
-            // Beyond the least, the two kinds of page grow by the same number.
-            let [full, sliding] =
-                [footprint.page_bytes(layers), footprint.window_page_bytes(layers)].map(|it| it as f64);
-            if sliding > 0.0 {
-                let least_pages = of_one_window(least.kv_tokens);
-                let taken = full * least.kv_tokens.div_ceil(PAGE_TOKENS) as f64 + sliding * least_pages as f64;
-                let further = (left(device, footprint, layers) - taken) / (full + sliding);
-                window_pages = window_pages.min(least_pages + further as usize);
-            }
+        let budgets: Vec<_> = stages.iter().map(budget).collect();
+        let window_pages =
+            |tokens, sequences| stages.first().map_or(0, |(_, footprint, _)| footprint.window_pages(tokens, sequences));
+        let context_pages = self.context().div_ceil(PAGE_TOKENS);
+        let first = PageCounts { full: context_pages, window: window_pages(least.kv_tokens, Room::WINDOWS) };
+        // Without a prefix cache, pages that no running sequence can hold would never be used.
+        let users = if self.options.prefix_cache { usize::MAX } else { 2 * self.options.max_sequences };
+        let wanted = PageCounts { full: wanted_pages, window: window_pages(wanted_pages * PAGE_TOKENS, users) };
+        let PageCounts { mut full, window } = page_counts::divide(&budgets, first, wanted);
+
+        let mut cache_tokens = full * PAGE_TOKENS;
+        if budgets.iter().all(|budget| budget.full == 0.0) && window > 0 {
+            // Every layer slides, so the other pages take no memory and need not be scarce.
+            cache_tokens = window * PAGE_TOKENS;
+            full = context_pages.max((FREE_PAGES_PER_WINDOW_PAGE * window).min(MAX_GPU_KV_TOKENS / PAGE_TOKENS));
         }
-        for (device, footprint, layers) in
-            stages.iter().filter(|(_, footprint, layers)| footprint.page_bytes(layers) > 0)
-        {
-            let left =
-                left(device, footprint, layers) - (window_pages as u64 * footprint.window_page_bytes(layers)) as f64;
-            kv_pages = kv_pages.min((left / footprint.page_bytes(layers) as f64) as usize);
+        let mut max_model_len = self.context().min(full * PAGE_TOKENS);
+        if window < window_pages(max_model_len, 1) {
+            max_model_len = window * PAGE_TOKENS;
         }
-        let mut max_model_len = self.context().min(kv_pages * PAGE_TOKENS);
-        if window_pages < of_one_window(max_model_len) {
-            max_model_len = window_pages * PAGE_TOKENS;
-        }
-        Capacity { kv_pages, window_pages, state_slots, max_model_len, step_tokens }
+        Capacity { kv_pages: full, window_pages: window, cache_tokens, state_slots, max_model_len, step_tokens }
     }
 
     /// The size of step that every plan has room for.
@@ -205,7 +207,7 @@ impl Model {
 
     pub(super) fn settings(&self, capacity: Capacity) -> Settings {
         let Options { max_sequences, prefix_cache, speculate, draft_tokens, .. } = self.options;
-        let Capacity { kv_pages, window_pages, state_slots, max_model_len, step_tokens } = capacity;
+        let Capacity { kv_pages, window_pages, state_slots, max_model_len, step_tokens, .. } = capacity;
         let mtp_head = self.drafting != Drafting::None;
         Settings {
             kv_pages,

@@ -12,6 +12,8 @@ pub struct Capacity {
     pub kv_pages: usize,
     /// Those of the sliding-window layers.
     pub window_pages: usize,
+    /// The size to report: that of the sliding windows' cache if no layer has another.
+    pub cache_tokens: usize,
     pub state_slots: usize,
     pub max_model_len: usize,
     pub step_tokens: usize,

@@ -33,6 +33,8 @@ pub struct Room {
 impl Room {
     /// What a plan tries for, unless told.
     pub const USUAL: Self = Self { kv_tokens: 32_768, states: 32 };
+    /// How many sequences' sliding windows a plan leaves room for, unless `kv_tokens` is less.
+    pub const WINDOWS: usize = 8;
 }
 
 /// What a layer or a run of them has.
@@ -130,20 +132,23 @@ impl Footprint {
         [of(Part::Weights) - unread + table_bytes as f64, of(Part::Active) + table_weights as f64]
     }
 
-    /// That stage's weights, the KV cache of a sequence of `kv_tokens`, and so many recurrent states.
+    /// That stage's weights, a KV cache of `kv_tokens`, and so many recurrent states.
     pub fn least_bytes(&self, layers: &Range<usize>, Room { kv_tokens, states }: Room) -> u64 {
         let caches = [
             (self.page_bytes(layers), kv_tokens.div_ceil(PAGE_TOKENS)),
-            (self.window_page_bytes(layers), self.window_pages(kv_tokens)),
+            (self.window_page_bytes(layers), self.window_pages(kv_tokens, Room::WINDOWS)),
             (self.state_bytes(layers), states),
         ];
         let caches = caches.into_iter().map(|(bytes, count)| bytes.saturating_mul(count as u64));
         caches.fold(self.weight_bytes(layers), u64::saturating_add)
     }
 
-    /// The pages that sliding-window layers need for a sequence of so many `tokens`: a window, and room to prefill.
-    pub fn window_pages(&self, tokens: usize) -> usize {
-        self.window.map_or(0, |window| tokens.min(window + WINDOW_PREFILL_TOKENS).div_ceil(PAGE_TOKENS))
+    /// The pages that sliding-window layers need for so many `tokens` in so many `sequences`. Each sequence needs a
+    /// window, and room to prefill.
+    pub fn window_pages(&self, tokens: usize, sequences: usize) -> usize {
+        self.window.map_or(0, |window| {
+            tokens.min(sequences.saturating_mul(window + WINDOW_PREFILL_TOKENS)).div_ceil(PAGE_TOKENS)
+        })
     }
 
     /// The weights of the stage that has `layers`.
@@ -217,13 +222,13 @@ mod tests {
     }
 
     #[test]
-    fn a_sliding_window_layer_needs_room_for_its_window_and_not_for_the_context() {
+    fn a_sliding_window_layer_needs_room_for_a_few_windows_and_not_for_the_context() {
         let footprint = whole(&config(json!({"model_type": "gemma3_text", "sliding_window": 512})).unwrap());
         let cache = |kv_tokens| {
             footprint.least_bytes(&(0..30), Room { kv_tokens, states: 0 }) - footprint.weight_bytes(&(0..30))
         };
         // Every sixth layer has full attention, and a token takes 3,072 bytes in each layer.
-        assert_eq!(cache(5120), 3072 * (5 * 5120 + 25 * (512 + 512)));
+        assert_eq!(cache(131_072), 3072 * (5 * 131_072 + 25 * 8 * (512 + 512)));
         assert_eq!(cache(256), 3072 * 30 * 256);
     }
 
