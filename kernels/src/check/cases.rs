@@ -1,7 +1,7 @@
 //! Small pieces of work that between them use every kernel, written once for any back end.
 
 use super::data::{Random, Recipe};
-use super::run::{Cuts, ROWS, Run};
+use super::run::{CaseRun, Cuts, ROWS};
 use crate::{Activation, Backend, Code, DeltaShape, Dtype, Error, Heads, Write};
 
 #[derive(Clone, Copy)]
@@ -188,7 +188,7 @@ impl Case {
     }
 
     pub fn run<B: Backend>(self, backend: &mut B, seed: u64, cuts: Cuts) -> Result<Vec<f32>, Error> {
-        let mut run = Run { backend, random: Random::new(seed), cuts, seed, results: Vec::new() };
+        let mut run = CaseRun { backend, random: Random::new(seed), cuts, seed, results: Vec::new() };
         match self {
             Self::Embed(recipe) => run.embed(recipe),
             Self::Product { recipe, write, size } => run.product(recipe, write, size),

@@ -71,7 +71,7 @@ impl Random {
         load(MatrixSpec { parts: &[&first, &second], gate: gated.then_some(activation), bias, quantize })
     }
 
-    fn weights(&mut self, height: usize, inputs: usize, dtype: Dtype) -> Weights {
+    fn weights(&mut self, height: usize, inputs: usize, dtype: Dtype) -> RandomWeights {
         let size = (3.0 / inputs as f32).sqrt();
         let values = self.values((height * inputs).min(DISTINCT_WEIGHTS), size).into_iter();
         let bytes = match dtype {
@@ -85,7 +85,7 @@ impl Random {
                 bytemuck::cast_slice(&runs).to_vec()
             }
         };
-        Weights { bytes, shape: (height, inputs), dtype }
+        RandomWeights { bytes, shape: (height, inputs), dtype }
     }
 
     /// With one set of scales, and weights of about `size` on either side of zero.
@@ -134,13 +134,13 @@ impl Random {
     }
 }
 
-struct Weights {
+struct RandomWeights {
     bytes: Vec<u8>,
     shape: (usize, usize),
     dtype: Dtype,
 }
 
-impl WeightSource for Weights {
+impl WeightSource for RandomWeights {
     fn shape(&self) -> (usize, usize) {
         self.shape
     }

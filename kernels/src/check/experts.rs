@@ -1,13 +1,13 @@
 //! The cases that use grouped matrices.
 
 use super::data::Recipe;
-use super::run::{ROWS, Run, limits, rows_of};
+use super::run::{CaseRun, ROWS, limits, rows_of};
 use crate::{Backend, Error, Router, Write};
 
 const WIDTH: usize = 72;
 const SLOTS: usize = 3;
 
-impl<B: Backend> Run<'_, B> {
+impl<B: Backend> CaseRun<'_, B> {
     fn grouped_matrix(
         &mut self,
         members: usize,

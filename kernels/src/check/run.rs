@@ -38,7 +38,7 @@ impl Cuts {
     }
 }
 
-pub struct Run<'a, B> {
+pub struct CaseRun<'a, B> {
     pub backend: &'a mut B,
     pub random: Random,
     pub cuts: Cuts,
@@ -50,7 +50,7 @@ pub fn rows_of<'a>(values: &'a [f32], rows: &Range<usize>, width: usize) -> &'a 
     &values[rows.start * width..rows.end * width]
 }
 
-impl<B: Backend> Run<'_, B> {
+impl<B: Backend> CaseRun<'_, B> {
     pub fn embed(&mut self, recipe: Recipe) -> Result<(), Error> {
         let Self { backend, random, .. } = self;
         let table = random.matrix(*backend, 300, ROWS, recipe)?;

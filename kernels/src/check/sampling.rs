@@ -4,10 +4,10 @@ use rand::RngExt;
 use rand::seq::IndexedRandom;
 
 use super::data::Recipe;
-use super::run::{Run, limits, rows_of};
+use super::run::{CaseRun, limits, rows_of};
 use crate::{Backend, Change, Error, LogitsEdit, Pick};
 
-impl<B: Backend> Run<'_, B> {
+impl<B: Backend> CaseRun<'_, B> {
     /// Also embeds each token where it was sampled.
     pub fn sample(&mut self, vocab: usize, shortlisted: bool) -> Result<(), Error> {
         const PICKS: usize = 48;

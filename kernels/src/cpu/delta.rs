@@ -18,14 +18,14 @@ const TILE_VECTORS: usize = 4;
 const TILE_COLUMNS: usize = TILE_VECTORS * LANES;
 
 /// One key column's part of a tile.
-type Line = [[f32; LANES]; TILE_VECTORS];
+type StateLine = [[f32; LANES]; TILE_VECTORS];
 
 const UNIT_EPSILON: f32 = 1e-6;
 
 pub struct States {
     shape: DeltaShape,
     /// By slot, value head, tile and key column.
-    lines: Buffer<Line>,
+    lines: Buffer<StateLine>,
     /// By slot, then by position in a ring.
     log: Buffer<f32>,
 }
@@ -59,7 +59,7 @@ impl States {
     }
 }
 
-struct Run {
+struct HeadRun {
     state: StateLayout,
     positions: Range<usize>,
     /// Where its rows begin in the input, and where those from `state.folded` on begin among the prepared ones.
@@ -67,18 +67,18 @@ struct Run {
     first_prepared: usize,
 }
 
-impl Run {
+impl HeadRun {
     fn row(&self, position: usize) -> Option<usize> {
         position.checked_sub(self.positions.start).map(|offset| self.first_row + offset)
     }
 }
 
-fn runs(batch: &Batch) -> Vec<Run> {
+fn runs(batch: &Batch) -> Vec<HeadRun> {
     let mut runs = Vec::new();
     let mut first_row = 0;
     let mut first_prepared = 0;
     for (span, state) in batch.spans.iter().zip(crate::checked_states(&batch.spans)) {
-        runs.push(Run { state, positions: span.positions.clone(), first_row, first_prepared });
+        runs.push(HeadRun { state, positions: span.positions.clone(), first_row, first_prepared });
         first_row += span.positions.len();
         first_prepared += span.positions.end - state.folded;
     }
@@ -180,16 +180,16 @@ fn prepare<'a>(layer: &Recurrence<Cpu>, raw: impl Fn(usize) -> &'a [f32], positi
 fn advance_head<S: Simd>(
     simd: S,
     shape: DeltaShape,
-    run: &Run,
+    run: &HeadRun,
     head: usize,
     prepared: &[f32],
-    lines: &mut [Line],
+    lines: &mut [StateLine],
     outputs: &mut [f32],
 ) {
     let DeltaShape { key_heads, value_heads, key_dim, value_dim, .. } = shape;
     let key_head = head / (value_heads / key_heads);
     if run.state.folded == 0 {
-        lines.fill(Line::default());
+        lines.fill(StateLine::default());
     }
     let mut copy = Vec::new();
     for (first, tile) in (0..).step_by(TILE_COLUMNS).zip(lines.chunks_mut(key_dim)) {
@@ -198,7 +198,7 @@ fn advance_head<S: Simd>(
             if position == run.state.settled {
                 tile.clone_into(&mut copy);
             }
-            let mut values = Line::default();
+            let mut values = StateLine::default();
             values.as_flattened_mut()[..width]
                 .copy_from_slice(&row[2 * key_heads * key_dim + head * value_dim + first..][..width]);
             let token = Update {
@@ -219,7 +219,7 @@ fn advance_head<S: Simd>(
 struct Update<'a> {
     query: &'a [f32],
     key: &'a [f32],
-    values: Line,
+    values: StateLine,
     strength: f32,
     decay: f32,
 }
@@ -227,7 +227,7 @@ struct Update<'a> {
 impl Update<'_> {
     /// Decays the state, moves what it recalls for the key towards the values, and returns what it recalls for the query.
     #[inline(always)]
-    fn apply<S: Simd>(&self, simd: S, tile: &mut [Line]) -> Line {
+    fn apply<S: Simd>(&self, simd: S, tile: &mut [StateLine]) -> StateLine {
         let mut change = [simd.splat(0.0); TILE_VECTORS];
         for (line, &key) in tile.iter().zip(self.key) {
             for (recalled, state) in change.iter_mut().zip(line) {
@@ -247,7 +247,7 @@ impl Update<'_> {
                 line[v] = simd.store(state);
             }
         }
-        let mut output = Line::default();
+        let mut output = StateLine::default();
         for (output, sum) in output.iter_mut().zip(sums) {
             *output = simd.store(sum);
         }

@@ -74,7 +74,7 @@ impl<B: Backend> Heads<B> {
             watchdog.rest();
             edits = terminal.edits(&live);
             watchdog.tick();
-            stopwatch.record(backend, "steering");
+            stopwatch.record(backend, "logits_processors");
         }
         let asked = terminal.ask(backend, &tables[lm_head], &stream.residual, &live, edits);
         let Some(drafter) = drafter else { return Ok(Awaited::Samples(asked)) };
