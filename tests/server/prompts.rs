@@ -190,3 +190,50 @@ fn a_call_format_that_isn_t_recognised_is_said_so() {
     }
     with_template(&template("<invoke>"), "--tool-call-parser hermes").post(CHAT, ask);
 }
+
+#[test]
+fn text_before_a_turn_with_calls_is_shown_by_a_template_that_hides_text_beside_them() {
+    let template = "{% for turn in messages %}
+        {%- if not loop.first and turn.role == loop.previtem.role %}{{ raise_exception('roles must alternate') }}{% endif %}
+        {%- if turn.tool_calls %}{% for call in turn.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
+        {%- elif turn.role == 'tool' %}[result]{{ turn.content }}{% else %}[{{ turn.role }}]{{ turn.content }}{% endif %}
+        {%- endfor %}";
+    let messages = json!([
+        {"role": "user", "content": ["Hi", {"type": "text", "text": " there", "refusal": null}]},
+        {"role": "assistant", "content": "My plan"},
+        {"role": "assistant", "tool_calls": [call("a", "{}")]},
+        {"role": "tool", "content": "Done", "tool_call_id": "a"},
+    ]);
+    let shown = prompt(&with_template(template, ""), json!({"messages": messages}));
+    assert!(
+        shown.starts_with("[user]Hi") && shown.contains(" there[assistant]My plan[user]Go on.<tool_call>"),
+        "{shown}"
+    );
+}
+
+#[test]
+fn a_chat_is_refused_before_a_template_or_the_tokenizer_can_blow_it_up() {
+    let server = with_template("{{ tools | tojson(indent=4) }}{{ messages[0].content }}", "");
+    let refusal = |ask: Value| {
+        let (status, mut body) = server.send("/v1/chat/completions", &ask.to_string());
+        assert_eq!(status, 400);
+        body.read_to_string().unwrap()
+    };
+    let deep = (0..100).fold(json!(vec![0; 20_000]), |inner, _| json!([inner]));
+    let tools = tool(json!({"name": "f", "parameters": {"examples": deep}}));
+    assert!(refusal(json!({"messages": user("Hi"), "tools": tools})).contains("indented JSON"));
+    // Only its first piece is counted.
+    assert!(refusal(json!({"messages": user("a".repeat(1 << 20))})).contains("too long: 65472 tokens"));
+}
+
+#[test]
+fn a_custom_tool_with_a_regex_that_no_grammar_can_enforce_is_still_offered() {
+    let server = with_template("{{ tools | tojson }}<tool_call>{{ messages[0].content }}", "--tool-call-parser hermes");
+    for regex in [r"\bfoo\b", "(?=a)a+"] {
+        let format = json!({"type": "grammar", "syntax": "regex", "definition": regex});
+        let tools = json!([{"type": "custom", "name": "f", "format": format}]);
+        let reply = server
+            .post("/v1/responses", json!({"input": "Hi", "tools": tools, "max_output_tokens": 2, "ignore_eos": true}));
+        assert_eq!(reply["usage"]["output_tokens"], 2, "{regex}");
+    }
+}

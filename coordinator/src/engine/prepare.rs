@@ -16,6 +16,9 @@ use crate::text::{CallParser, Chat, Constraint, Decoder, Reader, Stops, Text, To
 /// Log-probabilities that a request with several choices may ask for, since its reply is held in memory.
 const MAX_SCORES: usize = 1_000_000;
 
+/// A body is smaller, but its JSON grows with its depth when a template indents it.
+const MAX_CHAT_BYTES: usize = 6 << 20;
+
 /// What the choices of one prompt have in common.
 pub struct Prepared {
     pub prompt: Prompt,
@@ -175,6 +178,10 @@ pub fn tokenize(model: &Model, prompt: &Prompt, context: usize) -> Result<(Vec<T
         }
         Prompt::Chat(chat) => {
             chat.check()?;
+            if prompt.bytes() > MAX_CHAT_BYTES {
+                let problem = "with the tools, they may be 6 MiB at most as indented JSON; nest them less deeply";
+                return Err(Refusal::invalid("messages", problem));
+            }
             // A template writes the special tokens itself.
             let rendered = model.text.render(chat)?;
             if rendered.is_empty() {

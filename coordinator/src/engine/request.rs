@@ -52,7 +52,10 @@ impl Prompt {
         match self {
             Self::Text(text) | Self::Exact(text) | Self::Framed { text, .. } => text.len(),
             Self::Tokens(tokens) => tokens.len(),
-            Self::Chat(chat) => chat.messages.iter().map(text_bytes).sum(),
+            Self::Chat(chat) => {
+                let tools = chat.tools.iter().map(|tool| &tool.definition);
+                chat.messages.iter().chain(tools).chain(chat.variables.values()).map(|it| printed_bytes(it, 0)).sum()
+            }
         }
     }
 
@@ -61,12 +64,15 @@ impl Prompt {
     }
 }
 
-fn text_bytes(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => items.iter().map(text_bytes).sum(),
-        Value::Object(fields) => fields.values().map(text_bytes).sum(),
-        other => other.as_str().map_or(0, str::len),
-    }
+/// About the most that a template makes of a value: JSON with a line for each part, indented by four.
+fn printed_bytes(value: &Value, depth: usize) -> usize {
+    let inner = |value| printed_bytes(value, depth + 1);
+    4 * (depth + 1)
+        + match value {
+            Value::Array(items) => items.iter().map(inner).sum(),
+            Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + inner(value)).sum(),
+            other => other.as_str().map_or(0, str::len),
+        }
 }
 
 /// Who is asking.

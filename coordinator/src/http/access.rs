@@ -72,7 +72,7 @@ impl Access {
         Err(ApiError::new(StatusCode::FORBIDDEN, message).code("admin_key_required"))
     }
 
-    /// Any web page can make a browser post here, and the request then has that page's `ToolOrigin`. A page can also
+    /// Any web page can make a browser post here, and the request then has that page's `Origin`. A page can also
     /// point its own name at this address (DNS rebinding), and the request then has that name as its `Host`.
     fn check_site(&self, request: &Request) -> Result<(), ApiError> {
         let text = |name| request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));

@@ -12,11 +12,11 @@ const BLOCK_ENDINGS: [&str; 6] = ["_text", "_image", "_file", "_audio", "_video"
 
 /// It has the fields that its `type` has in OpenAI's or Anthropic's API.
 #[derive(Default, Deserialize, JsonSchema)]
-#[serde(default)]
+#[serde(default, remote = "Self")]
 pub struct Block {
     pub r#type: String,
-    #[serde(alias = "refusal")]
     pub text: Option<String>,
+    pub refusal: Option<String>,
     #[serde(alias = "reasoning")]
     pub thinking: Value,
     pub id: Option<String>,
@@ -30,6 +30,17 @@ pub struct Block {
     pub title: Option<String>,
     pub context: Option<String>,
     pub tool: Value,
+}
+
+/// LangChain lets a bare string stand for a block of text.
+impl<'de> Deserialize<'de> for Block {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let block = match Value::deserialize(deserializer)? {
+            Value::String(text) => Self { r#type: "text".into(), text: Some(text), ..Self::default() },
+            other => Self::deserialize(other).map_err(serde::de::Error::custom)?,
+        };
+        Ok(Self { text: block.text.or(block.refusal), refusal: None, ..block })
+    }
 }
 
 #[derive(Default)]

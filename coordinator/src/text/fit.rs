@@ -12,6 +12,9 @@ use super::python::dumps;
 /// What the assistant says between a tool's result and the user, for templates that need it to speak there.
 const BRIDGE: &str = "OK.";
 
+/// What the user says between the assistant's text and its calls, for templates that would show only one of them.
+const GO_ON: &str = "Go on.";
+
 /// Follows results that come as the user's turn. Without it, SmolLM2-1.7B often repeats its call.
 const AFTER_RESULTS: &str = "Use this result to answer in plain words, unless you need another function.";
 
@@ -23,6 +26,7 @@ pub struct Limits {
     pub calls: CallStyle,
     pub no_results: bool,
     pub one_call_a_turn: bool,
+    pub hides_text_beside_calls: bool,
     /// An id must be nine letters and digits.
     pub short_ids: bool,
     pub no_system: bool,
@@ -55,6 +59,9 @@ impl Limits {
             let last = messages.pop_if(|_| continues);
             messages.retain(|turn| !is(turn, "assistant") || !text(turn).is_empty() || has_calls(turn));
             messages.extend(last);
+        }
+        if self.alternates && self.hides_text_beside_calls {
+            messages = keep_text_from_calls(messages);
         }
         messages = self.join_neighbours(self.place_system_turns(messages));
         if self.one_call_a_turn {
@@ -220,6 +227,19 @@ fn results_as_user_turns(messages: Vec<Value>) -> Vec<Value> {
         turns.push(turn("user", wrapped.collect::<String>() + AFTER_RESULTS));
     }
     turns
+}
+
+/// Joined to a turn with calls, the assistant's text before it would be lost.
+fn keep_text_from_calls(messages: Vec<Value>) -> Vec<Value> {
+    let mut kept = Vec::<Value>::new();
+    for message in messages {
+        let has_spoken = |last: &Value| is(last, "assistant") && !has_calls(last) && !text(last).is_empty();
+        if has_calls(&message) && kept.last().is_some_and(has_spoken) {
+            kept.push(turn("user", GO_ON.into()));
+        }
+        kept.push(message);
+    }
+    kept
 }
 
 fn with_bridges(messages: Vec<Value>) -> Vec<Value> {

@@ -128,7 +128,7 @@ impl Text {
 
     /// Raw text, in which a control token's spelling is that token.
     pub fn encode(&self, text: &str, add_special_tokens: bool, context: usize) -> Result<Vec<Token>, Refusal> {
-        self.check_size(text.len(), context)?;
+        self.check_size(text, context, |piece| Some(self.tokenizer.encode_fast(piece, false).ok()?.len()))?;
         let encoding =
             self.tokenizer.encode_fast(text, add_special_tokens).map_err(|error| Refusal::invalid("prompt", error))?;
         Ok(encoding.get_ids().iter().copied().map(Token).collect())
@@ -140,15 +140,28 @@ impl Text {
     }
 
     pub fn encode_escaped(&self, text: &str, add_special_tokens: bool, context: usize) -> Result<Vec<Token>, Refusal> {
-        self.check_size(controls::letters(text).map(|(letter, _)| letter.len_utf8()).sum(), context)?;
+        self.check_size(text, context, |piece| Some(self.controls.encode(&self.tokenizer, piece, false).ok()?.len()))?;
         let encoding = self.controls.encode(&self.tokenizer, text, add_special_tokens);
         Ok(encoding.map_err(|error| Refusal::invalid("prompt", error))?.get_ids().iter().copied().map(Token).collect())
     }
 
-    /// Text that couldn't fit `context` even in the longest tokens is refused without being tokenized.
-    fn check_size(&self, bytes: usize, context: usize) -> Result<(), Refusal> {
-        let least = bytes / self.token_table.longest();
-        if least > context { Err(Refusal::too_long(least, context)) } else { Ok(()) }
+    /// Refuses a long text that can't fit `context`. Tokenizing takes over a hundred times a text's size in memory, so
+    /// this counts its tokens piece by piece, and stops as soon as there are too many.
+    fn check_size(&self, text: &str, context: usize, count: impl Fn(&str) -> Option<usize>) -> Result<(), Refusal> {
+        const PIECE_BYTES: usize = 64 << 10;
+        /// More tokens than a cut can add.
+        const SLACK: usize = 64;
+        let mut least = 0;
+        let mut rest = text;
+        while text.len() > context.saturating_add(2 * PIECE_BYTES) && !rest.is_empty() {
+            let piece;
+            (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            least += count(piece).unwrap_or(0).saturating_sub(SLACK);
+            if least > context {
+                return Err(Refusal::too_long(least, context));
+            }
+        }
+        Ok(())
     }
 
     /// Whether the tokenizer would give `tokens` for their text, as it seldom would for those of another.

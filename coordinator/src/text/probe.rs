@@ -88,6 +88,7 @@ impl Probe<'_> {
                 break;
             }
         }
+        self.limits.hides_text_beside_calls = self.render("utr").is_some_and(|prompt| !prompt.contains(PREAMBLE));
         // Many templates print any role, but a model that wasn't taught this one makes little of it.
         let knows_role =
             self.limits.calls != CallStyle::Inline || source.contains("'tool'") || source.contains("\"tool\"");

@@ -13,7 +13,6 @@ const MAX_TOKENS: u32 = 1 << 24;
 pub struct TokenTable {
     tokens: Vec<Box<[u8]>>,
     special: HashSet<Token>,
-    longest: usize,
     pads_first_word: bool,
 }
 
@@ -58,7 +57,6 @@ impl TokenTable {
         let prepends = |part: &Value| part["type"] == "Metaspace" && part["prepend_scheme"] != "never";
         Ok(Self {
             special: added.iter().filter(|(_, token)| token.special).map(|(id, _)| Token(*id)).collect(),
-            longest: tokens.iter().map(|bytes| bytes.len()).max().unwrap_or(0).max(1),
             pads_first_word: has("Strip") || parts.iter().any(prepends),
             tokens,
         })
@@ -75,10 +73,6 @@ impl TokenTable {
 
     pub fn tokens(&self) -> impl Iterator<Item = Token> {
         (0..self.tokens.len() as u32).map(Token)
-    }
-
-    pub fn longest(&self) -> usize {
-        self.longest
     }
 
     pub fn pads_first_word(&self) -> bool {

@@ -32,6 +32,10 @@ fn is_name(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
+/// Files that change answers. A cache that neither has them nor knows them to be absent may be only partly filled.
+const DECIDING_FILES: [&str; 5] =
+    ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja", "adapter_config.json"];
+
 /// One commit of one model.
 pub struct Repository {
     id: String,
@@ -91,11 +95,14 @@ impl Repository {
         let cached = cached.map(|text| text.trim().to_owned()).filter(|text| is_name(text));
         let seen = cached.as_ref().map(|commit| repository.seen_files(commit)).unwrap_or_default();
         // A cached model that has been opened before is better than a wait.
-        let has_weights = seen.iter().any(|name| name.ends_with(".safetensors") || name.ends_with(gguf::EXTENSION));
+        let has = |ending: &str| seen.iter().any(|name| name.ends_with(ending));
+        let is_known =
+            |name: &&str| has(name) || cached.as_ref().is_some_and(|it| repository.absence(it, name).exists());
+        let was_opened = has(gguf::EXTENSION) || (has(".safetensors") && DECIDING_FILES.iter().all(is_known));
         let asked = repository
             .client
             .as_ref()
-            .map(|client| if has_weights { ask(client) } else { client.retry(|| ask(client)) });
+            .map(|client| if was_opened { ask(client) } else { client.retry(|| ask(client)) });
         let (commit, names) = match (asked, cached) {
             (Some(Ok((commit, names))), cached) => {
                 if !is_commit && cached.as_ref() != Some(&commit) {
@@ -161,9 +168,14 @@ impl Repository {
         Ok(file.etag)
     }
 
+    /// The marker that says that a commit has no such file.
+    fn absence(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(name)
+    }
+
     /// `None` if there is no such file to be had.
     fn describe(&self, name: &str) -> Result<Option<RemoteFile>, Error> {
-        let absent = self.folder.join(".no_exist").join(&self.commit).join(name);
+        let absent = self.absence(&self.commit, name);
         let Some(client) = self.client.as_ref().filter(|_| !absent.exists()) else { return Ok(None) };
         match client.retry(|| client.describe(&self.id, &self.commit, name)) {
             Ok(file) => Ok(Some(file)),

@@ -164,6 +164,24 @@ fn passing_errors_are_waited_out_and_a_mirrors_redirects_are_followed_without_th
 }
 
 #[test]
+fn a_passing_error_does_not_make_a_half_filled_cache_stand_for_the_model() {
+    let home = tempfile::tempdir().unwrap();
+    let folder = home.path().join("hub/models--o--m");
+    for (name, text) in [("refs/main", "c0ffee"), ("snapshots/c0ffee/model.safetensors", "")] {
+        fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
+        fs::write(folder.join(name), text).unwrap();
+    }
+    let (origin, _) = server(|_| "200 OK\r\nx-repo-commit: c0ffee\r\netag: abc\r\ncontent-length: 0\r\n\r\n");
+    let is_down = || {
+        let url = flaky(&["503 Down"], origin.clone()).0;
+        Repository::latest(settings(home.path(), &[("HF_ENDPOINT", &url)]), "o/m", "main").unwrap().is_down()
+    };
+    assert!(!is_down());
+    DECIDING_FILES.iter().for_each(|name| fs::write(folder.join("snapshots/c0ffee").join(name), "").unwrap());
+    assert!(is_down());
+}
+
+#[test]
 fn only_a_server_without_ranges_calls_for_a_whole_download() {
     let home = tempfile::tempdir().unwrap();
     let failure = |reply: &'static str| {

@@ -105,7 +105,7 @@ impl InputItem {
             "item_reference" => return Err("nothing is stored here, so send the item itself, with store: false".into()),
             _ if kind.ends_with("_output") => {
                 let report = [self.output, self.result, self.status].into_iter().find(|report| !report.is_null());
-                history.result(id, Words::of(report.ok_or("an output item needs its output")?)?);
+                history.result(id, Words::of(report.unwrap_or("".into()))?);
             }
             _ if kind.ends_with("_call") || kind == "program" => self.add_standard_call(&kind, id, history)?,
             _ if self.role.is_some() && !self.content.is_null() => return Err(format!("the type {kind:?} is unknown")),

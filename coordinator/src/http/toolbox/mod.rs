@@ -187,14 +187,15 @@ impl Toolbox {
     }
 }
 
-/// And whether it is to be enforced. A Lark grammar can't be, within a JSON string, so the model is told of it.
+/// And whether it is to be enforced. A Lark grammar can't be, within a JSON string, nor can every regex, so the model is
+/// told of those.
 fn custom_schema(grammar: &Value) -> (Value, bool) {
     let mut input = json!({"type": "string", "description": "All of the tool's text, as one JSON string"});
     match (grammar["syntax"].as_str(), grammar["definition"].as_str()) {
-        (Some("regex"), Some(regex)) => input["pattern"] = format!("^(?:{regex})$").into(),
-        (_, Some(lark)) => {
+        (Some("regex"), Some(regex)) if is_regular(regex) => input["pattern"] = format!("^(?:{regex})$").into(),
+        (_, Some(definition)) => {
             input["description"] =
-                format!("All of the tool's text, as one JSON string, in this grammar:\n{lark}").into()
+                format!("All of the tool's text, as one JSON string, in this grammar:\n{definition}").into()
         }
         _ => {}
     }
@@ -203,4 +204,9 @@ fn custom_schema(grammar: &Value) -> (Value, bool) {
         json!({"type": "object", "properties": {INPUT: input}, "required": [INPUT], "additionalProperties": false}),
         strict,
     )
+}
+
+/// Whether it does without look-around, back-references and word boundaries, which no grammar can enforce.
+fn is_regular(regex: &str) -> bool {
+    regex_syntax::parse(regex).is_ok_and(|parsed| !parsed.properties().look_set().contains_word())
 }

@@ -28,7 +28,8 @@ impl Tool {
     /// The schema of its arguments, which are always an object.
     pub fn schema(&self) -> Value {
         let mut schema = match &self.definition["function"]["parameters"] {
-            schema @ Value::Object(_) => schema.clone(),
+            schema @ Value::Object(_) if self.strict => schema.clone(),
+            schema @ Value::Object(_) => schema::without_circular_refs(schema, schema),
             _ => json!({"additionalProperties": false}),
         };
         schema["type"] = "object".into();

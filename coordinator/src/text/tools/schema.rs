@@ -1,12 +1,15 @@
 //! Reading a tool's JSON schema: the types that an argument may have, and a looser schema that a grammar can enforce.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
 /// References may go round in circles, or fan out.
 const MAX_DEPTH: usize = 32;
 const MAX_VISITS: usize = 4096;
+/// Each takes a millisecond or so to compile.
+const MAX_PATTERNS: usize = 8;
 
 /// A set of JSON's types.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +27,7 @@ impl Types {
 
     /// Those of the argument `key` of a tool with this schema.
     pub fn of_argument(schema: &Value, key: &str) -> Self {
-        let walk = Walk { root: schema, visits: Cell::new(0) };
+        let walk = Walk::new(schema);
         walk.types(schema, Some(key), 0).filter(|types| *types != Self::NONE).unwrap_or(Self::ANY)
     }
 
@@ -68,9 +71,26 @@ impl Types {
 struct Walk<'a> {
     root: &'a Value,
     visits: Cell<usize>,
+    /// Whether the key matches each pattern that has been tried.
+    matches: RefCell<HashMap<&'a str, bool>>,
 }
 
 impl<'a> Walk<'a> {
+    fn new(root: &'a Value) -> Self {
+        Self { root, visits: Cell::new(0), matches: RefCell::default() }
+    }
+
+    fn property(&self, schema: &'a Value, key: &str) -> Option<&'a Value> {
+        let mut known = self.matches.borrow_mut();
+        let mut matches = |pattern: &'a str| {
+            let compiled = || regex::RegexBuilder::new(pattern).size_limit(1 << 18).build();
+            (known.len() < MAX_PATTERNS || known.contains_key(pattern))
+                && *known.entry(pattern).or_insert_with(|| compiled().is_ok_and(|pattern| pattern.is_match(key)))
+        };
+        let mut patterns = schema["patternProperties"].as_object().into_iter().flatten().take(MAX_PATTERNS);
+        schema["properties"].get(key).or_else(|| Some(patterns.find(|(pattern, _)| matches(pattern))?.1))
+    }
+
     /// Of the property `key` of what `schema` describes, or else of that itself. `None` if it doesn't say.
     fn types(&self, schema: &'a Value, key: Option<&str>, depth: usize) -> Option<Types> {
         if depth > MAX_DEPTH || self.visits.replace(self.visits.get() + 1) > MAX_VISITS || !schema.is_object() {
@@ -81,7 +101,7 @@ impl<'a> Walk<'a> {
         let branch = |schema| inner(schema).or(key.is_none().then_some(Types::ANY));
         let either = |branches: Vec<&'a Value>| branches.into_iter().filter_map(branch).reduce(Types::or);
         let own = match key {
-            Some(key) => property(schema, key).and_then(|property| self.types(property, None, depth + 1)),
+            Some(key) => self.property(schema, key).and_then(|property| self.types(property, None, depth + 1)),
             None => stated(schema),
         };
         let dependent = ["dependentSchemas", "dependencies"].map(|name| schema[name].as_object());
@@ -116,14 +136,6 @@ fn list<'a>(schema: &'a Value, name: &str) -> impl Iterator<Item = &'a Value> + 
     schema[name].as_array().into_iter().flatten()
 }
 
-fn property<'a>(schema: &'a Value, key: &str) -> Option<&'a Value> {
-    let matches = |pattern: &str| {
-        regex::RegexBuilder::new(pattern).size_limit(1 << 18).build().is_ok_and(|pattern| pattern.is_match(key))
-    };
-    let mut patterns = schema["patternProperties"].as_object().into_iter().flatten().take(8);
-    schema["properties"].get(key).or_else(|| Some(patterns.find(|(pattern, _)| matches(pattern))?.1))
-}
-
 fn stated(schema: &Value) -> Option<Types> {
     let names = list(schema, "type").chain([&schema["type"]]).filter_map(Value::as_str);
     let values = list(schema, "enum").chain(schema.get("const"));
@@ -149,6 +161,20 @@ fn percent_decoded(text: &str) -> String {
         }
     }
     String::from_utf8_lossy(&bytes).into()
+}
+
+/// Without the references that lead only to references, and so to no value that a grammar could write.
+pub fn without_circular_refs(schema: &Value, root: &Value) -> Value {
+    let leads_on = |schema: &&Value| root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?);
+    let is_circular = || std::iter::successors(Some(schema), leads_on).nth(MAX_DEPTH).is_some();
+    match schema {
+        Value::Object(map) => {
+            let kept = map.iter().filter(|(name, _)| *name != "$ref" || !is_circular());
+            kept.map(|(name, inner)| (name.clone(), without_circular_refs(inner, root))).collect()
+        }
+        Value::Array(items) => items.iter().map(|item| without_circular_refs(item, root)).collect(),
+        other => other.clone(),
+    }
 }
 
 /// Only the keywords that give a value its form, and of those only the well-formed ones.
@@ -186,6 +212,27 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_schema_that_fans_out_compiles_few_patterns() {
+        let many = |target: &str| json!({"allOf": vec![json!({"$ref": target}); 30]});
+        let patterns = |first: usize| {
+            Value::from_iter((first..first + 8).map(|n| (format!("a{{{n}}}"), json!({"type": "string"}))))
+        };
+        let mut schema = many("#/$defs/middle");
+        schema["$defs"] = json!({"middle": many("#/$defs/end"), "end": {"patternProperties": patterns(2), "then": {"patternProperties": patterns(10)}}});
+        let walk = Walk::new(&schema);
+        assert_eq!(walk.types(&schema, Some("b"), 0), None);
+        assert_eq!(walk.matches.borrow().len(), MAX_PATTERNS);
+        assert_eq!(Types::of_argument(&schema, "aa"), Types::STRING);
+    }
+
+    #[test]
+    fn only_references_that_never_end_are_dropped() {
+        let tree = json!({"properties": {"next": {"$ref": "#/$defs/tree"}}});
+        let schema = json!({"properties": {"a": {"$ref": "#/properties/a"}}, "$defs": {"tree": tree}});
+        assert_eq!(without_circular_refs(&schema, &schema), json!({"properties": {"a": {}}, "$defs": {"tree": tree}}));
+    }
 
     #[test]
     fn an_argument_s_type_is_found_however_the_schema_spells_it() {
