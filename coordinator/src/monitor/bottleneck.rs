@@ -12,6 +12,9 @@ const STANDS_OUT: f64 = 1.25;
 /// A process whose heartbeats are this many seconds late in all, over a window, is being kept from running.
 const STALLING: f64 = 0.125;
 
+/// Lateness misses the part of a pause before a heartbeat was due, so this share of a time counts as all of it.
+const MOSTLY: f64 = 2.0 / 3.0;
+
 /// What tells a stage that was paused from a slow link.
 pub(super) struct Pauses {
     /// For each stage, how late its heartbeats were while the steps ran, in all.
@@ -29,11 +32,15 @@ pub(super) fn find(trips: &Trips, layout: &StageLayout, pauses: &Pauses) -> Opti
     let lateness = |stage: usize| pauses.lateness.get(stage).copied().unwrap_or(0.0);
     let stalls = |stage: usize| lateness(stage) > STALLING;
     for (index, (link, usual)) in links.iter_mut().zip(&pauses.usual_crossings).enumerate() {
+        let ends_lateness = lateness(index.wrapping_sub(1)).max(lateness(index));
         let ends = [index.wrapping_sub(1), index].into_iter().filter(|&stage| stalls(stage));
         if let Some(stage) =
             ends.max_by(|&a, &b| lateness(a).total_cmp(&lateness(b))).and_then(|end| stages.get_mut(end))
         {
-            let travel = trips.links[index].least.min(*usual) * trips.links[index].count as f64;
+            // Steps that all ran within a pause tell nothing of the link.
+            let is_all_pause = ends_lateness >= MOSTLY * (last - first).as_secs_f64();
+            let crossing = if is_all_pause { 0.0 } else { trips.links[index].least.min(*usual) };
+            let travel = crossing * trips.links[index].count as f64;
             *stage = *stage + *link - travel;
             *link = travel;
         }

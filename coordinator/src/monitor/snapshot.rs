@@ -82,10 +82,6 @@ fn bottleneck_until(recent: &Recent, last: u64) -> Option<Bottleneck> {
     let late = |stage| recent.seconds.iter().filter(near).filter_map(|second| second.lateness.get(stage)).sum();
     let usual_crossing = |link: usize| {
         let times = recent.seconds.iter().filter_map(|second| second.trips.links.get(link));
-        // A lone crossing may be the very one that a pause held up.
-        if times.clone().map(|times| times.count).sum::<u64>() < 2 {
-            return 0.0;
-        }
         let mut quickest: Vec<_> = times.map(|times: &Times| times.least).collect();
         quickest.sort_by(f64::total_cmp);
         quickest.get(quickest.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
