@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use baton_model::{
-    Drafting, ModelSpec, config_for_context, config_with_eagle3, config_with_tied_head, config_with_vision, is_eagle3,
+    Drafting, ModelSpec, config_for_context, config_with_head, config_with_tied_head, config_with_vision,
+    is_head_config,
 };
 use baton_topology::planner::{self, HostExperts};
 use baton_topology::{Adapter, Checkpoint, ModelFiles, MtpHead, Sink, Supplier};
@@ -151,28 +152,34 @@ impl Model {
         if let Some(context) = options.max_model_len {
             config_text = config_for_context(config_text, context).map_err(baton_topology::Error::from)?;
         }
-        if is_eagle3(&config_text) {
-            return Err(Error::Options(format!("{name} is an EAGLE-3 head and no whole model; give it to --mtp-head")));
+        if is_head_config(&config_text) {
+            return Err(Error::Options(format!(
+                "{name} is a head for drafts and no whole model; give it to --mtp-head"
+            )));
         }
         let mut spec = ModelSpec::parse(&config_text).map_err(baton_topology::Error::from)?;
         let sentences = SentenceConfig::read(&files, &config_text);
         let sentences = if spec.has_decoder() { sentences.map_err(|error| error.to_string()) } else { Ok(sentences?) };
-        let named = options.stages_per_replica(source, stages)?;
-        let stages = named.unwrap_or(options.least_stages());
-        if !(1..=spec.layers.len()).contains(&stages) {
-            return Err(baton_topology::Error::StageCount { layers: spec.layers.len(), stages }.into());
-        }
-        let split =
-            options.split.as_deref().map(|counts| planner::split(counts, spec.layers.len(), named)).transpose()?;
-        let head = options.mtp_head.as_deref().filter(|_| options.speculate.uses(DraftSource::Mtp));
-        let (head, eagle_config) = head.map(MtpHead::open).transpose()?.unzip();
+        let head = match &options.mtp_head {
+            _ if !options.speculate.uses(DraftSource::Mtp) => None,
+            None => files.assistant()?,
+            named => named.clone(),
+        };
+        let (head, head_config) = head.as_deref().map(MtpHead::open).transpose()?.unzip();
         // The head changes no answer, so it is no part of the model's identity.
         let mut stage_config = config_text.clone();
-        if let Some(eagle_config) = eagle_config.flatten() {
+        if let Some(head_config) = head_config.flatten() {
             let refusal = |error| Error::Options(format!("--mtp-head: {error}"));
-            stage_config = config_with_eagle3(&config_text, &eagle_config).map_err(refusal)?;
+            stage_config = config_with_head(&config_text, &head_config).map_err(refusal)?;
             spec = ModelSpec::parse(&stage_config).map_err(refusal)?;
         }
+        let named = options.stages_per_replica(source, stages)?;
+        let stages = named.unwrap_or(options.least_stages());
+        let most = spec.most_stages();
+        if !(1..=most).contains(&stages) {
+            return Err(baton_topology::Error::StageCount { layers: spec.layers.len(), stages, most }.into());
+        }
+        let split = options.split.as_deref().map(|counts| planner::split(counts, &spec, named)).transpose()?;
         let head = head.map(|tensors| MtpHead::new(tensors, files.source(), &spec)).transpose()?;
         let text = text(&files, &config_text, spec.vocab, &options)?;
         let processor = if options.language_model_only { None } else { files.image_processor(&config_text)? };

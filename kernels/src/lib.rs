@@ -119,6 +119,9 @@ pub trait Backend: Send + 'static {
     /// A cache that was made for an earlier [`reserve`](Self::reserve) is to be used after the next one too.
     fn reuse(&mut self, _cache: Paged<Self>) {}
 
+    /// So many query heads are to read this cache too. It comes before [`reserve`](Self::reserve).
+    fn add_readers(&mut self, _cache: &Self::KvCache, _heads: usize) {}
+
     /// Appends each of these blocks to its place in `out`. It waits for the copy, but not for queued operations, so
     /// none may be writing to them.
     fn export(&mut self, cache: Paged<Self>, indices: &[u32], out: &mut [Vec<u8>]) -> Result<(), Error>;
@@ -218,7 +221,8 @@ pub trait Backend: Send + 'static {
     fn attend(&mut self, qkv: &mut Self::Rows, layer: &mut Attention<Self>, batch: &Self::Batch, out: &mut Self::Rows);
     /// Only the entering, for rows of key and value heads.
     fn store_keys(&mut self, kv: &mut Self::Rows, layer: &mut Attention<Self>, batch: &Self::Batch);
-    /// Only the attending, for rows of query heads, with no bias. Each span says how many [`keys`](SpanLayout::keys) it has.
+    /// Only the attending, for rows of query heads, with no norm and no bias. They may be another number than the cache
+    /// was made for, if it was given those [as readers](Self::add_readers).
     fn attend_stored(
         &mut self,
         queries: &mut Self::Rows,
@@ -347,6 +351,11 @@ enum Entering {
 impl Heads {
     pub const fn new(query: usize, kv: usize, dim: usize) -> Self {
         Self { query, kv, dim, latent: 0, dtype: CacheDtype::F16, is_biased: false }
+    }
+
+    /// With as many queries as rows of that `width` have, if they have nothing else.
+    fn reading(self, entering: Entering, width: usize) -> Self {
+        if entering == Entering::Queries { Self { query: width / self.dim, ..self } } else { self }
     }
 
     fn only(self, entering: Entering) -> Self {

@@ -48,8 +48,8 @@ pub struct EngineArgs {
     /// How far to draft, or the longest chain that auto plans for [default: 7 for ngram, 8 for auto, or 3]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..32))]
     num_speculative_tokens: Option<u8>,
-    /// An MTP head's file, an EAGLE-3 head's folder or hub id, or `bundled` for SmolLM2-135M-Instruct
-    /// [default: the checkpoint's own head, if it has one]
+    /// An MTP head's file, the folder or hub id of an EAGLE-3 head or a Gemma 4 assistant, or `bundled` for
+    /// SmolLM2-135M-Instruct [default: the checkpoint's own head, if it has one]
     #[arg(long, value_name = "HEAD")]
     mtp_head: Option<PathBuf>,
     /// A smaller model with the same vocabulary, which drafts in a process of its own on this machine

@@ -6,7 +6,7 @@ use baton_wire::{Quantization, Sampling, Token};
 
 use crate::harness::{Device, Seen, Setup, fixture, run};
 
-pub const FAMILIES: [&str; 30] = [
+pub const FAMILIES: [&str; 31] = [
     "llama",
     "llama-biased",
     "mistral",
@@ -37,9 +37,10 @@ pub const FAMILIES: [&str; 30] = [
     "gemma4",
     "gemma4-text",
     "deepseek_v4",
+    "gemma4-shared",
 ];
 /// What llama.cpp's tools made of such checkpoints.
-pub const CONVERTED: [&str; 18] = [
+pub const CONVERTED: [&str; 19] = [
     "quantised.gguf",
     "llama.gguf",
     "qwen3.gguf",
@@ -58,6 +59,7 @@ pub const CONVERTED: [&str; 18] = [
     "gpt_oss-mxfp4.gguf",
     "gemma4.gguf",
     "deepseek_v4.gguf",
+    "gemma4-shared.gguf",
 ];
 pub const VOCAB: usize = 270;
 

@@ -16,10 +16,10 @@ use baton_kernels::{Backend, Limits, LowRankSpec};
 use baton_wire::{CacheDtype, Quantization, Sampling, Token};
 use libloading::Library;
 
-use crate::eagle3;
 use crate::families::{FAMILIES, errors};
 use crate::harness::{Device, Seen, Setup, fixture, run, run_with_drafts};
 use crate::same_answer::{answer, assert_nan_fails_only_its_job};
+use crate::{assistant, eagle3};
 
 /// Once it is loaded, the loader answers to NVIDIA's names with it.
 fn library() -> Option<&'static Library> {
@@ -191,6 +191,14 @@ fn an_eagle3_head_drafts_as_it_does_on_the_cpu() {
             [on_gpu("llama"), Setup::plain(fixture("llama"))].map(|it| eagle3::drafts(&it, head, stages)[0]);
         assert!(got.token == want.token && (got.confidence / want.confidence - 1.0).abs() < 0.1, "{got:?}, {want:?}");
     }
+}
+
+#[test]
+fn an_assistant_drafts_on_shards_as_it_does_on_the_cpu() {
+    standin::needs_gpus!();
+    let shards = cards().len().min(2);
+    let got = assistant::drafts(&Setup { shards, ..on_gpu("gemma4-shared") }, most_stages(shards).min(2), 2);
+    assistant::assert_alike(&got, &assistant::drafts(&Setup::plain(fixture("gemma4-shared")), 1, 1), 0.1);
 }
 
 #[test]

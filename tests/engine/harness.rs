@@ -34,9 +34,9 @@ fn open(model: &Path) -> (Checkpoint, String, ModelSpec) {
     (checkpoint, text, config)
 }
 
-pub fn has_native_head(model: &Path) -> bool {
+pub fn has_own_head(model: &Path) -> bool {
     let (checkpoint, _, config) = open(model);
-    checkpoint.has_mtp_head(&config)
+    checkpoint.has_mtp_head(&config) || model.join("assistant").exists()
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -156,12 +156,18 @@ struct Stage {
 
 fn load(setup: &Setup) -> Vec<Stage> {
     let (checkpoint, mut text, config) = open(&setup.model);
-    if let Some(folder) = &setup.eagle {
-        text = baton_model::config_with_eagle3(&text, &MtpHead::open(folder).unwrap().1.unwrap()).unwrap();
+    let assistant = Some(setup.model.join("assistant")).filter(|folder| setup.settings.mtp_head && folder.exists());
+    let published = setup.eagle.clone().or(assistant);
+    if let Some(folder) = &published {
+        text = baton_model::config_with_head(&text, &MtpHead::open(folder).unwrap().1.unwrap()).unwrap();
     }
-    let head_path = setup.eagle.clone().unwrap_or(setup.model.join("mtp.safetensors"));
+    let head_path = published.unwrap_or(setup.model.join("mtp.safetensors"));
     let stage = |index: usize| {
-        let layers = index * config.layers.len() / setup.stages..(index + 1) * config.layers.len() / setup.stages;
+        let start = |index: usize| match setup.stages - index {
+            0 => config.layers.len(),
+            left => (index * config.layers.len() / setup.stages).min(config.most_stages() - left),
+        };
+        let layers = start(index)..start(index + 1);
         let drafts = setup.settings.mtp_head && index + 1 == setup.stages;
         let native_mtp = drafts && checkpoint.has_mtp_head(&config);
         let assignment = Assignment {

@@ -3,7 +3,7 @@
 use baton_coordinator::scheduler::{Job, Speculate};
 use baton_wire::{Sampling, Token};
 
-use crate::harness::{Seen, Setup, fixture, has_native_head, run};
+use crate::harness::{Seen, Setup, fixture, has_own_head, run};
 
 #[test]
 fn experts_on_the_host_give_what_they_give_on_the_device() {
@@ -12,7 +12,7 @@ fn experts_on_the_host_give_what_they_give_on_the_device() {
     // A gated shared expert, biases, branches with their own norms, and experts that are chosen by token.
     for (family, shards) in [("qwen3_5_moe", 2), ("gpt_oss-mxfp4", 1), ("gemma4", 2), ("deepseek_v4", 1)] {
         let mut setup = Setup { shards, stages: 2, ..Setup::plain(fixture(family)) };
-        if has_native_head(&setup.model) {
+        if has_own_head(&setup.model) {
             setup.settings.speculate = Speculate::Mtp;
             setup.settings.mtp_head = true;
         }

@@ -1,5 +1,6 @@
 //! The real scheduler and real stages in one process, on tiny checkpoints, with a seeded order of events.
 
+mod assistant;
 mod cache_types;
 mod checkpoints;
 mod draft_model;

@@ -16,8 +16,8 @@ fn every_family_has_the_noted_bits() {
     let prompt = (0..17).map(|index| Token((3 + 41 * index) % VOCAB as u32)).collect();
     let jobs = [Job { prompt, max_tokens: 3, sampling, score_prompt: true, ..Job::default() }];
     let mut found = String::new();
-    for (turn, family) in FAMILIES.into_iter().chain(["quantised.gguf"]).enumerate() {
-        let quantization = [Quantization::None, Quantization::Q8_0][turn % 2];
+    let families = FAMILIES.into_iter().zip([Quantization::None, Quantization::Q8_0].into_iter().cycle());
+    for (family, quantization) in families.chain([("quantised.gguf", Quantization::None)]) {
         let setup = Setup { quantization, stages: 2, ..Setup::plain(fixture(family)) };
         let text = answer(&run(&setup, &jobs, &[], 0, &mut Seen::default())[0]).concat();
         let digest = text.bytes().fold(0u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));

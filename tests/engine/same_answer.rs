@@ -8,7 +8,7 @@ use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
 use crate::families::{FAMILIES, VOCAB};
-use crate::harness::{Device, Seen, Setup, fixture, has_native_head, run};
+use crate::harness::{Device, Seen, Setup, fixture, has_own_head, run};
 
 /// The events without the counts that may differ. Distinct floats print differently, so this compares bits.
 pub fn answer(events: &[Event]) -> Vec<String> {
@@ -61,7 +61,7 @@ fn workload(plain: &Setup, rng: &mut StdRng) -> Vec<Job> {
 
 pub fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
     let is_llama = plain.model.ends_with("llama");
-    let has_head = is_llama || has_native_head(&plain.model);
+    let has_head = is_llama || has_own_head(&plain.model);
     let speculate = *[Speculate::Off, Speculate::Ngram, Speculate::Auto, Speculate::Mtp][..3 + usize::from(has_head)]
         .choose(rng)
         .unwrap();

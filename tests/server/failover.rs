@@ -41,6 +41,20 @@ fn streams_survive_the_death_of_each_stage_in_turn() {
 }
 
 #[test]
+fn a_shared_cache_stays_with_its_readers_and_its_assistant_through_a_loss() {
+    let model = roomy("tiny/gemma4-shared");
+    let flags = format!("--speculate mtp --mtp-head {}", fixture("tiny/gemma4-shared/assistant"));
+    let expected = undisturbed(path(&model));
+    let (stages, addresses, server) = cluster(path(&model), &[""; 3], &flags);
+    server.await_stages(&addresses.iter().collect::<Vec<_>>());
+    let streams = Streams::start(&server);
+    signal("KILL", &stages[2].pid());
+    streams.assert_unfinished();
+    streams.assert_finish_as(&expected);
+    assert_eq!(server.metric("baton_failovers_total"), 1.0);
+}
+
+#[test]
 fn a_hybrid_survives_a_frozen_stage_and_a_second_loss_during_the_recovery() {
     let model = fixture("tiny/qwen3_5");
     let (expected, (mut stages, addresses, server)) = (undisturbed(&model), cluster(&model, &[""; 3], "--split 1,1,2"));

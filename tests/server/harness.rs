@@ -46,7 +46,7 @@ pub fn assert_close(got: &[f64], want: &[f64], limit: f64) {
 /// A copy of a tiny checkpoint with changes to its config.
 pub fn altered(name: &str, changes: Value) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    for entry in std::fs::read_dir(fixture(name)).unwrap().flatten() {
+    for entry in std::fs::read_dir(fixture(name)).unwrap().flatten().filter(|entry| entry.path().is_file()) {
         std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
     }
     let config = folder.path().join("config.json");

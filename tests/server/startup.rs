@@ -61,6 +61,8 @@ fn options_that_cannot_work() {
         (&format!("--draft-model {}", fixture("tiny/mistral")), "mistral has another vocabulary: token"),
         (&format!("--draft-model {}", fixture("eagle3/original")), "give it to --mtp-head"),
         (&format!("--mtp-head {model}"), "give it to --draft-model"),
+        (&format!("--mtp-head {}", fixture("tiny/gemma4-shared/assistant")), "use its own assistant"),
+        (&format!("--mtp-head {}", fixture("gguf/mtp-deepseek_v4.gguf")), "found beside its model"),
         ("--draft-model ./nowhere", "the draft model: "),
         ("--max-model-len 1025", "at most 1024"),
         ("--max-model-len 100 --kv-cache-tokens 50", "--kv-cache-tokens"),

@@ -161,6 +161,11 @@ impl ModelFiles {
         }
     }
 
+    /// The Gemma 4 assistant that lies beside a GGUF model, which it downloads if need be.
+    pub fn assistant(&self) -> Result<Option<PathBuf>, Error> {
+        self.gguf.iter().flat_map(|gguf| &gguf.assistant).next().map(|name| self.fetch(name)).transpose()
+    }
+
     pub(crate) fn gguf(&self) -> Option<&Gguf> {
         self.gguf.as_ref()
     }

@@ -68,8 +68,10 @@ pub enum Error {
     /// Weights that are not those which the coordinator started with.
     #[error("{0}")]
     Different(String),
-    #[error("cannot split {layers} layers over {stages} stages; use 1 to {layers} stages")]
-    StageCount { layers: usize, stages: usize },
+    #[error("cannot split {layers} layers over {stages} stages; use 1 to {most} stages")]
+    StageCount { layers: usize, stages: usize, most: usize },
+    #[error("--split must give the last stage at least {layers} layers, since their KV caches are shared")]
+    SharedCache { layers: usize },
     #[error("--split needs one count of layers for each stage, and they must add up to {layers}")]
     Split { layers: usize },
     #[error("--host-experts asks for more layers with routed experts than the {layers} that this model has")]

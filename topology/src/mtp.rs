@@ -1,13 +1,15 @@
-//! A head's file of safetensors. It is a published EAGLE-3 head, or an MTP head whose metadata names the format, its
+//! A head's file. It is a published EAGLE-3 head or Gemma 4 assistant, or an MTP head whose metadata names the format, its
 //! version and the model that it was made for.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{BufReader, Write};
 use std::path::Path;
 
 use baton_wire::ModelSource;
 
-use crate::{Error, ModelFiles, Tensor, TensorFile};
-use baton_model::{ModelSpec, is_eagle3};
+use crate::gguf::header::GgufHeader;
+use crate::{Error, Layout, ModelFiles, Tensor, TensorFile, gguf};
+use baton_model::{Assistant, ModelSpec, is_head_config};
 
 /// The name of the head that is part of the program.
 const BUNDLED: &str = "bundled";
@@ -18,7 +20,7 @@ const VERSION: &str = "1";
 
 pub struct MtpHead {
     pub tensors: TensorFile,
-    /// The tokens that it may draft.
+    /// The tokens that it may draft. An assistant has no such list.
     pub draft_vocab: Vec<u32>,
 }
 
@@ -27,20 +29,30 @@ fn in_vocabulary(tokens: impl IntoIterator<Item = i64>, spec: &ModelSpec) -> Opt
 }
 
 impl MtpHead {
-    /// The weights in a file, or those of an EAGLE-3 head in a folder or on the hub, with the text of its config.
+    /// The weights in a file, or those of a published head in a folder or on the hub, with the text of its config.
     pub fn open(name: &Path) -> Result<(TensorFile, Option<String>), Error> {
         if name == Path::new(BUNDLED) {
             let copy = || tempfile::tempfile().and_then(|mut file| file.write_all(BUNDLED_HEAD).map(|()| file));
             let file = copy().map_err(Error::io(&std::env::temp_dir()))?;
             return Ok((TensorFile::new(file, "the bundled head".into())?, None));
+        } else if name.is_file() && name.to_string_lossy().ends_with(gguf::EXTENSION) {
+            let tensors = TensorFile::open(name)?;
+            let file = File::open(name).map_err(Error::io(name))?;
+            let bytes = file.metadata().map_err(Error::io(name))?.len();
+            let config =
+                gguf::assistant::config(&tensors, GgufHeader::read(tensors.name(), BufReader::new(file), bytes)?)?;
+            let advice = "is not a Gemma 4 assistant; any other head in GGUF is found beside its model, with no flag";
+            return Ok((tensors, Some(config.ok_or_else(|| Error::Head(format!("{} {advice}", name.display())))?)));
         } else if name.is_file() || name.extension().is_some_and(|extension| extension == "safetensors") {
             return Ok((TensorFile::open(name)?, None));
         }
         let files = ModelFiles::find(&name.to_string_lossy())?;
         let config = files.text("config.json")?;
         let refusal = |problem: &str| Error::Head(format!("{} {problem}", name.display()));
-        if !is_eagle3(&config) {
-            return Err(refusal("is not an EAGLE-3 head; if it is a whole model, give it to --draft-model"));
+        if !is_head_config(&config) {
+            return Err(refusal(
+                "is not an EAGLE-3 head or a Gemma 4 assistant; if it is a whole model, give it to --draft-model",
+            ));
         }
         let missing = || refusal("has no model.safetensors; convert a pytorch_model.bin with `speculators convert`");
         Ok((TensorFile::open(&files.optional("model.safetensors")?.ok_or_else(missing)?)?, Some(config)))
@@ -78,9 +90,24 @@ impl MtpHead {
         Ok(head)
     }
 
+    fn assistant(tensors: TensorFile, assistant: &Assistant) -> Result<Self, Error> {
+        let model = &assistant.model;
+        for weight in assistant.tensors().into_iter().flat_map(|mut forms| forms.remove(0)) {
+            let names = model.stored_names(&weight.name);
+            let lookup = &mut |name: &str| tensors.find(name);
+            let find =
+                |name: &String| Layout::find(name, &weight.shape, model.storage.quantizer.as_ref(), lookup).transpose();
+            let missing = || Error::Head(format!("{} has no tensor {}", tensors.name(), names[0]));
+            names.iter().find_map(find).ok_or_else(missing)??;
+        }
+        Ok(Self { tensors, draft_vocab: Vec::new() })
+    }
+
     pub fn new(tensors: TensorFile, model: &ModelSource, spec: &ModelSpec) -> Result<Self, Error> {
         if let Some(eagle) = &spec.mtp.eagle {
             return Self::eagle3(tensors, spec, eagle.draft_vocab);
+        } else if let Some(assistant) = &spec.mtp.assistant {
+            return Self::assistant(tensors, assistant);
         }
         let refuse = |problem: String| Err(Error::Head(format!("{} {problem}", tensors.name())));
         match (tensors.metadata("format"), tensors.metadata("version")) {
@@ -91,7 +118,7 @@ impl MtpHead {
             }
             _ => {
                 return refuse(format!(
-                    "is not an MTP head of the format {FORMAT}; for an EAGLE-3 head, name its folder"
+                    "is not an MTP head of the format {FORMAT}; for an EAGLE-3 head or an assistant, name its folder"
                 ));
             }
         }

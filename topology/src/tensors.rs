@@ -206,6 +206,12 @@ impl Tensor {
         Ok(Self { rows: shape[..shape.len() - 1].iter().product(), columns, ..self })
     }
 
+    /// The same values, in rows of this `width`.
+    pub fn in_rows_of(self, width: usize) -> Self {
+        let rows = self.rows * self.columns / width;
+        Self { rows, columns: width, shape: vec![rows, width], ..self }
+    }
+
     /// Fills `out` with the bytes of rows `first` and on.
     pub fn read_rows(&self, first: usize, out: &mut [u8]) -> io::Result<()> {
         self.read_at(first * self.dtype.bytes(self.columns), out)

@@ -10,7 +10,7 @@ use super::math::sigmoid;
 use super::pool::Disjoint;
 use super::segment::{Bias, Partial, Query, SEGMENT_KEYS};
 use super::{Batch, Cpu, Rows};
-use crate::{Attention, PAGE_TOKENS, RelativeBias, SpanLayout};
+use crate::{Attention, Entering, PAGE_TOKENS, RelativeBias, SpanLayout};
 
 /// The queries of a task share each segment while it is in cache.
 const TASK_QUERIES: usize = 24;
@@ -25,15 +25,9 @@ struct Task<'a> {
     queries: Range<usize>,
 }
 
-pub fn attend(
-    cpu: &mut Cpu,
-    qkv: &Rows,
-    layer: &Attention<Cpu>,
-    bias: Option<&RelativeBias<Cpu>>,
-    batch: &Batch,
-    out: &mut Rows,
-) {
-    let heads = layer.cache.heads;
+pub fn attend(cpu: &mut Cpu, qkv: &Rows, entering: Entering, layer: &Attention<Cpu>, batch: &Batch, out: &mut Rows) {
+    let heads = layer.cache.heads.reading(entering, qkv.width);
+    let bias = layer.bias.as_ref().filter(|_| entering == Entering::All);
     let isa = cpu.isa;
     let group = heads.query / heads.kv;
     let task_queries = if heads.latent == 0 { TASK_QUERIES } else { LATENT_TASK_QUERIES };

@@ -186,12 +186,12 @@ impl Batch {
 
 /// Norms and rotates the queries and keys in place, scales the queries, and writes keys and values to the cache.
 pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, entering: Entering, layer: &mut Attention<Cpu>, batch: &Batch) {
-    let heads = layer.cache.heads.only(entering);
+    let heads = layer.cache.heads.reading(entering, qkv.width).only(entering);
     let width = qkv.width;
     let isa = cpu.isa;
     assert!(width == heads.inputs(layer.gated) && qkv.length == batch.rows.len());
 
-    let norms = &layer.norms;
+    let norms = layer.norms.as_ref().filter(|_| entering != Entering::Queries);
     let query_scale = layer.scale;
     let amplitude = layer.amplitude;
     cpu.pool.for_chunks(qkv.values_mut(), super::ROWS_PER_TASK * width, |task, rows| {
@@ -199,7 +199,7 @@ pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, entering: Entering, layer: &mut Atte
             let rotation = batch.rotation(number);
             for (index, head) in row.chunks_mut(heads.dim).take(heads.query + heads.kv).enumerate() {
                 let is_key = index >= heads.query;
-                if let Some(norm) = norms.as_ref().map(|norms| &norms[usize::from(is_key)]) {
+                if let Some(norm) = norms.map(|norms| &norms[usize::from(is_key)]) {
                     rms_norm(head, &norm.weight, norm.epsilon);
                 }
                 rotate(head, rotation, if is_key { 1.0 } else { query_scale }, amplitude);

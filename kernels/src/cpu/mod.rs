@@ -347,7 +347,7 @@ impl Backend for Cpu {
 
     fn attend(&mut self, qkv: &mut Rows, layer: &mut Attention<Self>, batch: &Batch, out: &mut Rows) {
         kv::enter(self, qkv, Entering::All, layer, batch);
-        attention::attend(self, qkv, layer, layer.bias.as_ref(), batch, out);
+        attention::attend(self, qkv, Entering::All, layer, batch, out);
     }
 
     fn store_keys(&mut self, kv: &mut Rows, layer: &mut Attention<Self>, batch: &Batch) {
@@ -356,7 +356,7 @@ impl Backend for Cpu {
 
     fn attend_stored(&mut self, queries: &mut Rows, layer: &mut Attention<Self>, batch: &Batch, out: &mut Rows) {
         kv::enter(self, queries, Entering::Queries, layer, batch);
-        attention::attend(self, queries, layer, None, batch, out);
+        attention::attend(self, queries, Entering::Queries, layer, batch, out);
     }
 
     fn rotate(&mut self, rows: &mut Rows, rotation: Rotation, batch: &Batch) {

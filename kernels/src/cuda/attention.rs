@@ -86,7 +86,11 @@ impl KvCache {
     }
 
     pub(super) fn request(&self, gpu: &mut Cuda) {
-        Kind { heads: self.heads, is_sparse: false }.request(gpu, self.pages);
+        self.request_for(gpu, self.heads.query);
+    }
+
+    pub(super) fn request_for(&self, gpu: &mut Cuda, query: usize) {
+        Kind { heads: Heads { query, ..self.heads }, is_sparse: false }.request(gpu, self.pages);
     }
 
     pub(super) fn array(&self) -> Array {
@@ -156,7 +160,7 @@ pub fn attend(
     batch: &Batch,
     mut out: Option<&mut Rows>,
 ) {
-    let heads = layer.cache.heads;
+    let heads = layer.cache.heads.reading(entering, qkv.width);
     let entered = heads.only(entering);
     let rows = qkv.length;
     let bias = layer.bias.as_ref().filter(|_| entering == Entering::All);
@@ -172,7 +176,8 @@ pub fn attend(
         return;
     }
     let plan = plan_batch(gpu, Kind { heads, is_sparse: false }, batch, layer.cache.pages);
-    let norms = layer.norms.as_ref().map(|norms| norms.each_ref().map(|norm| (norm.weight.ptr(), norm.epsilon)));
+    let norms = layer.norms.as_ref().filter(|_| entering != Entering::Queries);
+    let norms = norms.map(|norms| norms.each_ref().map(|norm| (norm.weight.ptr(), norm.epsilon)));
     let [(query_norm, query_epsilon), (key_norm, key_epsilon)] = norms.unwrap_or_default();
     let arguments = Attend {
         cache: layer.cache.vectors.ptr(),

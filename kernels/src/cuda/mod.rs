@@ -261,6 +261,10 @@ impl Backend for Cuda {
         }
     }
 
+    fn add_readers(&mut self, cache: &Self::KvCache, heads: usize) {
+        cache.request_for(self, heads);
+    }
+
     fn export(&mut self, cache: Paged<Self>, indices: &[u32], out: &mut [Vec<u8>]) -> Result<(), Error> {
         self.copier.export(&self.queue, cache, indices, out)
     }

@@ -146,7 +146,7 @@ impl Adviser<'_> {
                 it.split = None;
             })
         };
-        let most = self.setup.spec.layers.len().min(MOST_HOSTS).saturating_sub(self.setup.hosts.len());
+        let most = self.setup.spec.most_stages().min(MOST_HOSTS).saturating_sub(self.setup.hosts.len());
         let more = least(1..=most as u64, |more| self.fits(&with(more)))?;
         let plural = if more == 1 { "" } else { "s" };
         self.advice(format!("Add {more} host{plural} with {}", self.asked.host[last].devices()), with(more))

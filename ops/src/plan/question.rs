@@ -105,8 +105,11 @@ impl Question {
         let named = self.min_stages.is_none().then_some(count);
         ensure!(count <= MOST_HOSTS, "it can plan for at most {MOST_HOSTS} hosts");
         ensure!(self.min_stages <= Some(count), "--min-stages is more than the {count} hosts");
-        ensure!(named <= Some(layers), "cannot split {layers} layers over {count} stages; give --min-stages");
-        let split = self.split.as_deref().map(|counts| planner::split(counts, layers, named)).transpose()?;
+        ensure!(
+            named <= Some(spec.most_stages()),
+            "cannot split {layers} layers over {count} stages; give --min-stages"
+        );
+        let split = self.split.as_deref().map(|counts| planner::split(counts, &spec, named)).transpose()?;
         ensure!(split.as_ref().map(Vec::len) <= Some(count), "--split needs more hosts");
         self.host_experts.check(&spec, spec.mtp.claimed)?;
         ensure!(

@@ -14,11 +14,12 @@ use crate::decoding::shortlist::Shortlist;
 use crate::decoding::terminal::{Sampler, kept, pick_at};
 use crate::model::caches::HeadLayer;
 use crate::model::experts::HostCpu;
-use crate::model::layer::{Layer, Share, Workspace};
+use crate::model::layer::Layer;
 use crate::model::layouts::{Layouts, layout};
 use crate::model::loader::Loader;
 use crate::model::mixer::CacheSizes;
 use crate::model::streams::FinalNorm;
+use crate::model::workspace::{Share, Workspace};
 
 pub struct Drafter<B: Backend> {
     join: Join<B>,
@@ -147,7 +148,7 @@ impl<B: Backend> Drafter<B> {
                 self.head.layer.fill_cache(backend, &mut self.rows);
                 break;
             }
-            self.head.layer.forward(backend, &mut self.rows);
+            self.head.layer.forward(backend, &mut self.rows, None);
             self.norm.apply(backend, &self.rows.stream.residual, &mut self.rows.stream.normed);
             let first_sample = owners.len();
             owners.extend(chains.iter().map(|chain| chain.outcome));

@@ -3,9 +3,9 @@
 use baton_kernels::{Backend, Norm, PieceNorm, Write};
 
 use crate::Error;
-use crate::model::layer::Workspace;
 use crate::model::loader::{Loader, nth};
 use crate::model::streams::repeat;
+use crate::model::workspace::Workspace;
 
 pub struct Join<B: Backend> {
     embedding_norm: Norm<B>,

@@ -1,6 +1,7 @@
 //! What only the terminal stage does: logits processors, sampling, pooling, and speculative decoding's verifier and
 //! drafter.
 
+pub mod assistant;
 pub mod drafter;
 mod join;
 pub mod logits;

@@ -8,18 +8,22 @@ use std::time::Instant;
 use baton_kernels::Backend;
 use baton_wire::{Command, Outcome, SequenceId, Span, SpanKind, Step, Verdict};
 
+use crate::decoding::assistant::Assistant;
 use crate::decoding::drafter::{self, Drafter, Tables};
 use crate::decoding::terminal::{Asked, Edits, Terminal};
-use crate::model::layer::Workspace;
+use crate::model::followers::Followers;
 use crate::model::shards::Shard;
 use crate::model::stopwatch::micros_since;
 use crate::model::trunk::Trunk;
+use crate::model::workspace::Workspace;
 use crate::{Error, Ledger, Watchdog};
 
 /// What follows the layers.
 pub struct Heads<B: Backend> {
     pub terminal: Terminal<B>,
+    /// It has at most one of these two.
     pub drafter: Option<Drafter<B>>,
+    pub assistant: Option<Assistant<B>>,
     /// Those of the embedding and the LM head.
     pub table_names: [String; 2],
 }
@@ -62,10 +66,11 @@ impl<B: Backend> Heads<B> {
         &mut self,
         step: &Step,
         trunk: &mut Trunk<B>,
+        followers: &Followers<B>,
         ledger: &Ledger,
         watchdog: &Watchdog,
     ) -> Result<Awaited, Error> {
-        let Self { terminal, drafter, table_names: [embedding, lm_head] } = self;
+        let Self { terminal, drafter, assistant, table_names: [embedding, lm_head] } = self;
         let Shard { backend, tables, .. } = &mut trunk.shard;
         let Workspace { stream, stopwatch, .. } = &mut trunk.rows;
         let live = live(step);
@@ -78,13 +83,20 @@ impl<B: Backend> Heads<B> {
             stopwatch.record(backend, "logits_processors");
         }
         let asked = terminal.ask(backend, &tables[lm_head], &stream.residual, &live, edits);
-        let Some(drafter) = drafter else { return Ok(Awaited::Samples(asked)) };
+        if drafter.is_none() && (assistant.is_none() || live.iter().all(|span| span.draft_depth == 0)) {
+            return Ok(Awaited::Samples(asked));
+        }
         let outcomes = terminal.judge(backend, &live, asked, ledger)?;
         stopwatch.record(backend, "lm_head_and_sample");
         watchdog.tick();
         let since = Instant::now();
-        let tables = Tables { embedding: &tables[embedding], lm_head: &tables[lm_head] };
-        let owners = drafter.extend(backend, tables, (&mut trunk.rows, terminal.hidden()), &live, &outcomes);
+        let mut owners = Vec::new();
+        if let Some(drafter) = drafter {
+            let tables = Tables { embedding: &tables[embedding], lm_head: &tables[lm_head] };
+            owners = drafter.extend(backend, tables, (&mut trunk.rows, terminal.hidden()), &live, &outcomes);
+        } else if let Some(assistant) = assistant {
+            owners = assistant.draft((trunk, followers), embedding, terminal.hidden(), &live, &outcomes)?;
+        }
         Ok(Awaited::Drafts { outcomes, owners, since })
     }
 

@@ -83,12 +83,14 @@ impl Layouts {
             });
         }
         self.full.push(own);
-        if let Some(window) = &span.window_pages {
-            // A mask hides the pages that have left the window, so any page can stand in for them.
-            let pages = std::iter::repeat_n(0, window.first as usize).chain(window.ids.iter().map(|page| page.0));
-            let pages = pages.take(span.positions().end.div_ceil(PAGE_TOKENS)).collect();
-            self.window.push(SpanLayout::new(span.positions(), pages));
-        }
+        self.window.extend(window_layout(span, span.positions()));
+    }
+
+    /// A row of an assistant for the token at `position`, which isn't in the cache. It sees what the token before saw.
+    pub fn add_draft(&mut self, span: &Span, position: usize) {
+        let turned = |layout| SpanLayout { coordinates: vec![[position as u32; 3]], ..layout };
+        self.full.push(turned(layout(span, position - 1..position)));
+        self.window.extend(window_layout(span, position - 1..position).map(turned));
     }
 
     /// So many `rows` that all see one another, in the next of the [`scratch_pages`].
@@ -106,4 +108,13 @@ impl Layouts {
 /// Some `positions` of the span's sequence, for full attention.
 pub fn layout(span: &Span, positions: Range<usize>) -> SpanLayout {
     SpanLayout::new(positions, span.pages.iter().map(|page| page.0).collect())
+}
+
+/// The same for sliding windows, if the model has any.
+fn window_layout(span: &Span, positions: Range<usize>) -> Option<SpanLayout> {
+    let window = span.window_pages.as_ref()?;
+    // A mask hides the pages that have left the window, so any page can stand in for them.
+    let pages = std::iter::repeat_n(0, window.first as usize).chain(window.ids.iter().map(|page| page.0));
+    let pages = pages.take(positions.end.div_ceil(PAGE_TOKENS)).collect();
+    Some(SpanLayout::new(positions, pages))
 }

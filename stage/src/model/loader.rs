@@ -160,10 +160,29 @@ impl<B: Backend> Loader<'_, B> {
         source.ok_or_else(|| mismatch(format!("the checkpoint has no tensor {}", usual_name())))
     }
 
-    pub fn source_if_stored(&mut self, Weight { name, shape }: &Weight) -> Result<Option<Source>, Error> {
+    /// One of the runs of `width` columns that a large table consists of.
+    pub fn nth_columns(&mut self, table: &Weight, index: usize, width: usize) -> Result<Source, Error> {
+        let Some(mut layout) = self.layout(table)?.filter(|it| {
+            it.scaling.is_none() && it.global_scale.is_none() && width.is_multiple_of(it.values.dtype.block)
+        }) else {
+            return Ok(self.source(table)?.columns([nth(index, width)]));
+        };
+        // With each run as a row of its own, the others are not read.
+        let runs = layout.columns / width;
+        layout.rows *= runs;
+        layout.columns = width;
+        layout.values = layout.values.in_rows_of(width);
+        let rows = (index..layout.rows).step_by(runs);
+        Ok(Source::new(layout).map_err(baton_kernels::Error::from)?.rows(rows))
+    }
+
+    pub fn source_if_stored(&mut self, weight: &Weight) -> Result<Option<Source>, Error> {
+        Ok(self.layout(weight)?.map(Source::new).transpose().map_err(baton_kernels::Error::from)?)
+    }
+
+    fn layout(&mut self, Weight { name, shape }: &Weight) -> Result<Option<Layout<Tensor>>, Error> {
         let quantizer = self.spec.storage.quantizer.as_ref();
         let find = |name: String| Layout::find(&name, shape, quantizer, self.lookup).transpose();
-        let layout = self.spec.stored_names(name).into_iter().find_map(find).transpose()?;
-        Ok(layout.map(Source::new).transpose().map_err(baton_kernels::Error::from)?)
+        self.spec.stored_names(name).into_iter().find_map(find).transpose()
     }
 }

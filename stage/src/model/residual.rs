@@ -80,6 +80,12 @@ impl<B: Backend> Stream<B> {
         repeat(backend, &self.output, self.shape, &mut self.residual);
     }
 
+    /// Adds what is in `normed`, after that norm. It is for a model with one stream, whose blocks aren't plain.
+    pub fn add_through(&mut self, backend: &mut B, norm: &Norm<B>) {
+        backend.rms_norm(&self.normed, norm, &mut self.output);
+        backend.scale(&self.output, 1.0, Write::Add, &mut self.residual);
+    }
+
     /// For a model with one stream.
     pub fn multiply(&mut self, backend: &mut B, factor: f32) {
         backend.scale(&self.residual, factor, Write::Replace, &mut self.normed);

@@ -90,7 +90,9 @@ fn assigned_spec(assignment: &Assignment) -> Result<ModelSpec, Error> {
     let spec = ModelSpec::assigned(assignment)?;
     let layers = &assignment.layers;
     require(!layers.is_empty() && layers.end as usize <= spec.layers.len(), "layers that the model doesn't have")?;
-    Ok(spec)
+    let cuts = [layers.start, layers.end].map(|cut| cut as usize);
+    let is_whole = cuts.iter().all(|&cut| cut <= spec.last_start() || cut == spec.layers.len());
+    require(is_whole, "layers without the cache that they share").map(|()| spec)
 }
 
 /// Those that the stage needs, of the embedding and the LM head.

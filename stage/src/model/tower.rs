@@ -5,9 +5,10 @@ use baton_model::{Rank, Vision};
 use baton_wire::{Assignment, Picture};
 
 use super::experts::HostCpu;
-use super::layer::{Layer, Share, Workspace};
+use super::layer::Layer;
 use super::layouts::Layouts;
 use super::loader::Loader;
+use super::workspace::{Share, Workspace};
 use crate::Error;
 
 pub struct Tower<B: Backend> {
@@ -135,7 +136,7 @@ impl<B: Backend> Tower<B> {
         layouts.add_whole(places.len(), places.iter().map(|&[row, column]| [0, row as u32, column as u32]).collect());
         workspace.arrange(backend, &layouts);
         for layer in &mut self.layers {
-            layer.forward(backend, workspace);
+            layer.forward(backend, workspace, None);
             tick();
         }
 

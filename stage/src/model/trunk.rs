@@ -1,24 +1,23 @@
 //! Running a stage's layers, on one device or divided among several.
 //!
 //! Every shard holds the whole residual stream and its share of each layer. The first also does all that lies outside
-//! the layers; the others only follow it, each on a thread of its own.
+//! the layers; the others are its [followers](super::followers).
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::thread::JoinHandle;
 
-use baton_kernels::{Backend, Limits};
+use baton_kernels::Backend;
 use baton_model::{ModelSpec, Rank};
+use baton_topology::MtpHead;
 use baton_wire::{Assignment, Picture};
 
 use crate::Error;
-use crate::blocks::{Copying, ShardBytes};
-use crate::model::layer::{Share, Workspace};
+use crate::model::assistant::AssistantLayers;
 use crate::model::layouts::{Layouts, StepLayouts};
+use crate::model::loader::Loader;
 use crate::model::mixer::CacheSizes;
-use crate::model::shards::{AdapterChanges, Shard};
+use crate::model::shards::Shard;
 use crate::model::tower::TowerRows;
+use crate::model::workspace::{Share, Workspace};
 
 /// A shard, with what it needs for one plan.
 pub struct Trunk<B: Backend> {
@@ -27,6 +26,7 @@ pub struct Trunk<B: Backend> {
     pub rows: Workspace<B>,
     pub encoder: Option<EncoderRows<B>>,
     tower: Option<TowerRows<B>>,
+    pub assistant: Option<AssistantLayers<B>>,
     /// Its layers of the encoder, and of the decoder.
     halves: [Range<usize>; 2],
     pub is_sharded: bool,
@@ -40,7 +40,14 @@ pub struct EncoderRows<B: Backend> {
 }
 
 impl<B: Backend> Trunk<B> {
-    pub fn new(mut shard: Shard<B>, spec: &ModelSpec, rank: Rank, assignment: &Assignment) -> Result<Self, Error> {
+    /// Of the `head`, it takes only the layers of an assistant.
+    pub fn new(
+        mut shard: Shard<B>,
+        spec: &ModelSpec,
+        rank: Rank,
+        assignment: &Assignment,
+        head: Option<&MtpHead>,
+    ) -> Result<Self, Error> {
         shard.retain_adapters(|_| false);
         let sizes = CacheSizes::assigned(assignment);
         shard.layers.values_mut().try_for_each(|layer| layer.mixer.resize(&mut shard.backend, sizes))?;
@@ -57,7 +64,13 @@ impl<B: Backend> Trunk<B> {
         let vision = spec.vision.as_ref().filter(|_| shard.tower.is_some());
         let tower = vision.map(|vision| TowerRows::new(backend, vision, assignment, spec.hidden));
         let rows = Workspace::new(backend, share(1), capacity)?;
+        let assistant = spec.mtp.assistant.as_ref().zip(head).map(|(assistant, head)| {
+            let lookup = &mut |name: &str| Ok(head.tensors.find(name)?);
+            let loader = &mut Loader { backend, spec: &assistant.model, assignment, rank, lookup };
+            AssistantLayers::load(loader, &mut shard.layers)
+        });
         Ok(Self {
+            assistant: assistant.transpose()?,
             shard,
             rows,
             encoder: encoder.transpose()?,
@@ -122,21 +135,39 @@ impl<B: Backend> Trunk<B> {
             rows.arrange(backend, &layouts.encoder);
             for (&index, layer) in layers.range_mut(self.halves[0].clone()) {
                 rows.stopwatch.layer = Some(index as u32);
-                layer.forward(backend, rows);
+                layer.forward(backend, rows, None);
                 tick();
             }
             std::mem::swap(&mut rows.stopwatch, &mut self.rows.stopwatch);
         }
         self.rows.arrange(backend, &layouts.decoder);
-        for (&index, layer) in layers.range_mut(self.halves[1].clone()) {
+        for index in self.halves[1].clone() {
+            let first = layers[&index].mixer.holder().map_or(index, |(holder, _)| holder);
+            let mut ends = layers.range_mut(first..=index).map(|(_, layer)| layer);
+            let layer = ends.next_back().expect("a stage has its layers");
             self.rows.stopwatch.layer = Some(index as u32);
             self.rows.tap(backend, index);
             encoder.iter().for_each(|encoded| layer.store_sources(backend, &encoded.stream.residual, &mut self.rows));
-            layer.forward(backend, &mut self.rows);
+            layer.forward(backend, &mut self.rows, ends.next().map(|holder| holder.mixer.attention()));
             tick();
         }
         self.rows.tap(backend, self.halves[1].end);
         self.rows.stopwatch.layer = None;
+        if self.is_sharded {
+            backend.submit()?;
+        }
+        Ok(())
+    }
+
+    /// Takes the first shard's rows of the assistant through that one's layers.
+    pub fn assist(&mut self, layouts: &Layouts) -> Result<(), Error> {
+        let Shard { backend, layers, .. } = &mut self.shard;
+        let Some(assistant) = &mut self.assistant else { return Ok(()) };
+        if self.is_sharded {
+            backend.submit()?;
+            assistant.rows.broadcast(backend, layouts.rows());
+        }
+        assistant.forward(backend, layers, layouts);
         if self.is_sharded {
             backend.submit()?;
         }
@@ -155,102 +186,4 @@ impl<B: Backend> Trunk<B> {
         }
         backend.start_download(outgoing);
     }
-}
-
-enum Order {
-    Forward(Arc<StepLayouts>),
-    Adapt(Arc<AdapterChanges>, Sender<Result<(), Error>>),
-    Copy(Arc<Copying>, Sender<Result<ShardBytes, Error>>),
-}
-
-/// The shards after the first. Dropping it waits until they have given up their memory.
-pub struct Followers<B: Backend> {
-    orders: Vec<Sender<Order>>,
-    threads: Vec<JoinHandle<Option<Shard<B>>>>,
-}
-
-impl<B: Backend> Followers<B> {
-    pub fn start(
-        shards: Vec<Shard<B>>,
-        spec: &ModelSpec,
-        assignment: &Assignment,
-        limits: Limits,
-    ) -> Result<Self, Error> {
-        let mut followers = Self { orders: Vec::new(), threads: Vec::new() };
-        let count = shards.len() + 1;
-        for (rank, shard) in (1..).zip(shards) {
-            let mut trunk = Trunk::new(shard, spec, spec.rank(rank, count)?, assignment)?;
-            let nothing = trunk.shard.backend.rows(0, 1)?;
-            let (order, orders) = channel();
-            let transfer = if assignment.host_experts.is_empty() { 0 } else { limits.transfer };
-            trunk.shard.backend.reserve(Limits { transfer, picks: 0, ..limits })?;
-            followers.orders.push(order);
-            followers.threads.push(std::thread::spawn(move || {
-                follow(trunk, rank, &nothing, orders)
-                    .inspect_err(|error| tracing::warn!("shard {rank} stopped: {error}"))
-                    .ok()
-            }));
-        }
-        Ok(followers)
-    }
-
-    /// Has each of them run its trunk. If one has gone, the first shard's back end will say so.
-    pub fn forward(&self, layouts: &Arc<StepLayouts>) {
-        self.orders.iter().for_each(|follower| _ = follower.send(Order::Forward(layouts.clone())));
-    }
-
-    pub fn change_adapters(&self, changes: &Arc<AdapterChanges>) -> impl Iterator<Item = Result<(), Error>> + use<B> {
-        self.ask(&|reply| Order::Adapt(changes.clone(), reply))
-    }
-
-    pub fn copy(&self, copying: &Arc<Copying>) -> impl Iterator<Item = Result<ShardBytes, Error>> + use<B> {
-        self.ask(&|reply| Order::Copy(copying.clone(), reply))
-    }
-
-    /// Each carries the order out once it has finished the steps that it was given.
-    fn ask<T>(
-        &self,
-        order: &dyn Fn(Sender<Result<T, Error>>) -> Order,
-    ) -> impl Iterator<Item = Result<T, Error>> + use<B, T> {
-        let ask = |follower: &Sender<Order>| {
-            let (reply, outcome) = channel();
-            _ = follower.send(order(reply));
-            outcome
-        };
-        let outcomes: Vec<_> = self.orders.iter().map(ask).collect();
-        outcomes.into_iter().map(|outcome| outcome.recv().unwrap_or(Err(Error::ComputeStopped)))
-    }
-
-    /// The shards, unless one has failed.
-    pub fn stop(&mut self) -> Option<Vec<Shard<B>>> {
-        self.orders.clear();
-        let stopped: Vec<_> = self.threads.drain(..).map(|thread| thread.join().ok().flatten()).collect();
-        stopped.into_iter().collect()
-    }
-}
-
-impl<B: Backend> Drop for Followers<B> {
-    fn drop(&mut self) {
-        self.stop();
-    }
-}
-
-fn follow<B: Backend>(
-    mut trunk: Trunk<B>,
-    rank: usize,
-    nothing: &B::Rows,
-    orders: Receiver<Order>,
-) -> Result<Shard<B>, Error> {
-    for order in orders {
-        match order {
-            Order::Forward(layouts) => {
-                trunk.forward(&layouts, || {})?;
-                // Only this thread can see its device fail, and the others would wait for it for ever.
-                trunk.shard.backend.download(nothing)?;
-            }
-            Order::Adapt(changes, reply) => _ = reply.send(trunk.shard.change_adapters(&changes)),
-            Order::Copy(copying, reply) => _ = reply.send(trunk.shard.copy(rank, &copying)),
-        }
-    }
-    trunk.into_shard()
 }

@@ -13,16 +13,18 @@ use baton_wire::{
 };
 
 use crate::blocks::{Caches, Copying, ShardBytes};
+use crate::decoding::assistant::Assistant;
 use crate::decoding::drafter::Drafter;
 use crate::decoding::pooling::Pooler;
 use crate::decoding::terminal::Terminal;
 use crate::decoding::verdict::{Awaited, Heads};
 use crate::model::caches;
+use crate::model::followers::Followers;
 use crate::model::layouts::StepLayouts;
 use crate::model::loader::Loader;
 use crate::model::shards::{AdapterChanges, Identity};
 use crate::model::stopwatch::micros_since;
-use crate::model::trunk::{Followers, Trunk};
+use crate::model::trunk::Trunk;
 use crate::runtime::check::check;
 use crate::{Error, Ledger, Shards, Watchdog, require};
 
@@ -82,7 +84,7 @@ impl<B: Backend> Executor<B> {
 
         let rank = spec.rank(0, all.len())?;
         let limits = limits(&spec, assignment, drafts);
-        let mut trunk = Trunk::new(all.remove(0), &spec, rank, assignment)?;
+        let mut trunk = Trunk::new(all.remove(0), &spec, rank, assignment, mtp_head.as_ref())?;
         let lookup = &mut |name: &str| match &mtp_head {
             Some(head) if name.starts_with("mtp.") => Ok(head.find(name)?),
             _ => Ok(weights.find(name)?),
@@ -94,9 +96,18 @@ impl<B: Backend> Executor<B> {
         let terminal = (is_terminal && spec.has_decoder()).then(|| Terminal::load(loader, capacity)).transpose()?;
         let pooler = (is_terminal && !spec.has_decoder()).then(|| Pooler::load(loader, capacity)).transpose()?;
         let vocab = mtp_head.as_ref().map(|head| &head.draft_vocab[..]);
-        let drafter = drafts.then(|| Drafter::load(loader, vocab, &table_names[1], host, 2 * capacity)).transpose()?;
+        let has_layer = drafts && spec.mtp.assistant.is_none();
+        let drafter =
+            has_layer.then(|| Drafter::load(loader, vocab, &table_names[1], host, 2 * capacity)).transpose()?;
+        let assistant = spec.mtp.assistant.as_ref().zip(mtp_head.as_ref()).map(|(assistant, head)| {
+            let lookup = &mut |name: &str| Ok(head.tensors.find(name)?);
+            let backend = &mut trunk.shard.backend;
+            let loader = &mut Loader { backend, spec: &assistant.model, assignment, rank: Rank::ONLY, lookup };
+            Assistant::load(loader, assistant, &spec)
+        });
+        let assistant = assistant.transpose()?;
         trunk.shard.backend.reserve(limits)?;
-        let followers = Followers::start(all, &spec, assignment, limits)?;
+        let followers = Followers::start(all, &spec, assignment, mtp_head.as_ref(), limits)?;
         let assignment = assignment.clone();
         let started = VecDeque::new();
         let last_finish = Instant::now();
@@ -111,7 +122,7 @@ impl<B: Backend> Executor<B> {
             watchdog,
             started,
             last_finish,
-            heads: terminal.map(|terminal| Heads { terminal, drafter, table_names }),
+            heads: terminal.map(|terminal| Heads { terminal, drafter, assistant, table_names }),
             pooler,
         })
     }
@@ -236,7 +247,7 @@ impl<B: Backend> Executor<B> {
         if let (Some(heads), Some(Started { step, awaited: awaited @ None, .. })) =
             (&mut self.heads, self.started.front_mut())
         {
-            *awaited = Some(heads.begin(step, &mut self.trunk, &self.ledger, &self.watchdog)?);
+            *awaited = Some(heads.begin(step, &mut self.trunk, &self.followers, &self.ledger, &self.watchdog)?);
         }
         Ok(())
     }

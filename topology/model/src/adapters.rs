@@ -17,7 +17,11 @@ impl ModelSpec {
         let mut groups = Vec::new();
         if let Mixer::Attention(attention) = &layer.mixer.body {
             let weights = attention.weights(scope);
-            groups.push(vec![weights.qkv.map(|linear| linear.weight).into(), vec![weights.fused.weight]]);
+            let [queries, keys, values] = weights.qkv.map(|linear| linear.weight);
+            groups.push(match attention.keys_from {
+                Some(_) => queries.required(),
+                None => vec![vec![queries, keys, values], vec![weights.fused.weight]],
+            });
             groups.push(weights.output.weight.required());
         }
         if let FeedForward::Dense(mlp) = &layer.feed_forward.body {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use baton_wire::{CacheDtype, PAGE_TOKENS, Quantization};
 
 use crate::parameters::Counts;
-use crate::{AdapterRoom, Cache, Error, FeedForward, Layer, Mixer, ModelSpec};
+use crate::{AdapterRoom, Assistant, Cache, Error, FeedForward, Layer, Mixer, ModelSpec, Widths};
 
 /// The least that a cache for sliding windows holds beyond one window.
 const WINDOW_PREFILL_TOKENS: usize = 512;
@@ -80,9 +80,11 @@ enum Part {
     State,
     /// The bytes that are kept free for adapters.
     Adapters,
+    /// The bytes of the tables of per-layer embeddings, of which a token reads only a row.
+    Tables,
 }
 
-type Parts = [u64; 10];
+type Parts = [u64; 11];
 
 /// A mixer that some layers have.
 #[derive(Clone)]
@@ -168,8 +170,12 @@ impl Footprint {
             let all = Counts::of(&spec.layer_tensors(index));
             let own = share.map_or(all, |share| Counts::of(&share.tensors(&spec.layer_scope(index))));
             let mut parts = cache_parts(&share.unwrap_or(spec.layer(index)).mixer.body, cache_dtype);
-            parts[Part::Dense as usize] = bytes(own.dense, dense_width);
-            parts[Part::DenseWeights as usize] = own.dense;
+            let embedded = spec.layer(index).embedding.map_or(0, |embedding| embedding.width as u64);
+            let dense = own.dense + embedded * spec.hidden as u64;
+            parts[Part::Dense as usize] = bytes(dense, dense_width);
+            parts[Part::DenseWeights as usize] = dense;
+            parts[Part::Tables as usize] =
+                bytes(embedded * spec.vocab as u64, widths.layer_table.unwrap_or(widths.tables[0]));
             parts[Part::Adapters as usize] = share.map_or(0, |_| spec.adapter_bytes(index, adapters));
             parts[Part::Routed as usize] = bytes(own.routed, routed_width);
             parts[Part::RoutedActive as usize] = (own.routed as f64 * active_share) as u64;
@@ -184,12 +190,20 @@ impl Footprint {
             parts[Part::Page as usize] += 4 * spec.residual_width() as u64;
             parts
         };
+        let assistant = |assistant: &Assistant| {
+            let mut parts = Parts::default();
+            let Widths { layers, tables, .. } = &assistant.model.storage.widths;
+            let width = layers.iter().map(|[dense, _]| *dense).fold(tables[1], f64::max);
+            parts[Part::Dense as usize] = bytes(Counts::of(&assistant.tensors()).dense, width);
+            parts
+        };
         let mut mixers = Vec::<MixerKind>::new();
         for (index, mixer) in shares.iter().map(|layer| &layer.mixer.body).enumerate() {
             match mixers.iter_mut().find(|kind| kind.mixer == *mixer) {
                 Some(kind) => kind.layers.push(index),
                 None => {
-                    let value_bytes = mixer.caches().first().map_or(2.0, |cache| cache.value_bytes(cache_dtype));
+                    let holder = mixer.keys_from().map_or(mixer, |layer| &shares[layer].mixer.body);
+                    let value_bytes = holder.caches().first().map_or(2.0, |cache| cache.value_bytes(cache_dtype));
                     mixers.push(MixerKind { mixer: mixer.clone(), value_bytes, layers: vec![index] });
                 }
             }
@@ -211,7 +225,9 @@ impl Footprint {
             drafter: match drafting {
                 Drafting::None => Parts::default(),
                 Drafting::Native => drafter(widths.layers[spec.layers.len()], spec.common_tokens().count()),
-                Drafting::File { draft_vocab } => drafter([2.0; 2], draft_vocab),
+                Drafting::File { draft_vocab } => {
+                    spec.mtp.assistant.as_deref().map_or_else(|| drafter([2.0; 2], draft_vocab), assistant)
+                }
             },
             mixers,
             idle_share: 1.0 - active_share,
@@ -320,6 +336,7 @@ impl Footprint {
         let embeds = takes_tokens || (terminal && (self.tied || self.drafter[Part::Dense as usize] > 0));
         let tables = u64::from(embeds) * self.tables[0] + u64::from(terminal && !self.tied) * self.tables[1];
         let routed = self.sum(layers, Part::Routed).saturating_sub(self.hosted(layers, Part::Routed));
+        let tables = tables + self.sum(layers, Part::Tables);
         let others = tables + u64::from(layers.start == 0) * self.vision + self.sum(layers, Part::Adapters);
         self.sum(layers, Part::Dense).saturating_add(routed).saturating_add(others)
     }

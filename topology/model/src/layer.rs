@@ -1,7 +1,7 @@
 //! One layer: a mixer and a feed-forward block, each with its norms.
 
 use crate::limits::positive;
-use crate::{Attention, Error, FeedForward, Forms, HyperConnection, Mixer, Norm, Rank, Scope, Weight};
+use crate::{Attention, Error, FeedForward, Forms, HyperConnection, LayerEmbedding, Mixer, Norm, Rank, Scope, Weight};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layer {
@@ -9,6 +9,7 @@ pub struct Layer {
     /// In a decoder, attention to the encoder's output. Its heads are like the mixer's, whose cache it shares.
     pub cross_attention: Option<Block<Attention>>,
     pub feed_forward: Block<FeedForward>,
+    pub embedding: Option<LayerEmbedding>,
     /// A stored number multiplies the residual stream at its end.
     pub has_scalar: bool,
 }
@@ -60,7 +61,7 @@ impl Layer {
     }
 
     pub(crate) fn new(mixer: Block<Mixer>, feed_forward: Block<FeedForward>) -> Self {
-        Self { mixer, cross_attention: None, feed_forward, has_scalar: false }
+        Self { mixer, cross_attention: None, feed_forward, embedding: None, has_scalar: false }
     }
 
     pub fn scalar(&self, scope: &Scope) -> Option<Weight> {
@@ -88,6 +89,7 @@ impl Layer {
         for block in self.cross_attention.iter() {
             tensors.extend(block.body.tensors(scope).into_iter().chain(block.own_tensors(scope)));
         }
+        tensors.extend(self.embedding.iter().flat_map(|embedding| embedding.tensors(scope)));
         tensors.extend(self.scalar(scope).map(Weight::required));
         tensors
     }
@@ -95,6 +97,7 @@ impl Layer {
     pub(crate) fn check(&self) -> Result<(), Error> {
         self.mixer.body.check()?;
         self.feed_forward.body.check()?;
+        self.embedding.iter().try_for_each(LayerEmbedding::check)?;
         [self.mixer.scale, self.feed_forward.scale].into_iter().try_for_each(|it| positive("residual_multiplier", it))
     }
 }

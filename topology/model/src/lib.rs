@@ -13,7 +13,9 @@ mod footprint;
 mod head;
 mod hyper;
 mod keys;
+mod kv_sharing;
 mod layer;
+mod layer_embedding;
 mod limits;
 mod mixer;
 mod mlp;
@@ -31,14 +33,16 @@ pub use adapters::AdapterRoom;
 pub use embedding::{Embedding, Positions};
 pub use experts::{Branches, Choice, ExpertMatrix, ExpertWeights, Experts, Interleaved, Routing, Scoring};
 pub use families::{
-    config_for_context, config_with_eagle3, config_with_tied_head, config_with_vision, has_gguf, has_vision_tower,
-    is_eagle3,
+    config_for_context, config_with_head, config_with_tied_head, config_with_vision, has_gguf, has_vision_tower,
+    is_head_config,
 };
 pub use feed_forward::FeedForward;
 pub use footprint::{Drafting, Footprint, LoadOptions, Room, Work};
 pub use head::{Head, Output};
 pub use hyper::HyperConnection;
+pub use kv_sharing::Assistant;
 pub use layer::{Block, Layer, NormPlace};
+pub use layer_embedding::{LayerEmbedding, LayerTables};
 pub use limits::{MAX_EXPERTS, MAX_HEAD_DIM, MAX_INDEX_VALUES, MAX_LATENT_DIM, MAX_LAYERS, MAX_STREAMS};
 pub use mixer::{
     Attention, Cache, CompressedAttention, CompressorWeights, GatedDelta, Indexer, LatentAttention, Mixer, Pair,

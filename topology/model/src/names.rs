@@ -28,6 +28,9 @@ const PREFIXES: [&str; 9] = [
 /// A tensor's name as a causal language model would have saved it.
 pub fn canonical_name(stored: &str) -> String {
     let canonical = |rest: &str| match rest.split('.').next()? {
+        "embed_tokens_per_layer" | "per_layer_model_projection" | "per_layer_projection_norm" => {
+            Some(format!("model.{rest}"))
+        }
         "layers" | "embed_tokens" | "norm" | "hc_head_fn" | "hc_head_base" | "hc_head_scale" => {
             Some(format!("model.{rest}"))
         }
@@ -144,8 +147,20 @@ fn within_each<'a>(name: &'a str, module: &str) -> Option<(&'a str, &'a str)> {
     Some((number, within(rest, after)?))
 }
 
-/// GGUF's name for a tensor of the final norm, or of the hyper-connection before it.
+/// Those of per-layer embeddings that lie outside the layers.
+const GGUF_TABLES: [(&str, &str); 3] = [
+    ("embed_tokens_per_layer", "per_layer_token_embd"),
+    ("per_layer_model_projection", "per_layer_model_proj"),
+    ("per_layer_projection_norm", "per_layer_proj_norm"),
+];
+
+/// GGUF's name for one of those, or for a tensor of the final norm or of the hyper-connection before it.
 fn in_gguf_head(name: &str) -> String {
+    if let Some(name) =
+        GGUF_TABLES.iter().find_map(|(module, stored)| Some(format!("{stored}{}", within(name, module)?)))
+    {
+        return name;
+    }
     name.strip_prefix("hc_head_").map_or(format!("output_{name}"), |end| format!("output_hc_{end}.weight"))
 }
 
@@ -163,7 +178,7 @@ impl ModelSpec {
     pub fn outer_tensors(&self) -> Vec<Forms> {
         let tables =
             self.table_names().into_iter().take(if self.head.tied { 1 } else { 2 }).map(|name| self.table(name));
-        tables.map(Weight::required).chain(self.head_tensors()).collect()
+        tables.map(Weight::required).chain(self.layer_table_tensors()).chain(self.head_tensors()).collect()
     }
 
     /// Those between the last layer and the LM head.

@@ -4,7 +4,8 @@ use baton_wire::Token;
 
 use crate::limits::{MAX_DIMENSION, MAX_HEAD_DIM, positive, require, within};
 use crate::{
-    Cache, Embedding, Error, Forms, Head, HyperConnection, Layer, Linear, Mixer, Norm, Rank, Scope, Storage, Weight,
+    Assistant, Cache, Embedding, Error, Forms, Head, HyperConnection, Layer, Linear, Mixer, Norm, Rank, Scope, Storage,
+    Weight,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -97,6 +98,8 @@ pub struct Mtp {
     pub layer: Layer,
     pub(crate) place: MtpPlace,
     pub eagle: Option<Eagle>,
+    /// It drafts in place of `layer`.
+    pub assistant: Option<Box<Assistant>>,
 }
 
 /// What sets an EAGLE-3 head apart. Its state is made from the inputs of several of the trunk's layers, and its attention
@@ -180,10 +183,17 @@ impl ModelSpec {
         }
     }
 
+    /// How many values that layer takes from the one before, beside the residual stream. They are those keys, or what
+    /// entered the first layer, for per-layer embeddings.
+    pub fn carried_width(&self, index: usize) -> usize {
+        let embeds = index > 0 && self.layers.get(index).is_some_and(|layer| layer.embedding.is_some());
+        if embeds { self.hidden } else { self.reused_keys(index) }
+    }
+
     /// The most values that cross a link for one token.
     pub fn link_width(&self) -> usize {
-        let keys = (0..self.layers.len()).map(|index| self.reused_keys(index)).max().unwrap_or(0);
-        self.residual_width() + keys + self.mtp.eagle.as_ref().map_or(0, |eagle| eagle.taps.len() * self.hidden)
+        let carried = (0..self.layers.len()).map(|index| self.carried_width(index)).max().unwrap_or(0);
+        self.residual_width() + carried + self.mtp.eagle.as_ref().map_or(0, |eagle| eagle.taps.len() * self.hidden)
     }
 
     /// The numbers of the first layers that have the same mixer as this one, and the same feed-forward block.
@@ -202,7 +212,9 @@ impl ModelSpec {
             mixer * layer.mixer.body.working_values()
                 + feed_forward * layer.feed_forward.body.working_values(self.hidden)
         };
-        size_of::<f32>() * (6 * self.link_width() + self.layers.iter().enumerate().map(of_new_kinds).sum::<usize>())
+        let embedding = self.layers[0].embedding.map_or(0, |embedding| 4 * embedding.width);
+        size_of::<f32>()
+            * (6 * self.link_width() + embedding + self.layers.iter().enumerate().map(of_new_kinds).sum::<usize>())
     }
 
     pub fn has_experts(&self) -> bool {
@@ -220,7 +232,8 @@ impl ModelSpec {
 
     /// One of `count` ranks, if every layer divides among them.
     pub fn rank(&self, index: usize, count: usize) -> Result<Rank, Error> {
-        let divides = |&count: &usize| self.layers.iter().all(|layer| layer.share(Rank { index: 0, count }).is_some());
+        let divides =
+            |&count: &usize| self.sharded_layers().all(|layer| layer.share(Rank { index: 0, count }).is_some());
         match divides(&count) {
             true => Ok(Rank { index, count }),
             false => {

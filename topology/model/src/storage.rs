@@ -19,6 +19,9 @@ pub struct Widths {
     pub layers: Vec<[f64; 2]>,
     /// Of the embedding and the LM head.
     pub tables: [f64; 2],
+    /// Of the table of per-layer embeddings, if it may differ from the embedding's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layer_table: Option<f64>,
 }
 
 /// Whose layout a `qweight` and its `qzeros` have.
@@ -73,6 +76,6 @@ impl Storage {
         let dtype = text.0["dtype"].as_str().or(text.0["torch_dtype"].as_str());
         let plain = if dtype.map_or(is_old, |dtype| dtype == "float32") { 4.0 } else { 2.0 };
         outer.only("quantization", (), FORMATS)?;
-        Ok(Self::plain(Widths { layers: vec![[plain; 2]; layers + 1], tables: [plain; 2] }))
+        Ok(Self::plain(Widths { layers: vec![[plain; 2]; layers + 1], tables: [plain; 2], layer_table: None }))
     }
 }

@@ -10,6 +10,7 @@ use crate::Error;
 pub(super) const WINDOW: &str = "attention.sliding_window";
 pub(super) const WINDOW_PATTERN: &str = "attention.sliding_window_pattern";
 const KV_HEADS: &str = "attention.head_count_kv";
+const MLP_WIDTH: &str = "feed_forward_length";
 const CLAMPS: [&str; 2] = ["swiglu_clamp_exp", "swiglu_clamp_shexp"];
 
 type Finish = fn(&View, &mut Value) -> Result<(), Error>;
@@ -50,7 +51,7 @@ pub(super) const ARCHITECTURES: &[Architecture] = &[
     entry("deepseek4", "deepseek_v4", &[WINDOW, CLAMPS[0], CLAMPS[1]], deepseek4),
     entry("minimax-m2", "minimax_m2", &[], PLAIN),
     entry("gpt-oss", "gpt_oss", &[WINDOW], gpt_oss),
-    entry("gemma4", "gemma4_text", &[WINDOW, WINDOW_PATTERN, KV_HEADS, "final_logit_softcapping"], gemma4),
+    entry("gemma4", "gemma4_text", &[WINDOW, WINDOW_PATTERN, KV_HEADS, MLP_WIDTH, "final_logit_softcapping"], gemma4),
 ];
 
 /// For a refusal.
@@ -161,7 +162,13 @@ fn gemma4(view: &View, config: &mut Value) -> Result<(), Error> {
     config["layer_types"] = view.layers().map(kind).collect();
     config["sliding_window"] = number(view.need(WINDOW)?);
     let has_values = |layer| view.has(layer, "attn_v.weight") || view.has(layer, "attn_qkv.weight");
-    config["attention_k_eq_v"] = (!view.layers().all(has_values)).into();
+    let holders = view.layers().end.saturating_sub(view.get("attention.shared_kv_layers").unwrap_or(0.0) as usize);
+    config["attention_k_eq_v"] = (!(0..holders).all(has_values)).into();
+    // Any other list of widths won't match the tensors' shapes.
+    if let [first, .., last] = view.list(MLP_WIDTH) {
+        config["intermediate_size"] = number(*first);
+        config["use_double_wide_mlp"] = (last != first).into();
+    }
     let mut full = config["rope_scaling"].take();
     full["rope_theta"] = config["rope_theta"].take();
     let sliding_share = view.get("rope.dimension_count_swa").map(|dim| dim / sliding_dim);

@@ -160,5 +160,6 @@ fn widths(tensors: &HashMap<String, TensorEntry>, layers: usize) -> Widths {
     Widths {
         layers: totals.into_iter().map(|totals| totals.map(width)).collect(),
         tables: ["token_embd.weight", "output.weight"].map(table),
+        layer_table: tensors.get("per_layer_token_embd.weight").map(|entry| width(size(entry))),
     }
 }

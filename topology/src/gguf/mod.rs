@@ -1,6 +1,7 @@
 //! GGUF models. Their metadata is put in the form of the files that other models have, so only loading tells them apart.
 
 mod architectures;
+pub(crate) mod assistant;
 mod config;
 pub(crate) mod header;
 pub(crate) mod mtp;
@@ -27,6 +28,8 @@ pub(crate) struct Gguf {
     pub parts: Vec<String>,
     /// If the last of those holds only its MTP head, that head's layer.
     pub separate_head: Option<usize>,
+    /// The file of a Gemma 4 assistant that was made for it.
+    pub assistant: Option<String>,
     /// `config.json` and the like, by name.
     pub texts: HashMap<&'static str, String>,
 }
@@ -83,6 +86,10 @@ pub(crate) fn tagged<'a>(id: &str, names: &'a [String], tag: &str) -> Result<&'a
     })
 }
 
+fn floats(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect()
+}
+
 impl Gguf {
     /// `name` is any of its files, and an MTP head may be among the `neighbours`.
     /// `header` reads that of a file, and `read` one of its tensors.
@@ -131,7 +138,7 @@ impl Gguf {
         let read_floats = &|entry: &TensorEntry| {
             let mut bytes = Vec::new();
             read(&parts[entry.file as usize], entry, &mut bytes)?;
-            Ok(bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect())
+            Ok(floats(&bytes))
         };
         let config = config::config(&View::new(name, &metadata, &tensors, read_floats))?.to_string();
         // Its faults are this file's.
@@ -142,6 +149,6 @@ impl Gguf {
             other => other.into(),
         })?;
         let texts = tokenizer::files(name, &metadata)?.into_iter().chain([("config.json", config)]).collect();
-        Ok(Self { parts, separate_head, texts })
+        Ok(Self { parts, separate_head, assistant: assistant::find(name, neighbours, &metadata, &header), texts })
     }
 }

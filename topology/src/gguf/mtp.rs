@@ -44,7 +44,29 @@ pub(super) fn drop_false_claim(metadata: &mut Metadata, tensors: &HashMap<String
     }
 }
 
-/// The head for a `model` that has none. Of those that fit it, that is the one whose name begins most like the model's.
+/// The heads among the `neighbours`, first those whose names begin most like the model's.
+pub(super) fn candidates<'a>(
+    model: &str,
+    neighbours: &'a [String],
+    header: impl Fn(&str) -> Result<GgufHeader, Error>,
+) -> impl Iterator<Item = (&'a String, GgufHeader)> {
+    let likeness = |name: &str| {
+        let stem = last_part(name).strip_prefix("mtp-").filter(|stem| stem.ends_with(EXTENSION))?;
+        Some(
+            stem.bytes()
+                .zip(last_part(model).bytes())
+                .take_while(|(one, other)| one.eq_ignore_ascii_case(other))
+                .count(),
+        )
+    };
+    let mut names: Vec<_> = neighbours.iter().filter_map(|name| Some((Reverse(likeness(name)?), name))).collect();
+    names.sort();
+    names.into_iter().take(MOST_TRIES).filter_map(move |(_, name)| {
+        Some((name, header(name).inspect_err(|error| tracing::warn!("passing over an MTP head: {error}")).ok()?))
+    })
+}
+
+/// The first of those that fits a `model` which has none.
 /// A head only drafts, so the wrong one could cost speed but never change an answer.
 pub(super) fn find(
     model: &str,
@@ -63,19 +85,7 @@ pub(super) fn find(
     if tensors.contains_key(&mark) {
         return None;
     }
-    let likeness = |name: &str| {
-        let stem = last_part(name).strip_prefix("mtp-").filter(|stem| stem.ends_with(EXTENSION))?;
-        Some(
-            stem.bytes()
-                .zip(last_part(model).bytes())
-                .take_while(|(one, other)| one.eq_ignore_ascii_case(other))
-                .count(),
-        )
-    };
-    let mut names: Vec<_> = neighbours.iter().filter_map(|name| Some((Reverse(likeness(name)?), name))).collect();
-    names.sort();
-    names.into_iter().take(MOST_TRIES).find_map(|(_, name)| {
-        let head = header(name).inspect_err(|error| tracing::warn!("passing over an MTP head: {error}")).ok()?;
+    candidates(model, neighbours, header).find_map(|(name, head)| {
         let shared = ["embedding_length", "attention.head_count", "expert_count", "expert_feed_forward_length"];
         let fits = layers(&head.metadata) == layers(metadata)
             && shared.into_iter().all(|name| head.metadata.0.get(&key(name)) == metadata.0.get(&key(name)));

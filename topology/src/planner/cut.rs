@@ -23,7 +23,7 @@ impl Planner {
 
     /// Whether there is any split over these hosts.
     pub(super) fn can_cut(&self, order: &[usize], terms: Terms) -> bool {
-        if !(1..=self.layers).contains(&order.len()) || self.links.round(order).is_infinite() {
+        if !(1..=self.last_start + 1).contains(&order.len()) || self.links.round(order).is_infinite() {
             return false;
         }
         if let Some(split) = terms.split {
@@ -33,6 +33,7 @@ impl Planner {
         // The layers that the stages so far can end before. The latest start asks least of the next stage.
         let mut starts = vec![0];
         for &host in order {
+            starts.retain(|&start| start <= self.last_start);
             let (Some(&first), Some(&last)) = (starts.first(), starts.last()) else { return false };
             let can_end = |end: &usize| {
                 let start = starts[starts.partition_point(|start| start < end) - 1];
@@ -75,7 +76,7 @@ impl Planner {
             let last_end = self.layers - (order.len() - 1 - stage);
             for end in if stage + 1 == order.len() { last_end } else { stage + 1 }..=last_end {
                 // A longer run of layers never fits or costs less.
-                for start in (stage..end).rev() {
+                for start in (stage..end.min(self.last_start + 1)).rev() {
                     let record = table[stage + 1][end].0;
                     let Some(seconds) =
                         self.stage_cost(host, &(start..end), terms).filter(|&seconds| seconds <= limit.min(record))

@@ -110,5 +110,6 @@ fn widths(spec: &ModelSpec, mixture: Mixture) -> Result<Widths, Error> {
     Ok(Widths {
         layers: totals.into_iter().map(|totals| totals.map(|[bytes, weights]| bytes / weights.max(1.0))).collect(),
         tables: tables.map(|width| width.or(tables[1]).unwrap_or_default()),
+        layer_table: None,
     })
 }

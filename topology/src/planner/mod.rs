@@ -139,7 +139,8 @@ pub struct PipelinePlan {
 }
 
 /// The layers of stages that have so many each. There must be `stages` of them, if that is known.
-pub fn split(counts: &[usize], layers: usize, stages: Option<usize>) -> Result<Vec<Range<usize>>, Error> {
+pub fn split(counts: &[usize], spec: &ModelSpec, stages: Option<usize>) -> Result<Vec<Range<usize>>, Error> {
+    let layers = spec.layers.len();
     let mut ranges = Vec::new();
     let mut end = 0;
     for count in counts {
@@ -148,7 +149,13 @@ pub fn split(counts: &[usize], layers: usize, stages: Option<usize>) -> Result<V
     }
     let fits =
         ranges.last().is_some_and(|last| last.end == layers) && stages.is_none_or(|stages| stages == counts.len());
-    if fits && !counts.contains(&0) { Ok(ranges) } else { Err(Error::Split { layers }) }
+    if !fits || counts.contains(&0) {
+        return Err(Error::Split { layers });
+    }
+    match ranges.iter().any(|range| range.start > spec.last_start()) {
+        true => Err(Error::SharedCache { layers: layers - spec.last_start() }),
+        false => Ok(ranges),
+    }
 }
 
 /// The least in `range` that `suffices`, given that all greater ones do too.
@@ -171,6 +178,8 @@ pub struct Planner {
     /// Of each host's first shard.
     footprints: Vec<Footprint>,
     layers: usize,
+    /// As in [`ModelSpec::last_start`].
+    last_start: usize,
     /// The layers with routed experts, in the order in which those move to host memory, and how many have.
     expert_layers: Vec<usize>,
     host_experts: usize,
@@ -199,6 +208,7 @@ impl Planner {
             links,
             footprints,
             layers: spec.layers.len(),
+            last_start: spec.last_start(),
             expert_layers: host_experts::in_order(spec, options.drafting != Drafting::None),
             host_experts: 0,
             row_bytes: (size_of::<f32>() * spec.link_width()) as f64,
@@ -315,7 +325,7 @@ impl Planner {
             let merits: Vec<_> = (0..self.hosts.len()).map(merit).collect();
             let mut ranked: Vec<_> = (0..self.hosts.len()).collect();
             ranked.sort_by(|&a, &b| merits[b].total_cmp(&merits[a]));
-            for count in 1..=ranked.len().min(self.layers) {
+            for count in 1..=ranked.len().min(self.last_start + 1) {
                 let mut chosen = ranked[..count].to_vec();
                 chosen.sort_unstable();
                 if !orders.contains(&chosen) {

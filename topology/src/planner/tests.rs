@@ -72,6 +72,41 @@ fn layers_stay_on_their_kind_of_host_when_asked() {
     assert_eq!(used(planner.plan(Terms { kinds: Some(&vec!["cpu".into(); 30]), ..FREE })), [1]);
 }
 
+/// Its layers from the 16th on read the caches of the two before them.
+fn gemma4_e2b() -> ModelSpec {
+    let types: Vec<_> = (1..=35).map(|nth| if nth % 5 == 0 { "full_attention" } else { "sliding_attention" }).collect();
+    let shape = json!({
+        "model_type": "gemma4_text", "vocab_size": 262_144, "hidden_size": 1536, "intermediate_size": 6144,
+        "num_hidden_layers": 35, "num_attention_heads": 8, "num_key_value_heads": 1, "layer_types": types,
+        "sliding_window": 512, "num_kv_shared_layers": 20, "use_double_wide_mlp": true,
+    });
+    config(shape).unwrap()
+}
+
+#[test]
+fn per_layer_embeddings_are_counted_and_go_with_their_layers() {
+    let spec = gemma4_e2b();
+    // transformers' count, in which each layer's scalar is no parameter.
+    assert_eq!(spec.parameters().trunk, 4_628_569_344 + 35);
+    let footprint = &planner(&spec, vec![host(GIB, 20.0)], 0.0).footprints[0];
+    let parts = footprint.weight_bytes(&(0..9)) + footprint.weight_bytes(&(9..35));
+    // Both stages hold the tied embedding.
+    let expected = 2.0 * (4_628_569_344.0 + 262_144.0 * 1536.0);
+    assert!((parts as f64 / expected - 1.0).abs() < 1e-3, "{parts}");
+}
+
+#[test]
+fn no_cut_parts_a_shared_cache_from_its_readers() {
+    let spec = gemma4_e2b();
+    let last_start = |hosts| planner(&spec, hosts, 0.0).plan(GIVEN).map(|plan| plan.stages.last().unwrap().1.start);
+    assert_eq!(last_start(vec![host(16 * GIB, 900.0), host(16 * GIB, 1.0)]), Some(13));
+    assert_eq!(last_start(vec![host(16 * GIB, 20.0); 14]), Some(13));
+    assert_eq!(last_start(vec![host(16 * GIB, 20.0); 15]), None);
+    assert_eq!(last_start(vec![host(16 * GIB, 20.0), host(4 * GIB, 20.0)]), None);
+    assert_eq!(split(&[13, 22], &spec, None).unwrap(), [0..13, 13..35]);
+    assert!(matches!(split(&[14, 21], &spec, None), Err(Error::SharedCache { layers: 22 })));
+}
+
 #[test]
 fn what_is_missing_is_just_enough() {
     let hosts = |extra: u64| vec![host((100 << 20) + extra, 20.0), host((60 << 20) + extra, 20.0)];

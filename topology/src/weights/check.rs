@@ -112,11 +112,18 @@ impl Checkpoint {
         // Some files have a copy of an indexer in the layers that only reuse its choice.
         let reusing = (0..spec.layers.len()).filter(|&layer| spec.reused_keys(layer) > 0);
         let reusing: Vec<_> = reusing.map(|layer| spec.layer_prefix(layer)).collect();
+        // Others have the keys and values of layers that share another's.
+        let mut unshared = Vec::new();
+        for layer in (0..spec.layers.len()).filter(|&layer| spec.layers[layer].mixer.body.keys_from().is_some()) {
+            let name = |module| spec.stored_names(&format!("model.layers.{layer}.self_attn.{module}"));
+            unshared.extend(["k_proj", "v_proj", "k_norm"].into_iter().flat_map(name));
+        }
         let is_unused = |entry: &&TensorEntry| {
             let last = entry.name.rsplit('.').next().unwrap_or_default();
             // Drafts can't change an answer, and a vision tower sees no text.
             let is_aside = entry.name.starts_with(&spec.layer_prefix(spec.layers.len()))
                 || entry.name.split('.').any(|part| ASIDE.contains(&part))
+                || entry.name.rsplit_once('.').is_some_and(|(module, _)| unshared.iter().any(|it| it == module))
                 || entry.name.contains(".indexer.") && reusing.iter().any(|prefix| entry.name.starts_with(prefix));
             !(used.contains(&entry.name) || is_aside || INERT.contains(&last) || entry.name.starts_with("rope_f"))
         };

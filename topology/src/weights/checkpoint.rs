@@ -135,8 +135,9 @@ impl Checkpoint {
         prefixes.extend(others.into_iter().filter_map(|(prefix, needed)| needed.then_some(prefix)));
         let of_head = spec.head_tensors().into_iter().flatten().flatten().filter(|_| is_terminal);
         prefixes.extend(of_head.flat_map(|weight| spec.stored_names(&weight.name)));
-        // An encoder-decoder's layers need some tensors that lie outside them.
+        // An encoder-decoder's layers need some tensors that lie outside them, and so do per-layer embeddings.
         let of_layers = layers.clone().filter(|_| spec.encoder.is_some()).flat_map(|layer| spec.layer_tensors(layer));
+        let of_layers = of_layers.chain(spec.layer_table_tensors());
         let of_tower = spec.vision.iter().filter(|_| layers.start == 0).map(|it| (&it.tower, it.tensors()));
         for (spec, tensors) in of_tower.chain([(spec, of_layers.collect())]) {
             let names = tensors.into_iter().flatten().flatten().flat_map(|weight| spec.stored_names(&weight.name));

@@ -19,7 +19,7 @@ pub fn rotary_column(rope: &Rope, column: usize) -> usize {
 }
 
 /// The matrix that gives queries, keys, values and any gates, and the one for the output.
-fn load_matrices<B: Backend>(
+pub fn load_matrices<B: Backend>(
     loader: &mut Loader<B>,
     scope: &Scope,
     spec: &spec::Attention,
@@ -42,6 +42,9 @@ fn load_matrices<B: Backend>(
             (2, keys.clone().collect()),
         ];
         wanted.extend(spec.gated.then(|| (0, queries.clone().map(|column| of_queries(1, column)).collect())));
+        if spec.keys_from.is_some() {
+            wanted.truncate(1);
+        }
         wanted
     };
     let parts = |wanted: &[(usize, Vec<usize>)], apart: &[&Weight], fused: &Weight, is_apart: bool| {

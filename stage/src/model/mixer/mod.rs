@@ -6,6 +6,7 @@ mod cross;
 mod delta;
 mod indexed;
 mod latent;
+mod shared;
 mod sizes;
 mod sparse;
 
@@ -16,6 +17,7 @@ use baton_wire::BlockKind;
 use compressed::{Compressed, CompressedRows};
 pub use cross::{CrossAttention, CrossRows};
 use latent::{Latent, LatentRows};
+use shared::SharedKv;
 use sizes::page_kind;
 pub use sizes::{CacheSizes, LayerCaches};
 
@@ -34,10 +36,19 @@ pub struct Mixer<B: Backend> {
 
 enum Core<B: Backend> {
     Attention(Box<Grouped<B>>),
+    Shared(Box<SharedKv<B>>),
     /// With the matrix that gives its inputs.
     Recurrence(B::Matrix, Recurrence<B>, DeltaShape),
     Latent(Box<Latent<B>>),
     Compressed(Box<Compressed<B>>),
+}
+
+/// What a mixer may take from earlier layers.
+pub struct Earlier<'a, B: Backend> {
+    /// The keys that the latest indexer chose.
+    pub selection: &'a mut B::Rows,
+    /// That of the layer whose cache it [shares](Mixer::holder).
+    pub attention: Option<&'a mut Attention<B>>,
 }
 
 /// The working space of all the layers with one kind of mixer.
@@ -65,7 +76,8 @@ impl<B: Backend> MixerRows<B> {
                 let scratch =
                     (!spec.is_causal).then(|| backend.kv_cache(scratch_pages(capacity), heads)).transpose()?;
                 let own = CoreRows::Attention([backend.rows(capacity, 2)?, backend.rows(capacity, 2)?], scratch);
-                (heads.inputs(spec.gated), backend.transient_rows(capacity, heads.outputs())?, own)
+                let inputs = if spec.keys_from.is_some() { heads.outputs() } else { heads.inputs(spec.gated) };
+                (inputs, backend.transient_rows(capacity, heads.outputs())?, own)
             }
             spec::Mixer::Latent(spec) => {
                 let own = CoreRows::Latent(LatentRows::new(backend, spec, capacity)?);
@@ -103,6 +115,10 @@ impl<B: Backend> Mixer<B> {
     /// Positions before `first_key` hold no key.
     pub fn load(loader: &mut Loader<B>, scope: &Scope, mixer: &spec::Mixer, first_key: usize) -> Result<Self, Error> {
         Ok(match mixer {
+            spec::Mixer::Attention(spec @ spec::Attention { keys_from: Some(holder), .. }) => {
+                let (core, output) = SharedKv::load(loader, scope, spec, *holder)?;
+                Self { output, sizes: None, core: Core::Shared(core.into()) }
+            }
             spec::Mixer::Attention(spec) => {
                 let (core, output) = Grouped::load(loader, scope, spec, first_key)?;
                 Self { output, sizes: None, core: Core::Attention(core.into()) }
@@ -144,13 +160,22 @@ impl<B: Backend> Mixer<B> {
 
     /// Those that adapters may change.
     pub fn projections(&mut self) -> impl Iterator<Item = &mut Projection<B>> {
-        let input = if let Core::Attention(core) = &mut self.core { Some(&mut core.input) } else { None };
+        let input = match &mut self.core {
+            Core::Attention(core) => Some(&mut core.input),
+            Core::Shared(core) => Some(&mut core.queries),
+            _ => None,
+        };
         input.into_iter().chain([&mut self.output])
     }
 
-    /// For cross-attention, which shares its cache.
+    /// The layer whose cache it reads, if it has none of its own, and how many heads read it.
+    pub fn holder(&self) -> Option<(usize, usize)> {
+        if let Core::Shared(core) = &self.core { Some((core.holder, core.heads)) } else { None }
+    }
+
+    /// For cross-attention or a later layer, which shares its cache.
     pub fn attention(&mut self) -> &mut Attention<B> {
-        let Core::Attention(core) = &mut self.core else { unreachable!("a decoder's mixer is attention") };
+        let Core::Attention(core) = &mut self.core else { unreachable!("only attention shares its cache") };
         &mut core.attention
     }
 
@@ -160,6 +185,7 @@ impl<B: Backend> Mixer<B> {
             Core::Attention(core) => {
                 vec![(page_kind(core.attention.window.is_some()), Paged::Kv(&mut core.attention.cache))]
             }
+            Core::Shared(_) => Vec::new(),
             Core::Latent(core) => core.caches(),
             Core::Compressed(core) => core.caches().map(sparse::Cache::paged).collect(),
             Core::Recurrence(_, recurrence, _) => vec![(BlockKind::State, Paged::States(&mut recurrence.states))],
@@ -169,6 +195,7 @@ impl<B: Backend> Mixer<B> {
     fn allocate(&mut self, backend: &mut B, sizes: CacheSizes) -> Result<(), Error> {
         match &mut self.core {
             Core::Attention(core) => core.resize(backend, sizes)?,
+            Core::Shared(_) => {}
             Core::Latent(core) => core.resize(backend, sizes)?,
             Core::Compressed(core) => core.caches().try_for_each(|cache| cache.resize(backend, sizes))?,
             Core::Recurrence(_, recurrence, shape) => recurrence.states = backend.states(sizes.state_slots, *shape)?,
@@ -176,13 +203,13 @@ impl<B: Backend> Mixer<B> {
         Ok(())
     }
 
-    /// Returns what `output` takes. The `selection` passes from layer to layer.
+    /// Returns what `output` takes.
     pub fn mix<'a>(
         &mut self,
         backend: &mut B,
         normed: &B::Rows,
         rows: &'a mut MixerRows<B>,
-        selection: &mut B::Rows,
+        Earlier { selection, attention }: Earlier<B>,
         adapters: &mut AdapterRows<B>,
         stopwatch: &mut Stopwatch,
     ) -> &'a B::Rows {
@@ -194,6 +221,11 @@ impl<B: Backend> Mixer<B> {
                 scratch.iter_mut().for_each(|pages| std::mem::swap(pages, &mut core.attention.cache));
                 backend.attend(entering, &mut core.attention, batch, leaving);
                 scratch.iter_mut().for_each(|pages| std::mem::swap(pages, &mut core.attention.cache));
+                stopwatch.record(backend, "attention");
+            }
+            (Core::Shared(core), CoreRows::Attention(..)) => {
+                let holder = attention.expect("a stage has the layers whose caches it shares");
+                core.attend(backend, normed, (holder, batch), adapters, [entering, leaving]);
                 stopwatch.record(backend, "attention");
             }
             (Core::Recurrence(input, recurrence, _), CoreRows::Recurrence) => {
@@ -208,7 +240,10 @@ impl<B: Backend> Mixer<B> {
             (Core::Compressed(core), CoreRows::Compressed(rows)) => {
                 core.mix(backend, normed, batch, rows, [entering, leaving], stopwatch);
             }
-            (Core::Attention(_) | Core::Recurrence(..) | Core::Latent(_) | Core::Compressed(_), _) => {
+            (
+                Core::Attention(_) | Core::Shared(_) | Core::Recurrence(..) | Core::Latent(_) | Core::Compressed(_),
+                _,
+            ) => {
                 unreachable!("a mixer has rows of its own kind")
             }
         }

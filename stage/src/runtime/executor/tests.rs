@@ -22,8 +22,9 @@ fn in_repository(path: &str) -> PathBuf {
 fn load(model: &str, layers: Range<u32>, head: Option<&str>) -> Executor<Cpu> {
     let checkpoint = Checkpoint::open(ModelFiles::find(model).unwrap(), true).unwrap();
     let mut text = checkpoint.files().text("config.json").unwrap();
-    let (head, eagle) = head.map(|head| MtpHead::open(&in_repository(head)).unwrap()).unzip();
-    eagle.flatten().iter().for_each(|eagle| text = baton_model::config_with_eagle3(&text, eagle).unwrap());
+    let head = head.map(in_repository).or(checkpoint.files().assistant().unwrap());
+    let (head, published) = head.map(|head| MtpHead::open(&head).unwrap()).unzip();
+    published.flatten().iter().for_each(|config| text = baton_model::config_with_head(&text, config).unwrap());
     let config = ModelSpec::parse(&text).unwrap();
     let range = layers.start as usize..layers.end as usize;
     let assignment = Assignment {
@@ -84,9 +85,12 @@ fn draft(executor: &mut Executor<Cpu>, spans: &[Span]) -> (Option<Token>, Vec<To
     }
     let Some(Output::Verdict(mut verdict)) = last else { panic!("no verdict") };
     let Some(Outcome::Done { samples, drafts, .. }) = verdict.outcomes.pop() else { panic!("no outcome") };
-    let drafter = executor.heads.as_ref().and_then(|heads| heads.drafter.as_ref()).unwrap();
-    let whole = drafter.picker.as_ref().filter(|_| !drafter.shortlist.suits_answers());
-    let logits = executor.trunk.shard.backend.download(&whole.unwrap_or(&drafter.shortlist.picker).logits).unwrap();
+    let Heads { drafter, assistant, .. } = executor.heads.as_ref().unwrap();
+    let picker = drafter.as_ref().map(|drafter| {
+        drafter.picker.as_ref().filter(|_| !drafter.shortlist.suits_answers()).unwrap_or(&drafter.shortlist.picker)
+    });
+    let picker = picker.or(assistant.as_ref().map(|assistant| &assistant.picker)).unwrap();
+    let logits = executor.trunk.shard.backend.download(&picker.logits).unwrap();
     (samples.last().map(|sample| sample.token), drafts.iter().map(|draft| draft.token).collect(), logits)
 }
 
@@ -179,10 +183,26 @@ fn a_native_head_drafts_from_the_common_tokens_only_while_answers_keep_to_them()
     assert_eq!(drafts, [Token(*best)]);
 }
 
+#[test]
+fn an_assistant_matches_transformers_for_three_chained_drafts() {
+    let head = "tests/fixtures/tiny/gemma4-shared/assistant";
+    // In GGUF it is found beside its model.
+    for (model, named) in [("tiny/gemma4-shared", Some(head)), ("gguf/gemma4-shared.gguf", None)] {
+        let executor = &mut load(in_repository(&format!("tests/fixtures/{model}")).to_str().unwrap(), 0..6, named);
+        assert_drafts_are(executor, &in_repository("tests/fixtures/tiny/gemma4-shared"), &in_repository(head));
+    }
+}
+
 fn assert_drafts_match(model: &str, reference: &str) {
     let folder = in_repository(&format!("tests/fixtures/tiny/{reference}"));
     let layers = 3 + u32::from(["qwen3_5", "glm_moe_dsa"].contains(&reference));
     let executor = &mut load(in_repository(&format!("tests/fixtures/{model}")).to_str().unwrap(), 0..layers, None);
+    assert_drafts_are(executor, &folder, &folder);
+}
+
+/// The context is that of `folder`, and the drafts' logits are in `references`.
+fn assert_drafts_are(executor: &mut Executor<Cpu>, folder: &Path, references: &Path) {
+    let model = format!("{:?}", executor.assignment.weights.files[0]);
     let window_pages = executor.spec.window().map(|_| WindowPages { first: 0, ids: (0..4).map(PageId).collect() });
     let state = executor.spec.is_recurrent().then(StateUse::default);
     let suited = |span| Span { state, window_pages: window_pages.clone(), ..span };
@@ -190,7 +210,8 @@ fn assert_drafts_match(model: &str, reference: &str) {
         serde_json::from_slice(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap();
     let context: Vec<_> =
         expected["tokens"].as_array().unwrap().iter().map(|id| Token(id.as_u64().unwrap() as u32)).collect();
-    let reference = TensorFile::open(&folder.join("logits.safetensors")).unwrap().tensor("drafts", &[3, 270]).unwrap();
+    let reference =
+        TensorFile::open(&references.join("logits.safetensors")).unwrap().tensor("drafts", &[3, 270]).unwrap();
     for depth in 0..3 {
         let (_, _, got) = draft(executor, &[suited(span(0, &context, SAMPLE, depth as u8 + 1))]);
         let mut want = [0; 4 * 270];

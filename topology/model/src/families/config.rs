@@ -1,9 +1,12 @@
 //! The configs that stages are given, which have what the coordinator's options add to the model's own.
 
-use super::{eagle3, towers};
+use super::{assistant, eagle3, towers};
 use crate::keys::invalid;
 use crate::rope::CONTEXT_KEY;
 use crate::{Error, ModelSpec};
+
+/// The key under which a model's config has that of its head.
+pub(super) const HEAD_KEY: &str = "baton_head";
 
 /// The config of a model that is served with a shorter `context` than it has. It differs only where that gives LongRoPE
 /// other factors, which hold for every position, so that no answer depends on how far its sequence has got.
@@ -13,9 +16,14 @@ pub fn config_for_context(config: String, context: usize) -> Result<String, Erro
     Ok(if ModelSpec::parse(&shortened)? == whole { config } else { shortened })
 }
 
-/// The config of a model that drafts with the EAGLE-3 `head` of that config. Every stage must know which layers it reads.
-pub fn config_with_eagle3(config: &str, head: &str) -> Result<String, Error> {
-    let joined = with_key(config, eagle3::KEY, serde_json::from_str(head).map_err(invalid)?)?;
+/// Whether this is the text of an EAGLE-3 head's config, or of a Gemma 4 assistant's.
+pub fn is_head_config(config: &str) -> bool {
+    serde_json::from_str(config).is_ok_and(|json| eagle3::is_config(&json) || assistant::is_config(&json))
+}
+
+/// The config of a model that drafts with such a `head`. Every stage must know which layers it reads.
+pub fn config_with_head(config: &str, head: &str) -> Result<String, Error> {
+    let joined = with_key(config, HEAD_KEY, serde_json::from_str(head).map_err(invalid)?)?;
     ModelSpec::parse(&joined).map(|_| joined)
 }
 

@@ -9,15 +9,10 @@ use crate::limits::{require, within};
 use crate::spec::{Eagle, MtpPlace};
 use crate::{Error, Mixer, ModelSpec, Mtp};
 
-/// The key under which a model's config has that of its head.
-pub(super) const KEY: &str = "baton_eagle3";
-
 const TAPS: &str = "eagle_aux_hidden_state_layer_ids";
 const MOST_TAPS: usize = 8;
 
-/// Whether this is the text of such a config.
-pub fn is_eagle3(config: &str) -> bool {
-    let json: Value = serde_json::from_str(config).unwrap_or_default();
+pub(super) fn is_config(json: &Value) -> bool {
     let is_named = json["architectures"][0].as_str().is_some_and(|class| class.contains("Eagle3"));
     let is_original = is_named || json.get("draft_vocab_size").is_some();
     json.get("speculators_model_type").map_or(is_original, |kind| kind == "eagle3")
@@ -70,5 +65,5 @@ pub(super) fn head(model: &ModelSpec, config: &Value) -> Result<Mtp, Error> {
         norms_residual: keys.or("norm_before_residual", false)?,
         norms_output: keys.or("norm_output", false)?,
     };
-    Ok(Mtp { claimed: false, layer, place: MtpPlace::Apart, eagle: Some(eagle) })
+    Ok(Mtp { claimed: false, layer, place: MtpPlace::Apart, eagle: Some(eagle), assistant: None })
 }

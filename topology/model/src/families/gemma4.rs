@@ -1,4 +1,5 @@
-//! Gemma 4's text model: Gemma 3's, with wider heads for full attention, normed values and perhaps experts.
+//! Gemma 4's text model: Gemma 3's, with wider heads for full attention, normed values and perhaps experts. E2B and
+//! E4B also have per-layer embeddings, and their later layers share the cache of earlier ones.
 
 use std::collections::BTreeMap;
 
@@ -7,9 +8,10 @@ use serde_json::{Value, json};
 use super::gemma3::{GEMMA, sandwich};
 use super::source::{Defaults, LayerType, Source};
 use crate::keys::{Keys, invalid};
-use crate::{Attention, Branches, Error, Experts, FeedForward, Layer, ModelSpec, Rope};
+use crate::limits::{require, within};
+use crate::{Attention, Branches, Error, Experts, FeedForward, Layer, LayerEmbedding, Mixer, ModelSpec, Rope};
 
-const GEMMA4: Defaults = Defaults { vocab: Some(262_144), norm_offset: 0.0, ..GEMMA };
+pub const GEMMA4: Defaults = Defaults { vocab: Some(262_144), norm_offset: 0.0, ..GEMMA };
 
 const ALIASES: &[(&str, &str)] = &[
     ("router_norm.weight", "router.scale"),
@@ -28,6 +30,9 @@ const GGUF_ALIASES: &[(&str, &str)] = &[
     ("post_feedforward_layernorm_1", "post_ffw_norm_1"),
     ("post_feedforward_layernorm_2", "post_ffw_norm_2"),
     ("layer_scalar", "layer_output_scale.weight"),
+    ("per_layer_input_gate", "inp_gate"),
+    ("per_layer_projection", "proj"),
+    ("post_per_layer_input_norm", "post_norm"),
 ];
 
 pub fn gemma4(source: Source) -> Result<ModelSpec, Error> {
@@ -40,29 +45,66 @@ pub fn unified(source: Source) -> Result<ModelSpec, Error> {
 }
 
 fn text_model(source: Source, usual_layer_input: usize, usual_window: usize) -> Result<ModelSpec, Error> {
-    let keys = &source.text;
-    for (name, usual) in [("hidden_size_per_layer_input", usual_layer_input), ("num_kv_shared_layers", 0)] {
-        if let count @ 1.. = keys.nullable::<usize>(name, usual)?.unwrap_or(0) {
-            let instead = "Gemma 4's larger models have none, unlike E2B and E4B";
-            return Err(Error::Unsupported { what: format!("{name} = {count}"), instead });
+    let mut spec = without_sharing(&source, usual_layer_input, usual_window)?;
+    let shared = source.text.or("num_kv_shared_layers", 0)?;
+    within("num_kv_shared_layers", shared, 0..=source.layers - 1)?;
+    let is_wide = source.text.or("use_double_wide_mlp", false)?;
+    let (holders, readers) = spec.layers.split_at_mut(source.layers - shared);
+    for layer in readers {
+        if let Mixer::Attention(own) = &mut layer.mixer.body {
+            let fits = |(_, it): &(usize, &Attention)| it.kv_heads == own.kv_heads;
+            own.keys_from = last_with_own_keys(holders, own).filter(fits).map(|(index, _)| index);
+            require(own.keys_from.is_some(), "num_kv_shared_layers leaves a layer with no earlier one of its type")?;
+        }
+        if let FeedForward::Dense(mlp) | FeedForward::Experts(Experts { shared: Some(mlp), .. }) =
+            &mut layer.feed_forward.body
+        {
+            mlp.width = mlp.width.saturating_mul(1 + usize::from(is_wide));
         }
     }
+    Ok(spec)
+}
+
+/// The last of some `layers` that has a cache of its own, heads as wide as those of `reader`, and a window if
+/// that has one.
+pub fn last_with_own_keys<'a>(layers: &'a [Layer], reader: &Attention) -> Option<(usize, &'a Attention)> {
+    layers.iter().enumerate().rev().find_map(|(index, layer)| match &layer.mixer.body {
+        Mixer::Attention(it)
+            if it.keys_from.is_none()
+                && (it.window.is_some(), it.head_dim) == (reader.window.is_some(), reader.head_dim) =>
+        {
+            Some((index, it))
+        }
+        _ => None,
+    })
+}
+
+/// The model as if every layer had its own cache.
+pub fn without_sharing(source: &Source, usual_layer_input: usize, usual_window: usize) -> Result<ModelSpec, Error> {
+    let keys = &source.text;
     let mut types = source.layer_types(LayerType::Sliding, |layer| !(layer + 1).is_multiple_of(6))?;
     // transformers sees to this.
     types[source.layers - 1] = LayerType::Full;
     let window = keys.or("sliding_window", usual_window)?;
     let mixer = |(layer, kind)| {
         let window = (kind == LayerType::Sliding).then_some(window);
-        Ok(attention(&source, layer, window.is_none())?.with_window(window))
+        Ok(attention(source, layer, window.is_none())?.with_window(window))
     };
     let mixers = types.into_iter().enumerate().map(mixer).collect::<Result<Vec<_>, Error>>()?;
     let norm = source.norm()?;
-    let feed_forwards = [feed_forward(&source, true)?, feed_forward(&source, false)?];
+    let feed_forwards = [feed_forward(source, true)?, feed_forward(source, false)?];
     let unscaled: Vec<usize> = keys.or("layers_without_expert_scales", Vec::new())?;
     let feed_forward = |layer| feed_forwards[usize::from(unscaled.contains(&layer))];
 
     let mut spec = source
         .model(|layer| Layer { has_scalar: true, ..sandwich(norm, mixers[layer].clone(), feed_forward(layer)) })?;
+    if let Some(width @ 1..) = keys.nullable("hidden_size_per_layer_input", usual_layer_input)? {
+        let is_whole = keys.or("vocab_size_per_layer_input", spec.vocab)? == spec.vocab;
+        require(is_whole, "vocab_size_per_layer_input must be vocab_size")?;
+        let post_norm = norm.named("post_per_layer_input_norm");
+        let embedding = LayerEmbedding { width, activation: source.mlp()?.activation, post_norm };
+        spec.layers.iter_mut().for_each(|layer| layer.embedding = Some(embedding));
+    }
     spec.embedding_scale = (source.hidden as f32).sqrt();
     spec.storage.aliases = ALIASES;
     spec.storage.gguf_aliases = GGUF_ALIASES;

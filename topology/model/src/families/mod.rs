@@ -1,5 +1,6 @@
 //! The model families. Each is one function from its config, read as transformers reads it, to a [`ModelSpec`].
 
+mod assistant;
 mod bart;
 mod bert;
 mod config;
@@ -28,8 +29,7 @@ mod towers;
 use std::sync::LazyLock;
 
 use baton_wire::Assignment;
-pub use config::{config_for_context, config_with_eagle3, config_with_tied_head, config_with_vision};
-pub use eagle3::is_eagle3;
+pub use config::{config_for_context, config_with_head, config_with_tied_head, config_with_vision, is_head_config};
 use family::{Family, causal, encoder, encoder_decoder};
 use serde_json::Value;
 use source::Source;
@@ -117,8 +117,10 @@ impl ModelSpec {
         [&outer, &text].into_iter().try_for_each(refuse_other_arithmetic)?;
         let mut spec = (family.build)(Source::new(Keys(outer.0), Keys(text.0))?)?;
         spec.check()?;
-        if let Some(head) = json.get(eagle3::KEY) {
-            spec.mtp = eagle3::head(&spec, head)?;
+        match json.get(config::HEAD_KEY) {
+            Some(head) if assistant::is_config(head) => spec.mtp.assistant = Some(assistant::head(&spec, head)?.into()),
+            Some(head) => spec.mtp = eagle3::head(&spec, head)?,
+            None => {}
         }
         spec.read_quantization(&outer, &text)?;
         if let Some((tower, processor)) = tower(&json).zip(json.get(towers::KEY)) {

@@ -187,7 +187,8 @@ impl<'a> Source<'a> {
     /// The model with these layers. `layer` is also asked for the one after the last, which is the MTP head's.
     pub fn model(&self, layer: impl Fn(usize) -> Layer) -> Result<ModelSpec, Error> {
         let mut layers: Vec<_> = (0..self.layers).map(&layer).collect();
-        let mtp = Mtp { claimed: false, layer: layer(self.layers), place: MtpPlace::Apart, eagle: None };
+        let mtp =
+            Mtp { claimed: false, layer: layer(self.layers), place: MtpPlace::Apart, eagle: None, assistant: None };
         let stretched = mtp.layer.mixer.body.rope().map_or(0, Rope::stretched_positions);
         let max_positions = self.text.or("max_position_embeddings", self.defaults.max_positions)?.max(stretched);
         for layer in &mut layers {

@@ -56,11 +56,9 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (json!({"model_type": "granitemoe", "num_local_experts": 4, "logits_scaling": 0}), "logits_scaling"),
         (json!({"model_type": "smollm3", "no_rope_layers": [1, 0]}), "no_rope_layers"),
         (json!({"final_logit_softcapping": 30}), "final_logit_softcapping"),
-        (
-            json!({"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 2}),
-            "num_kv_shared_layers",
-        ),
-        (json!({"model_type": "gemma4_text"}), "hidden_size_per_layer_input"),
+        (json!({"model_type": "gemma4_text", "num_kv_shared_layers": 26}), "num_kv_shared_layers"),
+        (json!({"model_type": "gemma4_text", "num_kv_shared_layers": 30}), "num_kv_shared_layers"),
+        (json!({"model_type": "gemma4_text", "vocab_size_per_layer_input": 7}), "vocab_size_per_layer_input"),
         (sparse(json!({"model_type": "gpt_oss", "num_key_value_heads": 3, "swiglu_limit": -1})), "swiglu_limit"),
         (sparse(json!({"model_type": "minimax_m2", "qk_norm_type": "per_head"})), "per_head"),
         (sparse(json!({"model_type": "glm_moe_dsa", "index_n_heads": 4000})), "index_n_heads"),
@@ -138,7 +136,7 @@ fn an_eagle3_head_may_keep_its_model_s_type_and_unused_window_but_must_fit_the_m
         let mut head: Value =
             serde_json::from_str(include_str!("../../../../tests/fixtures/eagle3/original/config.json")).unwrap();
         head.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        crate::config_with_eagle3(model, &head.to_string()).map(|config| ModelSpec::parse(&config).unwrap())
+        crate::config_with_head(model, &head.to_string()).map(|config| ModelSpec::parse(&config).unwrap())
     };
     let copied = json!({"model_type": "qwen2", "sliding_window": 4096, "use_sliding_window": false});
     assert_eq!(with(copied).unwrap(), with(json!({})).unwrap());

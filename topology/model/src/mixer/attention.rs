@@ -28,6 +28,8 @@ pub struct Attention {
     pub norms_values: bool,
     /// The keys' matrix gives the values too.
     pub keys_are_values: bool,
+    /// It has only queries, and reads the cache of the layer with this number.
+    pub keys_from: Option<usize>,
     /// Each head has a learnt score for one more key, whose value is zero.
     pub sinks: bool,
     pub qkv_bias: bool,
@@ -89,6 +91,7 @@ impl Attention {
             norms_span_heads: false,
             norms_values: false,
             keys_are_values: false,
+            keys_from: None,
             sinks: false,
             qkv_bias: false,
             output_bias: false,
@@ -125,6 +128,11 @@ impl Attention {
 
     pub(crate) fn tensors(&self, scope: &Scope) -> Vec<Forms> {
         let AttentionWeights { qkv, fused, sinks, output } = self.weights(scope);
+        if self.keys_from.is_some() {
+            let [queries, ..] = qkv;
+            let norm = self.qk_norms.map(|[norm, _]| norm.weight(scope).required());
+            return queries.required().chain(output.required()).chain(norm).collect();
+        }
         let weights = vec![qkv.iter().map(|linear| linear.weight.clone()).collect(), vec![fused.weight]];
         let biases = fused.bias.map(|bias| vec![qkv.into_iter().flat_map(|linear| linear.bias).collect(), vec![bias]]);
         let norms = self.qk_norms.iter().flatten().map(|norm| norm.weight(scope)).chain(sinks);

@@ -40,10 +40,16 @@ impl Mixer {
         }
     }
 
-    /// The first holds its keys and values, or its state. An encoder keeps nothing from one step to the next.
+    /// The layer whose cache it reads, if it has none of its own.
+    pub fn keys_from(&self) -> Option<usize> {
+        if let Self::Attention(attention) = self { attention.keys_from } else { None }
+    }
+
+    /// The first holds its keys and values, or its state. An encoder keeps nothing from one step to the next,
+    /// and nor does a layer that shares another's cache.
     pub fn caches(&self) -> Vec<Cache> {
         match self {
-            Self::Attention(it) if !it.is_causal => Vec::new(),
+            Self::Attention(it) if !it.is_causal || it.keys_from.is_some() => Vec::new(),
             Self::Attention(it) => vec![Cache::keys(it.head_dim, 2 * it.kv_heads, it.window)],
             Self::Latent(latent) => latent.caches(),
             Self::Compressed(compressed) => compressed.caches(),

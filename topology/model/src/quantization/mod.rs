@@ -33,7 +33,7 @@ impl ModelSpec {
         let embedding = table(Kind::Embedding, &embedding);
         let tables = [embedding, if self.head.tied { embedding } else { table(Kind::LmHead, &head) }];
         let layers = (0..=self.layers.len()).map(|layer| self.layer_widths(&scheme, layer, plain)).collect();
-        self.storage.widths = crate::Widths { layers, tables };
+        self.storage.widths = crate::Widths { layers, tables, layer_table: None };
         self.storage.quantizer = Some(scheme.quantizer);
         Ok(())
     }
