@@ -39,8 +39,11 @@ impl MtpHead {
             let tensors = TensorFile::open(name)?;
             let file = File::open(name).map_err(Error::io(name))?;
             let bytes = file.metadata().map_err(Error::io(name))?.len();
-            let config =
-                gguf::assistant::config(&tensors, GgufHeader::read(tensors.name(), BufReader::new(file), bytes)?)?;
+            let header = GgufHeader::read(tensors.name(), BufReader::new(file), bytes)?;
+            let read = |tensor: &str| {
+                tensors.find(tensor)?.map_or(Ok(Vec::new()), |it| it.read_all().map_err(Error::io(name)))
+            };
+            let config = gguf::assistant::config(tensors.name(), header, read)?;
             let advice = "is not a Gemma 4 assistant; any other head in GGUF is found beside its model, with no flag";
             return Ok((tensors, Some(config.ok_or_else(|| Error::Head(format!("{} {advice}", name.display())))?)));
         } else if name.is_file() || name.extension().is_some_and(|extension| extension == "safetensors") {

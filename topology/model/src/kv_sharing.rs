@@ -1,15 +1,6 @@
 //! What follows from layers that read the KV cache of an earlier one.
 
-use crate::{Forms, Linear, ModelSpec, Weight};
-
-/// A small model that drafts for Gemma 4. Its layers have only queries, and read the trunk's cache.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Assistant {
-    /// Its embedding table serves only as its LM head.
-    pub model: ModelSpec,
-    /// From the trunk's embedding and hidden state to its own width, and from that to the next draft's hidden state.
-    pub projections: [Linear; 2],
-}
+use crate::{Assistant, Forms, Linear, ModelSpec, Weight};
 
 impl Assistant {
     pub fn lm_head(&self) -> Weight {

@@ -16,6 +16,7 @@ mod keys;
 mod kv_sharing;
 mod layer;
 mod layer_embedding;
+mod layer_tables;
 mod limits;
 mod mixer;
 mod mlp;
@@ -40,9 +41,9 @@ pub use feed_forward::FeedForward;
 pub use footprint::{Drafting, Footprint, LoadOptions, Room, Work};
 pub use head::{Head, Output};
 pub use hyper::HyperConnection;
-pub use kv_sharing::Assistant;
 pub use layer::{Block, Layer, NormPlace};
-pub use layer_embedding::{LayerEmbedding, LayerTables};
+pub use layer_embedding::LayerEmbedding;
+pub use layer_tables::LayerTables;
 pub use limits::{MAX_EXPERTS, MAX_HEAD_DIM, MAX_INDEX_VALUES, MAX_LATENT_DIM, MAX_LAYERS, MAX_STREAMS};
 pub use mixer::{
     Attention, Cache, CompressedAttention, CompressorWeights, GatedDelta, Indexer, LatentAttention, Mixer, Pair,
@@ -53,7 +54,7 @@ pub use names::{EMBEDDING, EMBEDDING_COPIES, LM_HEAD, LOGITS_BIAS, canonical_nam
 pub use parameters::Parameters;
 pub use rank::Rank;
 pub use rope::Rope;
-pub use spec::{Encoder, ModelSpec, Mtp, Resizing, Vision};
+pub use spec::{Assistant, Encoder, ModelSpec, Mtp, Resizing, Vision};
 pub use storage::{GGUF_KEY, Quantizer, Qweight, Storage, Widths};
 pub use weights::{Forms, Linear, Norm, Scope, Weight};
 

@@ -4,8 +4,7 @@ use baton_wire::Token;
 
 use crate::limits::{MAX_DIMENSION, MAX_HEAD_DIM, positive, require, within};
 use crate::{
-    Assistant, Cache, Embedding, Error, Forms, Head, HyperConnection, Layer, Linear, Mixer, Norm, Rank, Scope, Storage,
-    Weight,
+    Cache, Embedding, Error, Forms, Head, HyperConnection, Layer, Linear, Mixer, Norm, Rank, Scope, Storage, Weight,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -37,6 +36,15 @@ pub struct Encoder {
     pub norm: Option<Norm>,
     /// The modules that hold its numbered layers, and the decoder's.
     pub(crate) modules: [&'static str; 2],
+}
+
+/// A small model that drafts for Gemma 4. Its layers have only queries, and read the trunk's cache.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Assistant {
+    /// Its embedding table serves only as its LM head.
+    pub model: ModelSpec,
+    /// From the trunk's embedding and hidden state to its own width, and from that to the next draft's hidden state.
+    pub projections: [Linear; 2],
 }
 
 /// A vision tower: an encoder of patches, whose outputs take the place of some tokens' embeddings.

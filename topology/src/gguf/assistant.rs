@@ -5,7 +5,7 @@ use serde_json::json;
 use super::header::{GgufHeader, Metadata, Value};
 use super::view::{View, number};
 use super::{config, mtp};
-use crate::{Error, TensorFile};
+use crate::Error;
 
 const ARCHITECTURE: &str = "gemma4-assistant";
 const MODELS: &str = "gemma4";
@@ -26,21 +26,20 @@ pub(super) fn find(
     found.map(|(name, _)| name.clone())
 }
 
-/// The text of the `config.json` that a file with this header amounts to, if it is an assistant.
+/// The text of the `config.json` that a file with this header amounts to, if it is an assistant. `read` gives
+/// the bytes of a tensor.
 pub(crate) fn config(
-    file: &TensorFile,
+    name: &str,
     GgufHeader { metadata, tensors, .. }: GgufHeader,
+    read: impl Fn(&str) -> Result<Vec<u8>, Error>,
 ) -> Result<Option<String>, Error> {
     let Some(width) = backbone_width(&metadata) else { return Ok(None) };
     // Its keys are a model's, but for calling every layer a head.
     let keys = metadata.0.into_iter().filter(|(key, _)| !key.ends_with(".nextn_predict_layers"));
     let mut metadata = Metadata(keys.map(|(key, value)| (key.replacen(ARCHITECTURE, MODELS, 1), value)).collect());
     metadata.0.insert("general.architecture".into(), Value::Text(MODELS.into()));
-    let read_floats = &|entry: &baton_wire::TensorEntry| {
-        let bytes = file.find(&entry.name)?.map(|tensor| tensor.read_all()).transpose();
-        Ok(super::floats(&bytes.map_err(Error::io(file.name().as_ref()))?.unwrap_or_default()))
-    };
-    let text = config::config(&View::new(file.name(), &metadata, &tensors, read_floats))?;
+    let read_floats = &|entry: &baton_wire::TensorEntry| Ok(super::floats(&read(&entry.name)?));
+    let text = config::config(&View::new(name, &metadata, &tensors, read_floats))?;
     let key = baton_model::GGUF_KEY;
     let config = json!({"model_type": "gemma4_assistant", "backbone_hidden_size": number(width), key: text[key], "text_config": text});
     Ok(Some(config.to_string()))
