@@ -16,7 +16,7 @@ fn token(position: usize) -> Token {
 
 /// Equal stages that need 10 ms to read their weights, and 0.2 ms for a row.
 fn run(step: Step) -> (Verdict, Duration) {
-    let micros = 10_000 + 200 * step.spans.iter().map(|span| span.tokens.len() as u32).sum::<u32>();
+    let micros = 10_000 + 200 * step.spans.iter().map(|span| span.rows() as u32).sum::<u32>();
     let outcome = |span: &Span| {
         let start = span.start.index();
         let right = span.tokens.iter().zip(start..).take_while(|&(sent, position)| *sent == token(position)).count();
@@ -51,6 +51,7 @@ fn measure(sequences: usize, prompt_tokens: usize, speculate: Speculate) -> Resu
         speculate,
         draft_tokens: None,
         mtp_head: false,
+        verifies_trees: true,
         encoder: None,
         adapter_slots: 0,
     });

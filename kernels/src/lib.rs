@@ -531,11 +531,22 @@ pub struct SpanLayout {
     pub keys: Option<usize>,
     /// For a batch with axes, what each row turns by in place of its position. It may be empty.
     pub coordinates: Vec<[u32; 3]>,
+    /// Its first row's page gets the tokens before that row from this other page, once all the batch's keys have
+    /// entered. Only a [`Backend::KvCache`] can be forked.
+    pub forked_from: Option<u32>,
 }
 
 impl SpanLayout {
     pub fn new(positions: Range<usize>, pages: Vec<u32>) -> Self {
         Self { positions, pages, ..Self::default() }
+    }
+
+    /// The page to copy from, the page to copy to, and how many of their first tokens.
+    fn fork(&self) -> Option<(u32, u32, usize)> {
+        let from = self.forked_from?;
+        let to = self.pages[self.positions.start / PAGE_TOKENS];
+        assert_ne!(from, to, "a page forks from itself");
+        Some((from, to, self.positions.start % PAGE_TOKENS))
     }
 
     fn coordinates_at(&self, position: usize, has_axes: bool) -> [u32; 3] {

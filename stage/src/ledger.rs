@@ -156,6 +156,7 @@ mod tests {
             window_pages: None,
             tentative: if kind == SpanKind::Window { tokens.len() as u32 - u32::from(tokens[0] != DRAFT) } else { 0 },
             draft_depth: 0,
+            alternatives: Vec::new(),
             void: false,
         }
     }

@@ -57,7 +57,7 @@ fn check(family: &str) {
                 let draft = |(index, token): (usize, &Token)| {
                     let wrong =
                         forced == Forced::WrongAt(index) || (forced == Forced::Random && rng.random_ratio(1, 6));
-                    Draft { token: Token((token.0 + u32::from(wrong)) % VOCAB as u32), confidence: 1.0 }
+                    Draft::new(Token((token.0 + u32::from(wrong)) % VOCAB as u32), 1.0)
                 };
                 *drafts = right.enumerate().map(draft).collect();
             };

@@ -184,6 +184,12 @@ fn nor_do_they_with_sparse_attention_and_experts_on_the_host() {
 }
 
 #[test]
+fn nor_do_trees() {
+    standin::needs_gpus!();
+    crate::trees::assert_same_bits(&on_gpu("llama"), 2, 24);
+}
+
+#[test]
 fn an_eagle3_head_drafts_as_it_does_on_the_cpu() {
     standin::needs_gpus!();
     for (head, stages) in [("speculators", 5), ("normed", 2)] {

@@ -82,6 +82,7 @@ impl Setup {
             prefix_cache: false,
             speculate: Speculate::Off,
             mtp_head: false,
+            verifies_trees: spec.verifies_trees(),
             encoder: None,
             adapter_slots: 0,
         };
@@ -287,7 +288,7 @@ pub fn run_with_drafts(
                         }
                     }
                     // Real times would make the run depend on the machine.
-                    let micros = 1000 + 30 * spans.iter().map(|span| span.tokens.len() as u32).sum::<u32>();
+                    let micros = 1000 + 30 * spans.iter().map(|span| span.rows() as u32).sum::<u32>();
                     verdict.times.fill(StageTime { compute_micros: micros, held_micros: micros });
                     verdict.draft_micros = 0;
                     let round_trip =

@@ -17,3 +17,4 @@ mod same_answer;
 mod shards;
 #[path = "../skip/mod.rs"]
 mod skip;
+mod trees;

@@ -87,6 +87,7 @@ pub fn random_setup(plain: &Setup, jobs: &[Job], rng: &mut StdRng) -> Setup {
             speculate,
             state_slots: plain.settings.state_slots * [1, 2, 5, 50].choose(rng).unwrap(),
             max_model_len: 1024,
+            verifies_trees: plain.settings.verifies_trees,
             draft_tokens: *[None, Some(1), Some(20)].choose(rng).unwrap(),
             mtp_head: has_head && matches!(speculate, Speculate::Mtp | Speculate::Auto),
         },

@@ -1,5 +1,8 @@
 //! `--draft-model`, with its process.
 
+use std::net::UdpSocket;
+use std::process::Command;
+
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -39,6 +42,38 @@ fn streams_go_on_when_the_draft_model_dies_or_freezes_and_use_it_through_a_failo
 }
 
 #[test]
+fn over_a_slow_link_alternatives_hold_and_change_no_answer_through_a_failover() {
+    let model = roomy("tiny/llama");
+    let request = json!({"prompt": "one two", "max_tokens": 150, "ignore_eos": true, "temperature": 0, "logprobs": 0});
+    let scores = |server: &Server, request| server.post(TEXT, request)["choices"][0]["logprobs"].take();
+    let expected = scores(&Server::start(path(&model), "--speculate off"), request.clone());
+    // It often has the right token second.
+    let draft = altered("tiny/llama", json!({"rms_norm_eps": 0.01}));
+    let (mut stages, mut addresses) = Process::stages(&[""; 2]);
+    let port = UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let mut relay = Command::new("python3");
+    relay.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/ops/benchmark/delay_relay.py"));
+    let _relay = Process::start(relay.args(["udp", &port.to_string(), addresses[1].rsplit(':').next().unwrap(), "20"]));
+    addresses[1] = format!("127.0.0.1:{port}");
+    let flags = format!("--stage-timeout 3 {} --draft-model {}", listed(&addresses), path(&draft));
+    let server = Server::start(path(&model), &flags);
+    await_draft_model(&server, &Value::Null);
+    assert_eq!(scores(&server, request.clone()), expected);
+    let [sent, held] = ["", "accepted_"].map(|kind| {
+        server.metric(&format!("baton_spec_decode_num_{kind}alternatives_total{{source=\"draft_model\"}}"))
+    });
+    assert!(held > 0.0 && held < sent, "{held} of {sent}");
+
+    let before = server.metric("baton_generation_tokens_total");
+    std::thread::scope(|scope| {
+        let answer = scope.spawn(|| scores(&server, request));
+        eventually("tokens", || (server.metric("baton_generation_tokens_total") > before + 10.0).then_some(()));
+        stages[0].child.kill().unwrap();
+        assert_eq!(answer.join().unwrap(), expected);
+    });
+}
+
+#[test]
 fn a_server_outlives_a_draft_model_that_cannot_be_started_again() {
     let model = fixture("tiny/llama");
     let flags = format!("--max-model-len 64 --speculate draft_model --draft-model {model}");
@@ -51,7 +86,7 @@ fn a_server_outlives_a_draft_model_that_cannot_be_started_again() {
     let coordinator = server.process.child.id().into();
     signal("STOP", &coordinator);
     signal("KILL", &pid);
-    let _taken = eventually("the port", || std::net::UdpSocket::bind(&address).ok());
+    let _taken = eventually("the port", || UdpSocket::bind(&address).ok());
     signal("CONT", &coordinator);
     server.process.logged("trying again in");
     assert_eq!(server.text(request), expected);

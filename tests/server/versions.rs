@@ -37,7 +37,7 @@ fn no_message_changes_without_the_protocol_s_version() {
     let digest = found.concat().bytes().fold(0u64, |digest, byte| digest.wrapping_mul(1_000_003) ^ u64::from(byte));
     assert_eq!(
         (PROTOCOL_VERSION, found.len(), digest),
-        (5, 118, 8792521582697698971),
+        (5, 119, 6521261333908312869),
         "raise the version if a release has it, and note the new figures"
     );
 }

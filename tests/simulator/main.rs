@@ -41,5 +41,5 @@ fn run_seeds(count: u64, kinds: usize, often: u64, run: impl Fn(u64, &mut Tally)
 
 #[test]
 fn answers_are_right_nothing_leaks_and_it_comes_to_rest() {
-    run_seeds(2000, 16, 100, |seed, tally| World::new(seed, tally).run());
+    run_seeds(2000, 17, 100, |seed, tally| World::new(seed, tally).run());
 }

@@ -29,7 +29,13 @@ pub fn sample(context: u64, seed: u64) -> Scored {
     Scored { token, logprob: Some((context % (1 << 24)) as f32), ..Scored::default() }
 }
 
-/// A step, and for each span the context's hash after each token.
+/// A network's guess. If that is one too high, the right token is its runner-up.
+pub fn drafted(token: Token) -> Scored {
+    let top = [VOCAB - 1, 1].map(|shift| (Token((token.0 + shift) % VOCAB), -1.5)).into();
+    Scored { token, logprob: Some(-0.1), top, entropy: None }
+}
+
+/// A step, and for each span the context's hash after each row.
 pub struct Packet {
     pub step: Step,
     pub hashes: Vec<Vec<u64>>,
@@ -77,8 +83,28 @@ impl Layer {
         &mut values[index as usize * size..][..size]
     }
 
-    /// The hash after each of the span's tokens, unless the caches disagree.
+    /// The hash after each of the span's rows, unless the caches disagree.
     fn run(&mut self, span: &Span, folding: Range<usize>) -> Option<Vec<u64>> {
+        let mut hashes = self.run_chain(span, folding)?;
+        for alternative in &span.alternatives {
+            let position = span.start.index() + alternative.offset as usize;
+            let number = position / PAGE_TOKENS;
+            let windows = span.window_pages.as_ref().map(|it| it.page(number)).zip(alternative.window_page);
+            let forks = windows.map(|pair| (BlockKind::WindowPage, pair));
+            for (kind, (from, to)) in
+                forks.into_iter().chain([(BlockKind::Page, (span.pages[number], alternative.page))])
+            {
+                let earlier = self.block(kind, from.0)[..position % PAGE_TOKENS].to_vec();
+                self.block(kind, to.0)[..earlier.len()].copy_from_slice(&earlier);
+            }
+            let leaf =
+                Span { start: Position::at(position), tokens: vec![alternative.token], ..span.branch(alternative) };
+            hashes.extend(self.run_chain(&leaf, 0..0)?);
+        }
+        Some(hashes)
+    }
+
+    fn run_chain(&mut self, span: &Span, folding: Range<usize>) -> Option<Vec<u64>> {
         let mut hashes = self.attend(span);
         let is_in_window = self.slide(span, &hashes);
         hashes.drain(..span.start.index());
@@ -151,7 +177,7 @@ impl Stage {
         for ((span, hashes), folding) in live.zip(folds) {
             for layer in self.layers.values_mut() {
                 let ours = layer.run(span, folding.clone()).filter(|ours| hashes.is_empty() || hashes == ours);
-                *hashes = ours.unwrap_or_else(|| vec![0xbad; span.tokens.len()]);
+                *hashes = ours.unwrap_or_else(|| vec![0xbad; span.rows()]);
             }
         }
     }
@@ -167,27 +193,30 @@ impl Stage {
     /// As the terminal stage, whose drafts are right for as long as `guesses_right` says.
     pub fn judge(&self, span: &Span, hashes: &[u64], mut guesses_right: impl FnMut() -> bool) -> Outcome {
         let pick = |hash: &u64| sample(*hash, span.sampling.seed);
-        let (samples, kept): (Vec<_>, _) = match span.kind {
+        // The hashes of the rows that are sampled.
+        let path = match span.kind {
             _ if span.void => return Outcome::Void,
-            SpanKind::Encode | SpanKind::Prefill { next: Some(_), .. } => (Vec::new(), hashes.len()),
-            SpanKind::Prefill { next: None, .. } => (hashes.last().map(pick).into_iter().collect(), hashes.len()),
+            SpanKind::Encode | SpanKind::Prefill { next: Some(_), .. } => Vec::new(),
+            SpanKind::Prefill { next: None, .. } => hashes[hashes.len() - 1..].to_vec(),
             SpanKind::Window => {
-                let accepted = hashes
-                    .iter()
-                    .zip(&span.tokens[1..])
-                    .take_while(|(hash, draft)| pick(hash).token == **draft)
-                    .count();
-                (hashes[..=accepted].iter().map(pick).collect(), accepted + 1)
+                let drafts = hashes.iter().zip(&span.tokens[1..]);
+                let held = 1 + drafts.take_while(|(hash, draft)| pick(hash).token == **draft).count();
+                let wanted = (held as u32, pick(&hashes[held - 1]).token);
+                let leaf = span.alternatives.iter().position(|it| (it.offset, it.token) == wanted);
+                leaf.inspect(|_| self.ledger.cancel(span.sequence, span.epoch));
+                hashes[..held].iter().copied().chain(leaf.map(|leaf| hashes[span.tokens.len() + leaf])).collect()
             }
         };
+        let samples: Vec<_> = path.iter().map(pick).collect();
         let mut drafts = Vec::new();
-        if let Some(last) = samples.last() {
+        if let Some((last, hash)) = samples.last().zip(path.last()) {
+            let kept = span.kind.kept(span.tokens.len(), samples.len());
             self.ledger.sampled(span.sequence, Position::at(span.start.index() + kept), last.token);
-            let mut hash = fold(hashes[kept - 1], last.token);
+            let mut hash = fold(*hash, last.token);
             for _ in 0..span.draft_depth {
                 let token = Token((pick(&hash).token.0 + u32::from(!guesses_right())) % VOCAB);
                 hash = fold(hash, token);
-                drafts.push(Draft { token, confidence: 0.9 });
+                drafts.push(Draft::from(&drafted(token)));
             }
         }
         Outcome::Done { scores: Vec::new(), samples, drafts, pooled: Vec::new() }

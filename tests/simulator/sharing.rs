@@ -42,6 +42,7 @@ impl Server {
             speculate: Speculate::Off,
             draft_tokens: None,
             mtp_head: false,
+            verifies_trees: false,
             encoder: None,
             adapter_slots: 0,
         };

@@ -18,7 +18,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::checker::Checker;
 use crate::copies::Transfer;
-use crate::model::{POISON, Packet, Stage, VOCAB};
+use crate::model::{POISON, Packet, Stage, VOCAB, drafted};
 
 /// Jobs arrive and faults happen until then. Times are in microseconds.
 const CALM: u64 = 600_000;
@@ -123,10 +123,12 @@ impl<'a> World<'a> {
         use Speculate::{Auto, DraftModel, Mtp, Ngram, Off};
         let mut rng = StdRng::seed_from_u64(seed);
         let speculate = *[Off, Ngram, Mtp, DraftModel, DraftModel, Auto, Auto].choose(&mut rng).unwrap();
+        let state_slots = rng.random_range(0..2);
         let settings = Settings {
             kv_pages: 0,
             window_cache: None,
-            state_slots: rng.random_range(0..2),
+            state_slots,
+            verifies_trees: state_slots == 0,
             max_model_len: LONGEST_JOB,
             max_sequences: *[1, 3, 16, 16].choose(&mut rng).unwrap(),
             max_step_tokens: *[3, 16, 64].choose(&mut rng).unwrap(),
@@ -213,6 +215,7 @@ impl<'a> World<'a> {
                 let what = match event {
                     Event::Token { rejected: 1.., .. } if is_foreseen => panic!("the draft model had a wrong context"),
                     Event::Token { drafted: true, .. } if is_foreseen => "drafts of a perfect draft model",
+                    Event::Token { drafted: true, rejected: 1.., .. } => "accepted alternatives",
                     Event::Token { drafted: true, .. } => "accepted drafts",
                     Event::Token { rejected: 1.., .. } => "rejections",
                     Event::Started { cached_tokens: 1.., .. } => "cache hits",
@@ -260,8 +263,7 @@ impl<'a> World<'a> {
             let mut outcome = stage.judge(span, hashes, || true);
             let Outcome::Done { samples, .. } = &mut outcome else { panic!("{outcome:?}") };
             for sample in samples {
-                sample.token.0 += u32::from(!self.rng.random_bool(self.draft_skill));
-                sample.logprob = Some(-0.1);
+                *sample = drafted(Token(sample.token.0 + u32::from(!self.rng.random_bool(self.draft_skill))));
             }
             outcome
         };
@@ -401,7 +403,7 @@ impl<'a> World<'a> {
         self.hosts[index].run(&mut packet);
         let host_cache = self.hosts[self.mirrors[index].to].block_store.host_cache.clone();
         self.hosts[index].send(&self.mirrors[index], &host_cache, self.mirror_rate);
-        let rows: usize = packet.step.spans.iter().filter(|span| !span.void).map(|span| span.tokens.len()).sum();
+        let rows: usize = packet.step.spans.iter().filter(|span| !span.void).map(Span::rows).sum();
         assert!(rows <= self.settings.max_step_tokens);
         let micros = 500 + 20 * rows as u32;
         let done = self.now.max(self.stage_free[index]) + u64::from(micros);

@@ -130,6 +130,7 @@ pub(crate) mod tests {
             window_pages: Some(WindowPages { first: 1, ids: vec![PageId(2)] }),
             state: None,
             tentative: 0,
+            alternatives: Vec::new(),
             draft_depth: 3,
             void: false,
         };

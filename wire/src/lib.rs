@@ -35,8 +35,8 @@ pub use key::ClusterKey;
 pub use link::{Arrival, Channel, Link, Listener};
 pub use params::{Dry, Labels, LogitsParams, Penalties, Phase, Pooling, RequestParams, SequenceStart, Thinking};
 pub use step::{
-    Command, Draft, KernelTiming, Outcome, Sampling, Scored, Span, SpanKind, StageTime, StateUse, Step, Verdict,
-    WindowPages,
+    Alternative, Command, Draft, KernelTiming, Outcome, Sampling, Scored, Span, SpanKind, StageTime, StateUse, Step,
+    Verdict, WindowPages,
 };
 pub use step_channel::{AbridgedStep, StepReceiver, StepSender};
 pub use transport::socket_buffer_bytes;

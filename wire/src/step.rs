@@ -5,8 +5,8 @@ use std::ops::Range;
 use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::{
-    AdapterPiece, AdapterSlot, Block, Epoch, PageId, Position, Sealed, SequenceId, SequenceStart, SpanInputs,
-    StateSlot, StepId, Token, Vocabulary,
+    AdapterPiece, AdapterSlot, Block, Epoch, PAGE_TOKENS, PageId, Position, Sealed, SequenceId, SequenceStart,
+    SpanInputs, StateSlot, StepId, Token, Vocabulary,
 };
 
 /// A micro-batch. Every stage applies its commands, then computes its spans together.
@@ -20,7 +20,7 @@ pub struct Step {
     pub vocabulary: Option<Vocabulary>,
     /// They are loaded after the commands. An adapter is used only once all its pieces have been sent.
     pub adapter_pieces: Vec<(AdapterSlot, AdapterPiece)>,
-    /// The residual stream: a row for each token of each span that isn't void. Empty on the way to the first stage.
+    /// The residual stream: the rows of each span that isn't void. Empty on the way to the first stage.
     /// The encoder's rows come first, and the decoder's have none before its first layer.
     pub activations: Vec<f32>,
     /// One entry from each stage passed so far.
@@ -54,6 +54,8 @@ pub struct Span {
     pub tokens: Vec<Token>,
     /// How many of those, at the end, a Trim may still cut. If there are any, the span has a checkpoint.
     pub tentative: u32,
+    /// They make a window a tree. Their rows follow those of `tokens`.
+    pub alternatives: Vec<Alternative>,
     /// The sequence's pages from position 0. They cover the span, and as much of `draft_depth` as could be spared.
     pub pages: Vec<PageId>,
     /// Present if the model has sliding-window layers.
@@ -73,6 +75,45 @@ impl Span {
     pub fn positions(&self) -> Range<usize> {
         self.start.index()..self.start.index() + self.tokens.len()
     }
+
+    pub fn rows(&self) -> usize {
+        self.tokens.len() + self.alternatives.len()
+    }
+
+    /// The chain that ends in this alternative, with the pages that it sees.
+    pub fn branch(&self, alternative: &Alternative) -> Self {
+        let mut branch = Self { alternatives: Vec::new(), ..self.clone() };
+        let offset = alternative.offset as usize;
+        branch.tokens.splice(offset.., [alternative.token]);
+        branch.inputs.coordinates.truncate(offset + 1);
+        let number = (self.start.index() + offset) / PAGE_TOKENS;
+        branch.pages[number] = alternative.page;
+        if let Some((window, page)) = branch.window_pages.as_mut().zip(alternative.window_page) {
+            *window.page_mut(number) = page;
+        }
+        branch
+    }
+}
+
+/// A leaf of a window's tree: another draft for the place of one of its tokens.
+///
+/// It has a page of its own, into which each layer copies the earlier tokens of that place's page. Attention then finds
+/// every key where plain decoding would. If it is accepted, that page replaces the sequence's.
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub struct Alternative {
+    /// That of the span's token that it stands in for, which is not the first.
+    pub offset: u32,
+    pub token: Token,
+    pub page: PageId,
+    /// Present if the model has sliding-window layers.
+    pub window_page: Option<PageId>,
+}
+
+impl Alternative {
+    /// Whether the last of its window's `samples` came from its row.
+    pub fn is_accepted(&self, samples: &[Scored]) -> bool {
+        samples.len() == self.offset as usize + 1 && matches!(samples, [.., own, _] if own.token == self.token)
+    }
 }
 
 /// A sequence's pages in the cache of the sliding-window layers. They cover a span and the window before it.
@@ -81,6 +122,17 @@ pub struct WindowPages {
     /// How many pages before them have left the window.
     pub first: u32,
     pub ids: Vec<PageId>,
+}
+
+impl WindowPages {
+    /// The sequence's page with this `number`, counted from position 0.
+    pub fn page(&self, number: usize) -> PageId {
+        self.ids[number - self.first as usize]
+    }
+
+    pub fn page_mut(&mut self, number: usize) -> &mut PageId {
+        &mut self.ids[number - self.first as usize]
+    }
 }
 
 /// Where a span's recurrent state is.
@@ -212,6 +264,24 @@ pub struct Draft {
     pub token: Token,
     /// The probability that the head gave it.
     pub confidence: f32,
+    /// The likeliest other tokens, with theirs.
+    pub runners_up: [Option<(Token, f32)>; Self::RUNNERS_UP],
+}
+
+impl Draft {
+    pub const RUNNERS_UP: usize = 3;
+
+    pub fn new(token: Token, confidence: f32) -> Self {
+        Self { token, confidence, runners_up: Default::default() }
+    }
+}
+
+impl From<&Scored> for Draft {
+    fn from(scored: &Scored) -> Self {
+        let mut others = scored.top.iter().filter(|(token, _)| *token != scored.token);
+        let runners_up = std::array::from_fn(|_| others.next().map(|(token, logprob)| (*token, logprob.exp())));
+        Self { token: scored.token, confidence: scored.logprob.map_or(0.0, f32::exp), runners_up }
+    }
 }
 
 /// A token with the model's log-probabilities at its position, before temperature and thresholds.

@@ -298,6 +298,7 @@ impl Driver {
             }
         }
         tally.drafts.into_iter().for_each(|(origin, accepted)| record.draft(now, origin, accepted));
+        tally.alternatives.into_iter().for_each(|(source, accepted)| count::alternative(source.name(), accepted));
         count::deferrals(tally.deferrals);
         let (occupancy, preemptions) = self.supervisor.occupancy();
         record.occupied(occupancy, preemptions);

@@ -94,6 +94,8 @@ pub fn install() -> std::io::Result<PrometheusHandle> {
     describe_counter!("baton_request_adjustments_total", "Parts of requests that were left out or loosened");
     describe_counter!("baton_spec_decode_num_draft_tokens_per_pos_total", "Drafted tokens, by place in the window");
     describe_counter!("baton_spec_decode_num_accepted_tokens_per_pos_total", "Those of them that held");
+    describe_counter!("baton_spec_decode_num_alternatives_total", "Other drafts for the same places, which make trees");
+    describe_counter!("baton_spec_decode_num_accepted_alternatives_total", "Those of them that held");
     describe_counter!("baton_coordinator_link_sent_packets_total", "Packets sent to a stage");
     describe_counter!("baton_coordinator_link_lost_packets_total", "Those of them that were lost");
     describe_counter!("baton_stage_graph_captures_total", "CUDA graphs made");

@@ -18,6 +18,11 @@ pub fn token(was_drafted: bool, rejected_drafts: usize) {
     counter!("baton_spec_decode_num_draft_tokens_total").increment(u64::from(was_drafted) + rejected_drafts as u64);
 }
 
+pub fn alternative(source: &'static str, was_accepted: bool) {
+    counter!("baton_spec_decode_num_alternatives_total", "source" => source).increment(1);
+    counter!("baton_spec_decode_num_accepted_alternatives_total", "source" => source).increment(was_accepted.into());
+}
+
 pub fn ending(reason: &'static str, since_arrival: Duration) {
     counter!("baton_request_success_total", "finished_reason" => reason).increment(1);
     histogram!("baton_e2e_request_latency_seconds").record(since_arrival);

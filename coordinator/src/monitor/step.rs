@@ -31,7 +31,7 @@ impl StepTrace {
         let mut rows = 0;
         let mut prefill_rows = 0;
         for span in &step.spans {
-            rows += span.tokens.len() as u32;
+            rows += span.rows() as u32;
             prefill_rows += if span.kind == SpanKind::Window { 0 } else { span.tokens.len() as u32 };
         }
         Self { id: step.id, sent: Instant::now(), round_trip: Duration::ZERO, rows, prefill_rows, visits: Vec::new() }

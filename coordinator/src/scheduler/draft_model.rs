@@ -280,13 +280,18 @@ impl DraftModel {
             start: Position::at(start),
             tokens: tokens.into_iter().map(known).collect(),
             tentative: (end - committed) as u32,
+            alternatives: Vec::new(),
             pages: follower.pages.ids().to_vec(),
             window_pages: follower.pages.window().cloned(),
             state: follower.state.as_mut().map(|lease| self.states.use_for(lease, end)),
             inputs: Default::default(),
             kind: SpanKind::Prefill { next: rest.next().map(known), score: false },
             // With the same noise, a draft at any temperature is as likely to hold as it can be.
-            sampling: Sampling { logprobs: Some(0), entropy: false, ..sequence.job.sampling },
+            sampling: Sampling {
+                logprobs: Some(1 + Draft::RUNNERS_UP as u32),
+                entropy: false,
+                ..sequence.job.sampling
+            },
             draft_depth: 0,
             void: false,
         })
@@ -322,9 +327,10 @@ impl DraftModel {
             };
             let (settled, start) = follower.standing(sequence);
             if let Some(sample) = samples.first().filter(|_| start == follower.sent() && start == tip(sequence)) {
-                let draft = Draft { token: sample.token, confidence: sample.logprob.map_or(0.0, f32::exp) };
-                let padding = Draft { token: Token(0), confidence: 0.0 };
-                sequence.sources.model.push(if (draft.token.0 as usize) < self.vocab { draft } else { padding });
+                let is_known = |token: Token| (token.0 as usize) < self.vocab;
+                let mut draft = if is_known(sample.token) { Draft::from(sample) } else { Draft::new(Token(0), 0.0) };
+                draft.runners_up = draft.runners_up.map(|other| other.filter(|(token, _)| is_known(*token)));
+                sequence.sources.model.push(draft);
                 sequence.wants_draft = false;
             }
             if self.settings.prefix_cache || sequence.job.has_siblings {

@@ -194,6 +194,7 @@ mod tests {
             speculate: Speculate::Off,
             draft_tokens: None,
             mtp_head: false,
+            verifies_trees: false,
             encoder: None,
             adapter_slots: 0,
         });

@@ -31,7 +31,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use adapters::Adapters;
-use baton_wire::{Command, Epoch, Outcome, Position, SequenceId, SpanKind, Step, StepId, Verdict};
+use baton_wire::{Alternative, Command, Epoch, Outcome, Position, SequenceId, SpanKind, Step, StepId, Verdict};
 use cost::Costs;
 use draft_model::DraftModel;
 pub use events::{Event, Failure, Finish, JobId};
@@ -94,6 +94,8 @@ struct SentSpan {
     positions: Range<usize>,
     kind: SpanKind,
     has_checkpoint: bool,
+    /// It holds their pages until its verdict comes.
+    alternatives: Vec<(DraftSource, Alternative)>,
 }
 
 pub struct Scheduler {
@@ -204,7 +206,12 @@ impl Scheduler {
         }
         self.speculator.drop_plan();
         self.events.reserve(flight.spans.len());
-        flight.spans.into_iter().zip(verdict.outcomes).try_for_each(|(span, outcome)| self.settle(span, outcome))
+        let mut result = Ok(());
+        for (mut span, outcome) in flight.spans.into_iter().zip(verdict.outcomes) {
+            result = result.and_then(|()| self.settle(&mut span, outcome));
+            span.alternatives.iter().for_each(|(_, alternative)| self.pages.release_spare(alternative));
+        }
+        result
     }
 
     /// Begins to use a draft model, whose stage holds nothing yet. Both models have the first `vocab` tokens.
@@ -276,7 +283,7 @@ impl Scheduler {
         }
     }
 
-    fn settle(&mut self, span: SentSpan, outcome: Outcome) -> Result<(), BadVerdict> {
+    fn settle(&mut self, span: &mut SentSpan, outcome: Outcome) -> Result<(), BadVerdict> {
         let current = |sequence: &&mut Sequence| (sequence.id, sequence.epoch) == (span.sequence, span.epoch);
         let Some(sequence) = self.running.get_mut(&span.job).filter(current) else { return Ok(()) };
         let (scores, samples, drafts, pooled) = match outcome {
@@ -303,7 +310,16 @@ impl Scheduler {
 
         sequence.add_prompt_scores(span.positions.start, scores, pooled);
         let kept = span.kind.kept(span.positions.len(), samples.len());
-        if span.has_checkpoint && kept == span.positions.len() {
+        let mut has_branched = false;
+        for (source, alternative) in &mut span.alternatives {
+            let is_accepted = alternative.is_accepted(&samples);
+            self.tally.alternatives.push((*source, is_accepted));
+            if is_accepted {
+                Pages::adopt(&mut sequence.pages, span.positions.start + alternative.offset as usize, alternative);
+                has_branched = true;
+            }
+        }
+        if span.has_checkpoint && kept == span.positions.len() && !has_branched {
             self.commands.push(Command::Retire { sequence: sequence.id, start: Position::at(span.positions.start) });
         }
         sequence.windows_in_flight -= usize::from(span.kind == SpanKind::Window);

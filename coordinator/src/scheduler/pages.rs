@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use baton_wire::{Block, BlockKind, Command, ContentId, PAGE_TOKENS, PageId, Sealed, Token, WindowPages};
+use baton_wire::{Alternative, Block, BlockKind, Command, ContentId, PAGE_TOKENS, PageId, Sealed, Token, WindowPages};
 use ring::digest::{Context, SHA256};
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -201,6 +201,30 @@ impl Pages {
     pub fn grow_window(&mut self, table: &mut PageTable, length: usize, headroom: usize) -> usize {
         let both = self.sliding.as_mut().zip(table.window.as_mut());
         both.map_or(usize::MAX, |(sliding, window)| sliding.grow(window, length, headroom))
+    }
+
+    /// A page of each kind for an alternative to a draft, if that leaves `headroom` of them.
+    pub fn take_spare(&mut self, headroom: usize) -> Option<(PageId, Option<PageId>)> {
+        let pools = [self.full.available()].into_iter().chain(self.sliding.as_ref().map(|it| it.pool.available()));
+        if pools.min()? <= headroom {
+            return None;
+        }
+        Some((self.full.take()?, self.sliding.as_mut().and_then(|sliding| sliding.pool.take())))
+    }
+
+    /// The alternative at `position` was accepted. Its pages join the table, and it is left with those that they replace.
+    pub fn adopt(table: &mut PageTable, position: usize, alternative: &mut Alternative) {
+        std::mem::swap(&mut table.ids[position / PAGE_TOKENS], &mut alternative.page);
+        if let Some((window, page)) = table.window.as_mut().zip(alternative.window_page.as_mut()) {
+            std::mem::swap(window.page_mut(position / PAGE_TOKENS), page);
+        }
+    }
+
+    pub fn release_spare(&mut self, alternative: &Alternative) {
+        self.full.release(alternative.page);
+        if let Some((sliding, page)) = self.sliding.as_mut().zip(alternative.window_page) {
+            sliding.pool.release(page);
+        }
     }
 
     /// No token before `position` will be computed again.

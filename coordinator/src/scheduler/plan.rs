@@ -1,14 +1,14 @@
 //! Putting the next step together: decode windows, pre-emption and prefill chunks.
 
 use baton_wire::{
-    Command, MAX_STEP_SOURCES, PAGE_TOKENS, PageId, Position, Sampling, SequenceId, SequenceStart, Source, Span,
-    SpanInputs, SpanKind, StateUse, Step, StepId, Token, WindowPages,
+    Alternative, Command, MAX_STEP_SOURCES, PAGE_TOKENS, PageId, Position, Sampling, SequenceId, SequenceStart, Source,
+    Span, SpanInputs, SpanKind, StateUse, Step, StepId, Token, WindowPages,
 };
 
 use super::cost::MOST_SCORED_ROWS;
 use super::inputs::Room;
 use super::sequence::Sequence;
-use super::speculation::{DraftChoice, Guess};
+use super::speculation::{DraftChoice, DraftSource, Leaf};
 use super::{Flight, JobId, MAX_STEPS_IN_FLIGHT, Scheduler, SentSpan, Settings};
 
 /// No further sequence begins in a step whose sequence starts come to this much, so that it fits a frame.
@@ -20,7 +20,8 @@ const LOADS_IN_FLIGHT: usize = 2;
 /// A step under construction.
 #[derive(Default)]
 struct Batch {
-    spans: Vec<(JobId, Span)>,
+    spans: Vec<Span>,
+    sent: Vec<SentSpan>,
     rows: usize,
     sequence_starts: Vec<SequenceStart>,
     start_bytes: usize,
@@ -29,11 +30,21 @@ struct Batch {
 }
 
 impl Batch {
-    fn push(&mut self, job: JobId, span: Span) {
-        self.rows += span.tokens.len();
+    /// `sources` are those of the span's alternatives.
+    fn push(&mut self, job: JobId, span: Span, sources: impl IntoIterator<Item = DraftSource>) {
+        self.sent.push(SentSpan {
+            job,
+            sequence: span.sequence,
+            epoch: span.epoch,
+            positions: span.positions(),
+            kind: span.kind,
+            has_checkpoint: span.tentative > 0,
+            alternatives: sources.into_iter().zip(span.alternatives.iter().copied()).collect(),
+        });
+        self.rows += span.rows();
         self.sources += usize::from(span.kind == SpanKind::Encode);
         self.has_picture |= span.inputs.picture.is_some();
-        self.spans.push((job, span));
+        self.spans.push(span);
     }
 }
 
@@ -49,6 +60,7 @@ pub(super) fn probe_span(settings: &Settings, sequence: SequenceId, rows: usize)
         start: Position::at(start),
         tokens: vec![Token(0); rows],
         tentative: 0,
+        alternatives: Vec::new(),
         window_pages: settings.window_cache.map(|_| WindowPages { first: 0, ids: pages.clone() }),
         pages,
         state: (settings.state_slots > 0).then(StateUse::default),
@@ -109,21 +121,12 @@ impl Scheduler {
         {
             return None;
         }
-        let sent = |(job, span): &(JobId, Span)| SentSpan {
-            job: *job,
-            sequence: span.sequence,
-            epoch: span.epoch,
-            positions: span.positions(),
-            kind: span.kind,
-            has_checkpoint: span.tentative > 0,
-        };
-        let sent = batch.spans.iter().map(sent).collect();
-        let mut jobs = batch.spans.iter().filter_map(|(id, _)| Some(&self.running.get(id)?.job));
+        let mut jobs = batch.sent.iter().filter_map(|span| Some(&self.running.get(&span.job)?.job));
         let timings = jobs.clone().any(|job| job.is_timed).then(Vec::new);
         let vocabulary =
             if self.has_sent_vocabulary { None } else { jobs.find_map(|job| job.vocabulary.as_deref()).cloned() };
         self.has_sent_vocabulary |= vocabulary.is_some();
-        let step = self.launch(batch.spans.into_iter().map(|(_, span)| span).collect(), sent, decodes, prefills);
+        let step = self.launch(batch.spans, batch.sent, decodes, prefills);
         self.flights.back_mut().into_iter().for_each(|flight| flight.loads = !adapter_pieces.is_empty());
         Some(Step { sequence_starts: batch.sequence_starts, adapter_pieces, vocabulary, timings, ..step })
     }
@@ -131,7 +134,7 @@ impl Scheduler {
     fn launch(&mut self, spans: Vec<Span>, sent: Vec<SentSpan>, decodes: bool, prefills: bool) -> Step {
         let id = StepId(self.steps_sent);
         self.steps_sent += 1;
-        let rows = spans.iter().map(|span| span.tokens.len()).sum();
+        let rows = spans.iter().map(Span::rows).sum();
         let draft_depth = spans.iter().map(|span| span.draft_depth).max().unwrap_or(0);
         let has_picture = spans.iter().any(|span| span.inputs.picture.is_some());
         self.flights.push_back(Flight {
@@ -184,28 +187,39 @@ impl Scheduler {
             return false;
         }
         batch.spans.reserve(choices.len());
-        choices.into_iter().for_each(|(id, choice)| self.add_window(batch, id, &choice.drafts));
-        self.speculator.observe_windows(batch.spans.iter().map(|(_, span)| span.tokens.len()));
+        batch.sent.reserve(choices.len());
+        choices.into_iter().for_each(|(id, choice)| self.add_window(batch, id, &choice));
+        self.speculator.observe_windows(batch.spans.iter().map(Span::rows));
         true
     }
 
     fn choose_drafts(&mut self, id: JobId, limit: usize) -> Option<DraftChoice> {
         let sequence = self.running.get_mut(&id)?;
         let model_can_draft = self.draft_model.as_ref().is_some_and(|model| model.can_draft(id, sequence));
-        Some(sequence.choose_drafts(&self.speculator, limit, model_can_draft))
+        Some(sequence.choose_drafts(&self.speculator, limit, model_can_draft, self.settings.verifies_trees))
     }
 
     /// Drafts use pages that are to spare, and never cause a pre-emption.
-    fn add_window(&mut self, batch: &mut Batch, id: JobId, drafts: &[Guess]) {
+    fn add_window(&mut self, batch: &mut Batch, id: JobId, DraftChoice { drafts, leaves, .. }: &DraftChoice) {
+        let headroom = self.running.len();
         let Some(sequence) = self.running.get_mut(&id) else { return };
         let is_first = sequence.windows_in_flight == 0;
         let start = sequence.window_start() + usize::from(is_first);
         let depth = self.speculator.mtp_depth();
         let room = self.pages.grow(&mut sequence.pages, start + drafts.len() + usize::from(depth)) - start;
         let drafts = &drafts[..room.min(drafts.len())];
-        if is_first || !drafts.is_empty() {
-            batch.push(id, sequence.window(&mut self.states, drafts, depth));
+        if !is_first && drafts.is_empty() {
+            return;
         }
+        let leaves = leaves.iter().filter(|leaf| leaf.draft < drafts.len());
+        let house = |leaf: &Leaf| {
+            let (page, window_page) = self.pages.take_spare(headroom)?;
+            let offset = leaf.draft as u32 + u32::from(is_first);
+            Some(Alternative { offset, token: leaf.guess.token, page, window_page })
+        };
+        let alternatives = leaves.clone().map_while(house).collect();
+        let span = Span { alternatives, ..sequence.window(&mut self.states, drafts, depth) };
+        batch.push(id, span, leaves.map(|leaf| leaf.guess.source));
     }
 
     /// Pre-empts sequences until `id` has a slot for its newest token, or has been pre-empted itself.
@@ -288,7 +302,7 @@ impl Scheduler {
                     grammar.map_or(0, String::len) + (sequence_start.tokens.len() + breakers) * size_of::<Token>();
                 batch.sequence_starts.push(sequence_start);
             }
-            batch.push(id, sequence.chunk(&mut self.states, rows, draft_depth));
+            batch.push(id, sequence.chunk(&mut self.states, rows, draft_depth), []);
         }
         batch.rows > before
     }
@@ -296,14 +310,19 @@ impl Scheduler {
     /// Gives idle stages the next windows of sequences whose drafts in flight are likely all to hold.
     fn add_follow_on_windows(&mut self, batch: &mut Batch) {
         let window = self.speculator.usual_window();
-        if (self.flights.len() + 1) as f64 > self.costs.depth(window).round() {
+        let rows = self.flights.iter().map(|flight| flight.rows);
+        let busy: f64 = rows.clone().map(|rows| self.costs.period(rows)).sum();
+        let idle = self.costs.latency(rows.max().unwrap_or(0).max(window)) - busy;
+        // Large steps of many sequences can keep the stages busy, though there are few of them.
+        let is_crowded = self.running.len() > 1 && idle < self.costs.period(window);
+        if is_crowded || (self.flights.len() + 1) as f64 > self.costs.depth(window).round() {
             return;
         }
         let in_flight = self.running.iter().filter(|(_, sequence)| sequence.windows_in_flight > 0);
         for id in in_flight.map(|(id, _)| *id).collect::<Vec<_>>() {
             let choice = self.choose_drafts(id, self.settings.max_step_tokens - batch.rows);
-            if let Some(DraftChoice { drafts, waits: false, .. }) = choice.filter(|choice| !choice.drafts.is_empty()) {
-                self.add_window(batch, id, &drafts);
+            if let Some(choice) = choice.filter(|choice| !choice.waits && !choice.drafts.is_empty()) {
+                self.add_window(batch, id, &choice);
             }
         }
     }

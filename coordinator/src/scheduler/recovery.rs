@@ -36,6 +36,7 @@ impl Scheduler {
         for span in self.flights.drain(..).flat_map(|flight| flight.spans) {
             let range = in_flight.entry(span.job).or_insert(span.positions.clone());
             *range = range.start.min(span.positions.start)..range.end.max(span.positions.end);
+            span.alternatives.iter().for_each(|(_, alternative)| self.pages.release_spare(alternative));
         }
         if crashed && in_flight.is_empty() {
             self.acquit();

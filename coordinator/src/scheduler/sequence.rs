@@ -183,13 +183,21 @@ impl Sequence {
         self.tokens.len() + self.ahead.len() - usize::from(self.windows_in_flight == 0)
     }
 
-    /// At most `limit` drafts for that window.
-    pub fn choose_drafts(&mut self, speculator: &Speculator, limit: usize, model_can_draft: bool) -> DraftChoice {
+    /// At most `limit` drafts and alternatives for that window.
+    pub fn choose_drafts(
+        &mut self,
+        speculator: &Speculator,
+        limit: usize,
+        model_can_draft: bool,
+        verifies_trees: bool,
+    ) -> DraftChoice {
+        let has_processors = self.job.params.as_ref().is_some_and(|params| params.logits_params.is_some());
         let slot = Slot {
             tokens: &self.tokens,
             reach: self.origins.iter().map(|(_, odds)| odds).product(),
             is_first: self.windows_in_flight == 0,
             limit: limit.min(self.draft_room()),
+            tree_limit: if verifies_trees && !has_processors { limit } else { 0 },
             model_can_draft,
             ahead: self.ahead.make_contiguous(),
         };
@@ -234,7 +242,8 @@ impl Sequence {
         }
         let mut overturned = false;
         let mut stopped = false;
-        for scored in samples.into_iter().take(self.room()) {
+        let count = samples.len();
+        for (index, scored) in samples.into_iter().enumerate().take(self.room()) {
             let token = scored.token;
             // A beam is never drafted for, and would index its whole prompt for each token.
             if self.job.beam.is_none() {
@@ -246,7 +255,8 @@ impl Sequence {
             let settled = self.origins.drain(..usize::from(drafted) + rejected);
             tally.drafts.extend(settled.map(|(origin, _)| (origin, drafted)));
             overturned |= rejected > 0;
-            emit(Event::Token { scored, drafted, rejected });
+            // A sample can follow a rejected draft only from an alternative's row.
+            emit(Event::Token { scored, drafted: drafted || index + 1 < count, rejected });
             stopped = self.job.stop_tokens.contains(&token);
             if stopped {
                 break;
@@ -290,6 +300,7 @@ impl Sequence {
             state: self.state.as_mut().map(|lease| states.use_for(lease, end)),
             tokens,
             tentative: (end - first_tentative) as u32,
+            alternatives: Vec::new(),
             pages: self.pages.ids().to_vec(),
             window_pages: self.pages.window().cloned(),
             inputs: self.job.inputs.of_span(start..end, self.adapter),

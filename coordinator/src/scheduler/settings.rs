@@ -18,6 +18,8 @@ pub struct Settings {
     pub draft_tokens: Option<u8>,
     /// Whether the terminal stage has an MTP head.
     pub mtp_head: bool,
+    /// Whether the model's layers allow a window to have alternatives.
+    pub verifies_trees: bool,
     pub encoder: Option<EncoderLimits>,
     pub adapter_slots: usize,
 }

@@ -79,7 +79,7 @@ impl SlidingPages {
 
     /// Caches the table's page number `page`, which ends `prefix`.
     pub fn publish(&mut self, table: &WindowPages, page: usize, prefix: ContentId) {
-        self.pool.publish(table.ids[page - table.first as usize], prefix, prefix);
+        self.pool.publish(table.page(page), prefix, prefix);
     }
 
     /// Gives up the pages that no token from `position` on sees.

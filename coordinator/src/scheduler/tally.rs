@@ -9,6 +9,8 @@ pub struct Tally {
     pub admitted: Vec<JobId>,
     /// Drafts that were settled, and whether they held.
     pub drafts: Vec<(Origin, bool)>,
+    /// The same for their alternatives, if the window was verified.
+    pub alternatives: Vec<(DraftSource, bool)>,
     /// Samples that the terminal stage put off.
     pub deferrals: u64,
 }
@@ -17,6 +19,7 @@ impl Tally {
     pub fn add(&mut self, other: Self) {
         self.admitted.extend(other.admitted);
         self.drafts.extend(other.drafts);
+        self.alternatives.extend(other.alternatives);
         self.deferrals += other.deferrals;
     }
 }

@@ -56,7 +56,7 @@ impl Pace {
     pub fn on_step(&mut self, step: &Step) {
         let rows = |is_prefill: bool| {
             let spans = step.spans.iter().filter(|span| (span.kind != SpanKind::Window) == is_prefill);
-            spans.map(|span| span.tokens.len()).sum::<usize>()
+            spans.map(|span| span.rows()).sum::<usize>()
         };
         // An encoder, a vision tower and the loading of adapters burden some stages and not others.
         let is_uneven = !step.adapter_pieces.is_empty()

@@ -160,6 +160,7 @@ impl Sizing {
             speculate,
             draft_tokens,
             mtp_head,
+            verifies_trees: self.spec.verifies_trees(),
             encoder: self
                 .spec
                 .encoder

@@ -128,7 +128,8 @@ impl<B: Backend> CaseRun<'_, B> {
         Ok(())
     }
 
-    /// Two sequences with the same tokens share each batch, the second with only its early positions.
+    /// Two sequences with the same tokens share each batch, the second with only its early positions. When cut, the
+    /// first's last row in a batch also runs in a fork of its page, and the sequence goes on from there.
     pub fn attention(
         &mut self,
         heads: Heads,
@@ -141,7 +142,7 @@ impl<B: Backend> CaseRun<'_, B> {
         let outputs = heads.outputs();
         let width = heads.inputs(extras);
         let first_key = usize::from(extras);
-        let mut pages: Vec<_> = (0..(positions + SHORT) as u32 / 16 + 2).collect();
+        let mut pages: Vec<_> = (0..(positions + SHORT) as u32 / 16 + 3).collect();
         pages.shuffle(&mut random.0);
         let norms =
             if extras { Some([random.norm(*backend, heads.dim)?, random.norm(*backend, heads.dim)?]) } else { None };
@@ -168,13 +169,25 @@ impl<B: Backend> CaseRun<'_, B> {
         // What an earlier owner left in a page must never show.
         let spoiled: Vec<_> = pages.iter().map(|&page| span(first_key..PAGE_TOKENS, &[page])).collect();
         attend(&spoiled, &vec![f32::NAN; pages.len() * (PAGE_TOKENS - first_key) * width])?;
-        let (short_pages, long_pages) = pages.split_at(SHORT.div_ceil(PAGE_TOKENS));
+        let (spare, pages) = pages.split_last_mut().expect("there are pages");
+        let (short_pages, long_pages) = pages.split_at_mut(SHORT.div_ceil(PAGE_TOKENS));
         let mut short_results = Vec::new();
         for long in self.cuts.of(positions, self.seed) {
             let long = long.start.max(first_key)..long.end;
             let short = long.start.min(SHORT)..long.end.min(SHORT);
-            let input = [rows_of(&values, &short, width), rows_of(&values, &long, width)].concat();
-            let mut results = attend(&[span(short.clone(), short_pages), span(long, long_pages)], &input)?;
+            let mut input = [rows_of(&values, &short, width), rows_of(&values, &long, width)].concat();
+            let mut spans = vec![span(short.clone(), short_pages), span(long.clone(), long_pages)];
+            let forks = matches!(self.cuts, Cuts::Random) && !long.is_empty();
+            if forks {
+                let last = long.end - 1..long.end;
+                input.extend(rows_of(&values, &last, width));
+                std::mem::swap(spare, &mut long_pages[last.start / PAGE_TOKENS]);
+                spans.push(SpanLayout { forked_from: Some(*spare), ..span(last, long_pages) });
+            }
+            let mut results = attend(&spans, &input)?;
+            if forks {
+                results.drain(results.len() - 2 * outputs..results.len() - outputs);
+            }
             self.results.extend(results.split_off(short.len() * outputs));
             short_results.extend(results);
         }

@@ -54,7 +54,21 @@ impl Extent {
     fn scales(self) -> usize {
         self.key_scales + self.value_scales
     }
+
+    /// Copies the first so many `tokens`. A key has one element in each vector, and a value's lie together.
+    fn copy(self, (from, from_scales): Share, (to, to_scales): Share, tokens: usize) {
+        let run = tokens * self.vector_bytes / LANES;
+        let first_value = self.keys * self.vector_bytes;
+        let keys = (0..first_value).step_by(self.vector_bytes).map(|start| start..start + run);
+        for bytes in keys.chain(std::iter::once(first_value..first_value + run * self.values)) {
+            to[bytes.clone()].copy_from_slice(&from[bytes]);
+        }
+        to_scales.iter_mut().zip(from_scales).for_each(|(to, from)| to[..tokens].copy_from_slice(&from[..tokens]));
+    }
 }
+
+/// The bytes and the scales of one head in one page.
+type Share<'a> = (&'a mut [u8], &'a mut [[f16; LANES]]);
 
 impl KvCache {
     pub(super) fn new(cpu: &mut Cpu, pages: usize, heads: Heads) -> Result<Self, Error> {
@@ -215,13 +229,15 @@ pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, entering: Entering, layer: &mut Atte
     let write_head = |head: usize| {
         let mut halves = [f16::ZERO; MAX_LATENT_DIM];
         let mut codes = [0; MAX_LATENT_DIM];
+        let share = |page: u32| {
+            let own = |size: usize| order.place(page, head) * size..(order.place(page, head) + 1) * size;
+            // SAFETY: only this task uses this head, and it never holds one page twice.
+            unsafe { (bytes.slice(own(extent.bytes())), scales.slice(own(extent.scales()))) }
+        };
         for row in 0..qkv.length {
             let (position, pages) = batch.place(row);
             let slot = position % PAGE_TOKENS;
-            let index = order.place(pages[position / PAGE_TOKENS], head);
-            let own = |size: usize| index * size..(index + 1) * size;
-            // SAFETY: only this task writes this head, one page at a time.
-            let (bytes, scales) = unsafe { (bytes.slice(own(extent.bytes())), scales.slice(own(extent.scales()))) };
+            let (bytes, scales) = share(pages[position / PAGE_TOKENS]);
             let (keys, values) = bytes.split_at_mut(extent.keys * extent.vector_bytes);
             let values = &mut values[slot * extent.values * heads.dtype.value_bytes()..];
             let columns = |head: usize| &qkv.row(row)[(heads.query + head) * heads.dim..][..heads.dim];
@@ -240,6 +256,9 @@ pub fn enter(cpu: &mut Cpu, qkv: &mut Rows, entering: Entering, layer: &mut Atte
                 }
                 heads.dtype.quantize(value, values, |block, scale| scales[extent.key_scales + block][slot] = scale);
             });
+        }
+        for (from, to, tokens) in batch.spans.iter().filter_map(SpanLayout::fork) {
+            extent.copy(share(from), share(to), tokens);
         }
     };
     if qkv.length > super::ROWS_PER_TASK {

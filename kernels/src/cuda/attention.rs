@@ -21,6 +21,7 @@ pub struct KvCache {
 #[derive(Clone, Copy)]
 pub struct Kernels {
     rope_and_cache: Kernel,
+    fork_pages: Kernel,
     attend: Kernel,
     merge: Kernel,
 }
@@ -68,6 +69,7 @@ impl Kernels {
         };
         Ok(Self {
             rope_and_cache: module.kernel("rope_and_cache", ATTEND_THREADS, 0)?,
+            fork_pages: module.kernel("fork_pages", ATTEND_THREADS, 0)?,
             attend: module.kernel(name, ATTEND_THREADS, 2 * shared_rows * form.dim)?,
             merge: module.kernel("merge", ATTEND_THREADS, 0)?,
         })
@@ -135,6 +137,9 @@ pub fn launch(gpu: &mut Cuda, plan: &AttentionPlan, rows: usize, arguments: Atte
     // With rows enough to fill the card, a warp works out its rotations once for several heads.
     let head_blocks = (heads.query + heads.kv).div_ceil(WARPS).min((8 * BUSY_BLOCKS).div_ceil(rows));
     gpu.queue.launch(kernels.rope_and_cache, [rows, head_blocks, 1], arguments);
+    if plan.forks && arguments.entering > arguments.heads {
+        gpu.queue.launch(kernels.fork_pages, [rows, heads.kv, 1], arguments);
+    }
     if arguments.heads == 0 {
         return;
     }

@@ -66,6 +66,7 @@ pub struct AttentionPlan {
     pub pages: Ptr<u32>,
     pub splits: usize,
     pub merges: bool,
+    pub forks: bool,
 }
 
 /// Consecutive rows of one sequence.
@@ -151,6 +152,8 @@ fn plan<'a>(
         let own_pages = if kind.is_sparse { &[] } else { &span.pages[..end_key.div_ceil(PAGE_TOKENS)] };
         for position in span.positions.clone() {
             let [time, height, width] = span.coordinates_at(position, has_axes).map(u32::cast_signed);
+            let (forked_from, _, forked_tokens) =
+                span.fork().filter(|_| position == span.positions.start).unwrap_or_default();
             rows.push(RowPlace {
                 position: int(position),
                 // Rows beyond the keys enter none.
@@ -161,10 +164,13 @@ fn plan<'a>(
                 time,
                 height,
                 width,
+                forked_tokens: int(forked_tokens),
+                forked_from,
             });
             next_slot += slots;
         }
         pages.extend(own_pages);
+        assert!(span.forked_from.is_none_or(|page| (page as usize) < cache_pages));
     }
     assert!(pages.iter().all(|&page| (page as usize) < cache_pages));
     assert!(scratch_length(kind, cache_pages, rows.len()) <= gpu.scratch.length, "a batch exceeds the reserved limits");
@@ -185,6 +191,7 @@ fn plan<'a>(
         pages: queue.table(&pages),
         splits: most_segments.div_ceil(block_segments).next_power_of_two().min(MOST_SPLITS),
         merges: split_blocks > 0 || kind.form().is_wide(),
+        forks: rows.iter().any(|row| row.forked_tokens > 0),
     };
     gpu.step_tables().attention.push(plan.clone());
     plan

@@ -48,11 +48,12 @@ pub struct Backlog {
 /// Those that a span may write to. The MTP head's drafts go beyond its end.
 fn written(span: &Span) -> impl Iterator<Item = Block> {
     let first = span.start.index() / PAGE_TOKENS;
-    let pages = span.pages.iter().skip(first).map(|page| (BlockKind::Page, page.0));
+    let pages = span.pages.iter().skip(first).chain(span.alternatives.iter().map(|it| &it.page));
     let windows =
         span.window_pages.iter().flat_map(move |it| it.ids.iter().skip(first.saturating_sub(it.first as usize)));
     let states = span.state.iter().flat_map(|state| state.save.into_iter().chain([state.slot]));
-    let all = pages.chain(windows.map(|page| (BlockKind::WindowPage, page.0)));
+    let windows = windows.chain(span.alternatives.iter().flat_map(|it| &it.window_page));
+    let all = pages.map(|page| (BlockKind::Page, page.0)).chain(windows.map(|page| (BlockKind::WindowPage, page.0)));
     all.chain(states.map(|slot| (BlockKind::State, slot.0))).map(|(kind, index)| Block { kind, index })
 }
 

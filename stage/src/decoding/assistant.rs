@@ -5,12 +5,14 @@
 
 use std::sync::Arc;
 
-use baton_kernels::{Backend, Pick, Write};
+use baton_kernels::{Backend, Write};
 use baton_model::{self as spec, Linear};
 use baton_wire::{Outcome, Span};
 
 use crate::Error;
-use crate::decoding::terminal::{Sampler, kept, pick_at};
+use crate::decoding::drafter::draft_pick;
+use crate::decoding::path::AcceptedPath;
+use crate::decoding::terminal::Sampler;
 use crate::model::followers::Followers;
 use crate::model::layouts::Layouts;
 use crate::model::loader::Loader;
@@ -73,17 +75,13 @@ impl<B: Backend> Assistant<B> {
         let mut chains = Vec::new();
         let mut tokens = Vec::new();
         let mut pairs = Vec::new();
-        let mut first_row = 0;
-        for (outcome, span) in spans.iter().enumerate() {
-            if let Outcome::Done { samples, .. } = &outcomes[outcome]
-                && let Some(sample) = samples.last().filter(|_| span.draft_depth > 0)
-            {
-                let kept = kept(span, samples);
-                pairs.push((first_row + kept - 1, chains.len()));
+        let paths = AcceptedPath::all(spans, outcomes);
+        for path in paths.iter().filter(|path| path.span.draft_depth > 0) {
+            if let Some(sample) = path.samples.last() {
+                pairs.push((path.row_of(path.end - 1), chains.len()));
                 tokens.push(sample.token.0);
-                chains.push(AssistedChain { span, outcome, position: span.start.index() + kept });
+                chains.push(AssistedChain { span: &path.span, outcome: path.outcome, position: path.end });
             }
-            first_row += span.tokens.len();
         }
         let shard = &mut trunk.shard;
         shard.backend.copy_rows(hidden, &pairs, pairs.len(), &mut self.previous);
@@ -135,7 +133,7 @@ impl<B: Backend> Assistant<B> {
         let backend = &mut trunk.shard.backend;
         let stream = &mut trunk.assistant.as_mut().expect("its layers are loaded with it").rows.stream;
         self.norm.apply(backend, &stream.residual, &mut stream.normed);
-        let pick = |chain: &AssistedChain| Pick { logprobs: Some(0), ..pick_at(chain.span, chain.position + depth) };
+        let pick = |chain: &AssistedChain| draft_pick(chain.span, chain.position + depth);
         let picks: Vec<_> = chains.iter().map(pick).enumerate().collect();
         self.picker.pick(backend, &self.lm_head, None, &stream.normed, &picks);
         backend.project(&stream.normed, after, Write::Replace, &mut self.spare);

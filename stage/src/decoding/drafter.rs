@@ -6,12 +6,13 @@
 
 use baton_kernels::{Backend, Pick, SpanLayout};
 use baton_model::Rank;
-use baton_wire::{Draft, Outcome, PAGE_TOKENS, Span, Token};
+use baton_wire::{Draft, Outcome, PAGE_TOKENS, Span};
 
 use crate::Error;
 use crate::decoding::join::Join;
+use crate::decoding::path::AcceptedPath;
 use crate::decoding::shortlist::Shortlist;
-use crate::decoding::terminal::{Sampler, kept, pick_at};
+use crate::decoding::terminal::{Sampler, pick_at, scored};
 use crate::model::caches::HeadLayer;
 use crate::model::experts::HostCpu;
 use crate::model::layer::Layer;
@@ -20,6 +21,9 @@ use crate::model::loader::Loader;
 use crate::model::mixer::CacheSizes;
 use crate::model::streams::FinalNorm;
 use crate::model::workspace::{Share, Workspace};
+
+/// The drafts of a longer chain have no runners-up, so that they fit the room that is kept for one row's picks.
+const MOST_LISTED_DEPTH: u8 = 64;
 
 pub struct Drafter<B: Backend> {
     join: Join<B>,
@@ -99,18 +103,10 @@ impl<B: Backend> Drafter<B> {
         let mut from_pages = Vec::new();
         let mut from_trunk = Vec::new();
         let mut to_pages = Vec::new();
-        let mut next_row = 0;
-        for (index, (span, outcome)) in spans.iter().zip(outcomes).enumerate() {
+        let paths = AcceptedPath::all(spans, outcomes);
+        for path @ &AcceptedPath { ref span, samples, end, outcome, .. } in &paths {
             let start = span.start.index();
-            let first_row = next_row;
-            next_row += span.tokens.len();
-            let Outcome::Done { samples, .. } = outcome else { continue };
             samples.iter().filter(|_| self.picker.is_some()).for_each(|sample| self.shortlist.observe(sample.token));
-            let end = start + kept(span, samples);
-            if end == start {
-                continue;
-            }
-            let row_of = |position: usize| first_row + position - start;
             let page_of = |position: usize| span.pages[position / PAGE_TOKENS].0 as usize;
             let depth = usize::from(span.draft_depth).min(span.pages.len() * PAGE_TOKENS - end);
             let sample = samples.last().filter(|_| depth > 0).map(|sample| &sample.token);
@@ -120,17 +116,17 @@ impl<B: Backend> Drafter<B> {
                 (start..).zip(span.tokens[..end - start].iter().chain(sample)).skip(positions.start - start)
             {
                 if position == start {
-                    from_pages.push((page_of(position - 1), tokens.len()));
+                    from_pages.push((path.earlier_page as usize, tokens.len()));
                 } else {
-                    from_trunk.push((row_of(position - 1), tokens.len()));
+                    from_trunk.push((path.row_of(position - 1), tokens.len()));
                 }
                 tokens.push(token.0);
             }
             let last_in_page = (start..end).filter(|position| position + 1 == end || (position + 1) % PAGE_TOKENS == 0);
-            to_pages.extend(last_in_page.map(|position| (row_of(position), page_of(position))));
-            layouts.push(layout(span, positions));
+            to_pages.extend(last_in_page.map(|position| (path.row_of(position), page_of(position))));
+            layouts.push(SpanLayout { forked_from: path.forked_from(), ..layout(span, positions) });
             if sample.is_some() {
-                chains.push(Chain { span, outcome: index, wanted: depth, row: tokens.len() - 1, position: end });
+                chains.push(Chain { span, outcome, wanted: depth, row: tokens.len() - 1, position: end });
             }
         }
         let (trunk, previous) = self.join.trunk_states(backend, trunk, hidden);
@@ -166,8 +162,7 @@ impl<B: Backend> Drafter<B> {
         chains: &mut Vec<Chain>,
         first_sample: usize,
     ) -> Vec<SpanLayout> {
-        // The trunk will sample with the same noise, which makes a draft at any temperature as likely to hold as it can be.
-        let pick = |chain: &Chain| (chain.row, Pick { logprobs: Some(0), ..pick_at(chain.span, chain.position + 1) });
+        let pick = |chain: &Chain| (chain.row, draft_pick(chain.span, chain.position + 1));
         let picks: Vec<_> = chains.iter().map(pick).collect();
         let (picker, head, vocab) = match (self.picker.as_mut(), &mut self.shortlist) {
             (Some(picker), shortlist) if !shortlist.suits_answers() => (picker, tables.lm_head, None),
@@ -198,14 +193,18 @@ impl<B: Backend> Drafter<B> {
     }
 }
 
+/// The trunk will sample with the same noise, which makes a draft at any temperature as likely to hold as it can be.
+pub fn draft_pick(span: &Span, position: usize) -> Pick<'static> {
+    let listed = if span.draft_depth <= MOST_LISTED_DEPTH { 1 + Draft::RUNNERS_UP } else { 0 };
+    Pick { logprobs: Some(listed), ..pick_at(span, position) }
+}
+
 /// Waits for the drafts, and adds them to their outcomes.
 pub fn collect<B: Backend>(backend: &mut B, owners: Vec<usize>, outcomes: &mut [Outcome]) -> Result<(), Error> {
     let mut broken = vec![false; outcomes.len()];
     for (owner, sample) in owners.into_iter().zip(backend.finish_samples()?) {
         match (&mut outcomes[owner], sample) {
-            (Outcome::Done { drafts, .. }, Some(sample)) if !broken[owner] => {
-                drafts.push(Draft { token: Token(sample.token), confidence: sample.logprob.map_or(0.0, libm::expf) });
-            }
+            (Outcome::Done { drafts, .. }, Some(sample)) if !broken[owner] => drafts.push(Draft::from(&scored(sample))),
             _ => broken[owner] = true,
         }
     }

@@ -5,6 +5,7 @@ pub mod assistant;
 pub mod drafter;
 mod join;
 pub mod logits;
+mod path;
 pub mod pooling;
 pub mod requests;
 mod shortlist;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use baton_kernels::{Backend, Pick, Sample, Write};
 use baton_model::ModelSpec;
-use baton_wire::{Outcome, Position, Scored, Span, SpanKind, Token};
+use baton_wire::{Alternative, Outcome, Position, Scored, Span, SpanKind, Token};
 
 use crate::decoding::logits::{Masks, Processor};
 use crate::decoding::requests::RequestStates;
@@ -163,13 +163,17 @@ impl<B: Backend> Terminal<B> {
             let before = picks.len();
             let request = self.requests.get(span.sequence);
             picks.extend((0..span.tokens.len()).filter_map(|at| Some((rows + at, wanted(span, at, edits)?))));
+            // Logits processors follow only the chain.
+            let alternatives = span.alternatives.iter().filter(|_| matches!(edits, Edits::Nothing));
+            let pick = |it: &Alternative| pick_at(span, span.start.index() + it.offset as usize + 1);
+            picks.extend((rows + span.tokens.len()..).zip(alternatives.map(pick)));
             let own = picks.len() - before;
             let candidates = request.as_ref().map_or(&[][..], |it| it.candidates(span));
             let score = |token: &Token| Pick { forced: Some(token.0), logprobs: Some(0), ..Pick::GREEDY };
             picks.extend(candidates.iter().map(|token| (rows + span.tokens.len() - 1, score(token))));
             counts.push((rows, own, candidates.len()));
             pools |= request.is_some_and(|request| request.pools(span));
-            rows += span.tokens.len();
+            rows += span.rows();
         }
         self.picker.pick(backend, lm_head, None, &self.hidden, &picks);
         backend.start_samples();
@@ -199,9 +203,13 @@ impl<B: Backend> Terminal<B> {
             };
             if let Outcome::Done { samples, pooled, .. } = &mut outcome {
                 // After a deferral, the next window begins with the token that the sample was to follow.
-                let kept = kept(span, samples);
+                let kept = span.kind.kept(span.tokens.len(), samples.len());
                 if let Some(next) = samples.last().map(|last| last.token).or(span.tokens.get(kept).copied()) {
                     ledger.sampled(span.sequence, Position::at(span.start.index() + kept), next);
+                }
+                // The windows behind it follow the draft that was rejected, even if they begin with the last sample.
+                if span.alternatives.iter().any(|alternative| alternative.is_accepted(samples)) {
+                    ledger.cancel(span.sequence, span.epoch);
                 }
                 if let Some(request) = self.requests.get(span.sequence) {
                     if let Some(processor) = &mut request.processor {
@@ -216,11 +224,6 @@ impl<B: Backend> Terminal<B> {
         }
         Ok(outcomes)
     }
-}
-
-/// How many of a span's tokens stand, given its samples.
-pub fn kept(span: &Span, samples: &[Scored]) -> usize {
-    span.kind.kept(span.tokens.len(), samples.len())
 }
 
 /// What the span wants from the logits of its row `offset`, if anything.
@@ -244,7 +247,7 @@ fn deferred(picked: Vec<Option<Scored>>) -> Outcome {
     Outcome::Done { scores, samples: Vec::new(), drafts: Vec::new(), pooled: Vec::new() }
 }
 
-fn outcome(span: &Span, picked: Vec<Option<Scored>>) -> Outcome {
+fn outcome(span: &Span, mut picked: Vec<Option<Scored>>) -> Outcome {
     let (scores, samples) = match span.kind {
         SpanKind::Prefill { next, .. } => {
             let Some(mut scores) = picked.into_iter().collect::<Option<Vec<_>>>() else { return Outcome::NotFinite };
@@ -253,22 +256,24 @@ fn outcome(span: &Span, picked: Vec<Option<Scored>>) -> Outcome {
         }
         SpanKind::Encode => (Vec::new(), Vec::new()),
         SpanKind::Window => {
+            let of_alternatives = picked.split_off(picked.len().min(span.tokens.len()));
             // A row that is not finite ends the window early. It fails the request only once it comes first in one,
             // which is when it would have without drafts.
             let mut samples: Vec<_> = picked.into_iter().map_while(|sample| sample).collect();
             let accepted =
                 samples.iter().zip(&span.tokens[1..]).take_while(|(sample, draft)| sample.token == **draft).count();
             samples.truncate(accepted + 1);
-            if samples.is_empty() {
-                return Outcome::NotFinite;
-            }
+            let Some(last) = samples.last() else { return Outcome::NotFinite };
+            let wanted = (samples.len() as u32, last.token);
+            let taken = span.alternatives.iter().zip(of_alternatives).find(|(it, _)| (it.offset, it.token) == wanted);
+            samples.extend(taken.and_then(|(_, sample)| sample));
             (Vec::new(), samples)
         }
     };
     Outcome::Done { scores, samples, drafts: Vec::new(), pooled: Vec::new() }
 }
 
-fn scored(sample: Sample) -> Scored {
+pub fn scored(sample: Sample) -> Scored {
     let top = sample.top.into_iter().map(|(token, logprob)| (Token(token), logprob)).collect();
     Scored { token: Token(sample.token), logprob: sample.logprob, top, entropy: sample.entropy }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use baton_kernels::{SpanLayout, StateLayout};
-use baton_wire::{AdapterSlot, MAX_STEP_SOURCES, PAGE_TOKENS, Span, SpanKind, StateSlot};
+use baton_wire::{AdapterSlot, Alternative, MAX_STEP_SOURCES, PAGE_TOKENS, Span, SpanKind, StateSlot};
 
 /// The rows of a step that go through the encoder, and the others.
 #[derive(Default)]
@@ -13,7 +13,7 @@ pub struct StepLayouts {
     pub decoder: Layouts,
 }
 
-/// Its lists of layouts have one for each span, unless they say otherwise.
+/// Its lists of layouts have one for each span and each alternative, unless they say otherwise.
 #[derive(Default)]
 pub struct Layouts {
     /// For full attention and recurrent layers.
@@ -68,7 +68,7 @@ impl Layouts {
         });
         if let Some(slot) = span.inputs.adapter {
             let first = self.tokens.len() as u32;
-            self.adapters.entry(slot).or_default().extend(first..first + span.tokens.len() as u32);
+            self.adapters.entry(slot).or_default().extend(first..first + span.rows() as u32);
         }
         self.tokens.extend(span.tokens.iter().map(|token| token.0));
         let mut own =
@@ -84,6 +84,21 @@ impl Layouts {
         }
         self.full.push(own);
         self.window.extend(window_layout(span, span.positions()));
+        span.alternatives.iter().for_each(|alternative| self.add_alternative(span, alternative));
+    }
+
+    fn add_alternative(&mut self, span: &Span, alternative: &Alternative) {
+        let branch = span.branch(alternative);
+        let position = branch.positions().end - 1;
+        let number = position / PAGE_TOKENS;
+        self.tokens.push(alternative.token.0);
+        self.full.push(SpanLayout {
+            coordinates: branch.inputs.coordinates.last().into_iter().copied().collect(),
+            forked_from: Some(span.pages[number].0),
+            ..layout(&branch, position..position + 1)
+        });
+        let forked_from = span.window_pages.as_ref().map(|window| window.page(number).0);
+        self.window.extend(window_layout(&branch, position..position + 1).map(|it| SpanLayout { forked_from, ..it }));
     }
 
     /// A row of an assistant for the token at `position`, which isn't in the cache. It sees what the token before saw.

@@ -4,9 +4,15 @@ use std::collections::HashSet;
 
 use baton_kernels::MAX_TOP_TOKENS;
 use baton_model::ModelSpec;
-use baton_wire::{Assignment, MAX_STEP_SOURCES, PAGE_TOKENS, Span, SpanInputs, SpanKind, StateSlot, Step, WindowPages};
+use baton_wire::{
+    Alternative, Assignment, MAX_FRAME_BYTES, MAX_STEP_SOURCES, PAGE_TOKENS, Span, SpanInputs, SpanKind, StateSlot,
+    Step, WindowPages,
+};
 
 use crate::{Error, require};
+
+/// As many as a frame can list. An alternative counts its span's again.
+pub const MAX_STEP_PAGES: usize = MAX_FRAME_BYTES / size_of::<u32>();
 
 /// Returns its rows in the encoder and in the decoder.
 pub fn check(step: &Step, spec: &ModelSpec, assignment: &Assignment) -> Result<[usize; 2], Error> {
@@ -52,7 +58,10 @@ pub fn check(step: &Step, spec: &ModelSpec, assignment: &Assignment) -> Result<[
             sampling.temperature >= 0.0 && sampling.top_p > 0.0 && sampling.top_p <= 1.0 && sampling.min_p <= 1.0,
             "bad sampling settings",
         )?;
+        check_alternatives(span, spec, assignment)?;
     }
+    let pages: usize = step.spans.iter().map(|span| span.pages.len() * (1 + span.alternatives.len())).sum();
+    require(pages <= MAX_STEP_PAGES, "too many pages in a step")?;
 
     let count = |is_counted: fn(&&Span) -> bool| step.spans.iter().filter(is_counted).count();
     require(count(|span| span.kind == SpanKind::Encode) <= MAX_STEP_SOURCES, "too many sources in a step")?;
@@ -63,9 +72,27 @@ pub fn check(step: &Step, spec: &ModelSpec, assignment: &Assignment) -> Result<[
     }
     let mut rows = [0; 2];
     for span in step.spans.iter().filter(|span| !span.void) {
-        rows[usize::from(span.kind != SpanKind::Encode)] += span.tokens.len();
+        rows[usize::from(span.kind != SpanKind::Encode)] += span.rows();
     }
     require(rows[0] + rows[1] <= *max_step_tokens as usize, "too many tokens in a step").map(|()| rows)
+}
+
+/// The span's own pages have been checked.
+fn check_alternatives(span: &Span, spec: &ModelSpec, assignment: &Assignment) -> Result<(), Error> {
+    let is_allowed = span.alternatives.is_empty() || (span.kind == SpanKind::Window && spec.verifies_trees());
+    require(is_allowed, "a tree where there can only be a chain")?;
+    for &Alternative { offset, token, page, window_page } in &span.alternatives {
+        let differs = offset > 0 && span.tokens.get(offset as usize).is_some_and(|draft| *draft != token);
+        require(differs && (token.0 as usize) < spec.vocab, "an alternative to no draft")?;
+        let number = (span.start.index() + offset as usize) / PAGE_TOKENS;
+        let has_window_page = match (&span.window_pages, window_page) {
+            (Some(window), Some(page)) => page.0 < assignment.window_pages && page != window.page(number),
+            (window, page) => window.is_none() && page.is_none(),
+        };
+        let has_page = page.0 < assignment.kv_pages && page != span.pages[number];
+        require(has_page && has_window_page, "an alternative with no page of its own")?;
+    }
+    Ok(())
 }
 
 fn check_inputs(span: &Span, spec: &ModelSpec, assignment: &Assignment) -> Result<(), Error> {

@@ -211,7 +211,7 @@ fn serve<B: Backend>(
             }
             let admitted = waiting.take_if(|(step, _)| executor.admits(&step.message));
             let Some((Stamped { message: step, stamps }, arrival)) = admitted else { break };
-            let rows = step.spans.iter().map(|span| span.tokens.len() as u32).collect();
+            let rows = step.spans.iter().map(|span| span.rows() as u32).collect();
             tickets.push_back(Ticket { stamps, arrival, rows });
             if !B::QUEUES_WORK {
                 our_turn = Some(turn.blocking_lock());

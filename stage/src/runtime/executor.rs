@@ -8,8 +8,7 @@ use baton_kernels::{Backend, Limits, MAX_EXPERTS};
 use baton_model::{ModelSpec, Rank};
 use baton_topology::{MtpHead, TensorFile, Weights};
 use baton_wire::{
-    Assignment, BlockKind, Command, Labels, MAX_FRAME_BYTES, PAGE_TOKENS, SequenceStart, Span, SpanKind, StageTime,
-    Step, Verdict,
+    Assignment, BlockKind, Command, Labels, PAGE_TOKENS, SequenceStart, Span, SpanKind, StageTime, Step, Verdict,
 };
 
 use crate::blocks::{Caches, Copying, ShardBytes};
@@ -25,7 +24,7 @@ use crate::model::loader::Loader;
 use crate::model::shards::{AdapterChanges, Identity};
 use crate::model::stopwatch::micros_since;
 use crate::model::trunk::Trunk;
-use crate::runtime::check::check;
+use crate::runtime::check::{MAX_STEP_PAGES, check};
 use crate::{Error, Ledger, Shards, Watchdog, require};
 
 /// What a step becomes.
@@ -175,8 +174,7 @@ impl<B: Backend> Executor<B> {
         self.open(&step)?;
         self.change_adapters(&mut step)?;
         let is_carried = |span: &Span| decoded > 0 && !span.void && span.kind != SpanKind::Encode;
-        let carried: Vec<_> =
-            step.spans.iter().map(|span| if is_carried(span) { span.tokens.len() } else { 0 }).collect();
+        let carried: Vec<_> = step.spans.iter().map(|span| if is_carried(span) { span.rows() } else { 0 }).collect();
         let folds = self.ledger.enter(&step.commands, &mut step.spans)?;
         let live: Vec<_> = step.spans.iter().filter(|span| !span.void).collect();
         let layouts = Arc::new(StepLayouts::new(&live, folds));
@@ -238,7 +236,7 @@ impl<B: Backend> Executor<B> {
                 self.watchdog.stepping(own.len() * vision.merge * vision.merge);
                 self.trunk.insert(&picture, &pairs, rows, || self.watchdog.tick());
             }
-            first_row += span.tokens.len();
+            first_row += span.rows();
         }
     }
 
@@ -327,7 +325,7 @@ fn limits(spec: &ModelSpec, assignment: &Assignment, drafts: bool) -> Limits {
     let adapters = assignment.adapter_slots as usize;
     Limits {
         rows: rows.max(patches),
-        pages: (tokens * span_pages).max(patches).min(MAX_FRAME_BYTES / size_of::<u32>()),
+        pages: (tokens * span_pages).max(patches).min(MAX_STEP_PAGES),
         transfer: (tokens * spec.link_width()).max(for_host).max(for_tower),
         part: tokens * spec.hidden,
         picks: tokens * Limits::TOP_PICK.max(u8::MAX.into()),

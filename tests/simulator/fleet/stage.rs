@@ -282,7 +282,7 @@ impl Fleet<'_> {
             return self.plan(RESTART, Happening::RestartStage(index));
         }
         host.model.run(&mut packet);
-        let rows: usize = packet.step.spans.iter().map(|span| span.tokens.len()).sum();
+        let rows: usize = packet.step.spans.iter().map(|span| span.rows()).sum();
         let compute = serving.layers * host.layer_micros * rows.div_ceil(16) as u64;
         host.free_at = host.free_at.max(self.now) + compute;
         let held = host.free_at - self.now;

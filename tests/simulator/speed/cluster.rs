@@ -7,7 +7,8 @@ use std::time::Duration;
 use baton_coordinator::scheduler::{Event, Job, JobId, Scheduler, Settings, Speculate};
 use baton_stage::Ledger;
 use baton_wire::{
-    Epoch, Outcome, Position, Sampling, Scored, SequenceId, Span, SpanKind, StageTime, Step, Token, Verdict,
+    Alternative, Epoch, Outcome, Position, Sampling, Scored, SequenceId, Span, SpanKind, StageTime, Step, Token,
+    Verdict,
 };
 
 use super::trace::{Trace, any_guess};
@@ -69,6 +70,7 @@ impl<'a> Cluster<'a> {
             speculate,
             draft_tokens: None,
             mtp_head: false,
+            verifies_trees: machine.verifies_trees,
             encoder: None,
             adapter_slots: 0,
         };
@@ -180,7 +182,7 @@ impl<'a> Cluster<'a> {
         let worker = &mut self.workers[index];
         let Some((mut step, arrival)) = worker.queue.pop_front_if(|_| worker.task.is_none()) else { return };
         worker.ledger.enter(&step.commands, &mut step.spans).unwrap();
-        let rows = step.spans.iter().filter(|span| !span.void).map(|span| span.tokens.len()).sum();
+        let rows = step.spans.iter().filter(|span| !span.void).map(Span::rows).sum();
         let (cost, share): (Cost, _) = if index == stages { (draft, 1.0) } else { (model, 1.0 / stages as f64) };
         let left = if rows == 0 { 0.0 } else { share * cost.seconds(rows) };
         worker.task =
@@ -204,6 +206,9 @@ impl<'a> Cluster<'a> {
                 .last()
                 .iter()
                 .for_each(|last| self.workers[index].ledger.sampled(span.sequence, Position::at(end), last.token));
+            if span.alternatives.iter().any(|alternative| alternative.is_accepted(&samples)) {
+                self.workers[index].ledger.cancel(span.sequence, span.epoch);
+            }
             Outcome::Done { scores: Vec::new(), samples, drafts: Vec::new(), pooled: Vec::new() }
         };
         let verdict = Verdict {
@@ -226,7 +231,8 @@ impl<'a> Cluster<'a> {
             SpanKind::Encode => end..end,
             SpanKind::Window => {
                 let held = (start..).zip(&span.tokens).take_while(|(at, token)| right(*at) == Some(**token)).count();
-                start + 1..start + 1 + held
+                let is_right = |it: &Alternative| it.offset as usize == held && right(start + held) == Some(it.token);
+                start + 1..start + 1 + held + usize::from(span.alternatives.iter().any(is_right))
             }
         };
         sampled.map(|at| Scored { token: right(at).unwrap_or(Token(0)), ..Scored::default() }).collect()
@@ -241,9 +247,13 @@ impl<'a> Cluster<'a> {
         let key = context.iter().copied().fold(0, crate::model::fold);
         let known = context.len().checked_sub(*prompt_tokens).and_then(|at| guesses.get(at));
         let known = known.filter(|_| self.is_skilled && tokens.starts_with(context));
-        let is_right = known.is_some_and(|guess| guess.rank == 0);
-        let token = if is_right { tokens[context.len()] } else { Token(VOCAB - 1 - key as u32 % (VOCAB / 2)) };
-        let confidence = known.unwrap_or(any_guess(self.traces, key)).probabilities[0];
-        vec![Scored { token, logprob: Some(confidence.ln() as f32), ..Scored::default() }]
+        let choice = |(rank, probability): (usize, &f64)| {
+            let wrong = Token(VOCAB - 1 - (key as u32).wrapping_add(rank as u32) % (VOCAB / 2));
+            let is_right = known.is_some_and(|guess| guess.rank == rank);
+            (if is_right { tokens[context.len()] } else { wrong }, probability.ln() as f32)
+        };
+        let guess = known.unwrap_or(any_guess(self.traces, key));
+        let top: Vec<_> = guess.probabilities.iter().enumerate().map(choice).collect();
+        vec![Scored { token: top[0].0, logprob: Some(top[0].1), top, entropy: None }]
     }
 }

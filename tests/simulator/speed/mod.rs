@@ -33,6 +33,7 @@ struct Machine {
     /// If all processes share one host: its cores, and how many can read memory at their full speed.
     cores: f64,
     bus: f64,
+    verifies_trees: bool,
 }
 
 /// SmolLM2-1.7B and 135M in Q8_0, each on one thread of Zen 5, over four hosts. `overheads.py rows` measures them.
@@ -44,6 +45,7 @@ const CPUS: Machine = Machine {
     hop: 0.0003,
     cores: f64::INFINITY,
     bus: f64::INFINITY,
+    verifies_trees: true,
 };
 
 /// The same on the two cores of the benchmark's machine.
@@ -78,7 +80,7 @@ impl Report {
 impl std::fmt::Display for Report {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let busy = 100.0 * self.busy_seconds / self.decode_seconds;
-        write!(formatter, "{:.1} | {:.2} | {busy:.0}%", self.rate(), self.tokens / self.trips)
+        write!(formatter, "{:.1}; {:.2}; {busy:.0}%", self.rate(), self.tokens / self.trips)
     }
 }
 
@@ -92,7 +94,7 @@ fn warm_run(machine: Machine, traces: &[Trace], mode: Speculate, is_skilled: boo
 #[test]
 fn a_draft_model_makes_four_distant_hosts_twice_as_fast_and_faster_than_one() {
     let traces = &traces();
-    println!("| Machine | Plain | Chains | Tokens a trip | Busy | Nodes | Trees | Tokens a trip | Busy |");
+    println!("| Machine | No drafts | Chains | Chains with leaves | One deep tree | Its drafts |");
     for (name, machine) in [
         ("Four stages on two cores", SHARED),
         ("Four CPU hosts", CPUS),
@@ -101,12 +103,15 @@ fn a_draft_model_makes_four_distant_hosts_twice_as_fast_and_faster_than_one() {
         ("Four GPU hosts", GPUS),
         ("Four GPU hosts, 50 ms links", Machine { link: 0.05, ..GPUS }),
     ] {
-        let [plain, chains] = [Speculate::Off, Speculate::Auto].map(|mode| warm_run(machine, traces, mode, true, 1));
-        let (nodes, trees) = trees::best(machine, traces);
-        println!("| {name} | {:.1} | {chains} | {nodes} | {trees} |", plain.rate());
+        let [plain, auto] = [Speculate::Off, Speculate::Auto].map(|mode| warm_run(machine, traces, mode, true, 1));
+        let chains = warm_run(Machine { verifies_trees: false, ..machine }, traces, Speculate::Auto, true, 1);
+        let (nodes, deep) = trees::best(machine, traces);
+        println!("| {name} | {:.1} | {chains} | {auto} | {deep} | {nodes} |", plain.rate());
+        let rows_are_cheap = machine.model.seconds(16) < 1.1 * machine.model.seconds(1);
+        assert!(auto.rate() > chains.rate() * if rows_are_cheap { 1.05 } else { 0.98 }, "{name}");
         let alone = warm_run(Machine { stages: 1, ..machine }, traces, Speculate::Off, true, 1);
-        assert!(machine.stages == 1 || chains.rate() > 2.0 * plain.rate(), "{name}");
-        assert!(machine.link > 0.02 || chains.rate() > 1.4 * alone.rate(), "{name}");
+        assert!(machine.stages == 1 || auto.rate() > 2.0 * plain.rate(), "{name}");
+        assert!(machine.link > 0.02 || auto.rate() > 1.4 * alone.rate(), "{name}");
     }
 }
 
@@ -114,7 +119,7 @@ fn a_draft_model_makes_four_distant_hosts_twice_as_fast_and_faster_than_one() {
 fn auto_costs_under_three_percent_with_many_streams_or_a_useless_draft_model() {
     let traces = &traces();
     for machine in [Machine { stages: 1, ..SHARED }, Machine { stages: 2, link: 0.0, ..SHARED }, CPUS, GPUS] {
-        for (streams, is_skilled) in [(1, false), (8, false), (8, true), (64, true)] {
+        for (streams, is_skilled) in [(1, false), (8, false), (8, true), (56, true), (64, true)] {
             let [plain, auto] =
                 [Speculate::Off, Speculate::Auto].map(|mode| warm_run(machine, traces, mode, is_skilled, streams));
             let gain = plain.seconds / auto.seconds;

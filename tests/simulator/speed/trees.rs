@@ -1,4 +1,4 @@
-//! What verifying a tree of drafts on each trip would give, on the same machines and traces.
+//! What one deep tree of drafts on each trip would give, on the same machines and traces.
 //!
 //! The tree grows a level with each step of the draft model, and keeps its likeliest nodes. One window is in flight at a
 //! time, so its stages never compete for a core.

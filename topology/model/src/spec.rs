@@ -233,6 +233,16 @@ impl ModelSpec {
         self.layers.iter().any(|layer| matches!(layer.mixer.body.caches()[..], [Cache::Recurrent { .. }]))
     }
 
+    /// Whether a window of drafts may be a tree, for which its layers must keep nothing but keys and values.
+    pub fn verifies_trees(&self) -> bool {
+        let is_plain = |layer: &Layer| match &layer.mixer.body {
+            Mixer::Attention(_) => true,
+            Mixer::Latent(latent) => latent.indexer.is_none(),
+            Mixer::Compressed(_) | Mixer::GatedDelta(_) => false,
+        };
+        self.encoder.is_none() && self.all_layers().all(is_plain)
+    }
+
     /// How many tokens the sliding-window layers need kept, if there are any.
     pub fn window(&self) -> Option<usize> {
         self.layers.iter().flat_map(|layer| layer.mixer.body.caches()).filter_map(Cache::window).max()

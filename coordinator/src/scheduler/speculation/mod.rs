@@ -2,6 +2,7 @@
 //!
 //! For each position, all the `sources` propose a token, and the one with the best `odds` is drafted. The `timing` of the
 //! pipeline then says how many of those drafts a window takes, and whether to wait for the draft model to make more.
+//! Where rows are cheap against a trip, the tokens that came second are added to that chain, and make it a `tree`.
 
 mod odds;
 mod sources;
@@ -9,6 +10,7 @@ mod suffix;
 #[cfg(test)]
 mod tests;
 mod timing;
+mod tree;
 
 use baton_wire::Token;
 pub use odds::Guess;
@@ -16,6 +18,7 @@ use odds::{Odds, Proposals};
 pub use sources::{DraftSource, Prediction, Sources};
 use suffix::Context;
 use timing::{DraftTiming, FOLLOW_ON_ODDS, MAX_ROWS};
+pub use tree::Leaf;
 
 use super::cost::Costs;
 
@@ -79,6 +82,8 @@ pub struct Slot<'a> {
     pub is_first: bool,
     /// The most drafts that there is room for.
     pub limit: usize,
+    /// The most drafts and leaves together, or 0 if it must be a chain.
+    pub tree_limit: usize,
     /// Whether the draft model could add to its chain soon.
     pub model_can_draft: bool,
 }
@@ -86,6 +91,8 @@ pub struct Slot<'a> {
 #[derive(Default)]
 pub struct DraftChoice {
     pub drafts: Vec<Guess>,
+    /// The most useful first.
+    pub leaves: Vec<Leaf>,
     /// The window would be better sent with more.
     pub waits: bool,
     /// The draft model should make another, for this window or a later one.
@@ -220,7 +227,7 @@ impl Speculator {
         if self.mode == Speculate::Ngram && !slot.is_first && is_unlikely {
             return DraftChoice::default();
         }
-        DraftChoice { drafts, waits: is_open, wants_more: is_open }
+        DraftChoice { drafts, leaves: Vec::new(), waits: is_open, wants_more: is_open }
     }
 
     fn choose_fastest(&self, sources: &mut Sources, slot: &Slot) -> DraftChoice {
@@ -233,10 +240,19 @@ impl Speculator {
             odds.resize(length, self.odds.usual(DraftSource::Model));
         }
         let is_likely = odds.first().is_some_and(|first| slot.is_first || slot.reach * first >= FOLLOW_ON_ODDS);
-        let best = if is_likely { self.timing.best_length(&odds, drafts.len(), slot.is_first) } else { 0 };
+        let (best, rate) =
+            if is_likely { self.timing.best_length(&odds, drafts.len(), slot.is_first) } else { (0, 0.0) };
         let waits = best > drafts.len();
         drafts.truncate(best);
-        DraftChoice { drafts, waits, wants_more: waits || runs_ahead }
+        let alternatives = |index: usize| {
+            let ahead: Vec<_> = slot.ahead.iter().copied().chain(drafts[..index].iter().map(|it| it.token)).collect();
+            let proposals = self.proposals(sources, Context { tokens: slot.tokens, ahead: &ahead });
+            let mut guesses = self.odds.alternatives(&proposals, sources.is_sampled, drafts[index]);
+            guesses.retain(|guess| !sources.stop_tokens.contains(&guess.token));
+            guesses
+        };
+        let leaves = tree::grow(&self.timing, slot, &drafts, rate, alternatives);
+        DraftChoice { drafts, leaves, waits, wants_more: waits || runs_ahead }
     }
 
     /// Up to `length` drafts that are at least `least_odds` likely to be reached, and whether they end only because the

@@ -40,17 +40,20 @@ impl DraftSource {
 pub struct DraftProposal {
     pub token: Token,
     pub class: usize,
+    /// A network's other likely tokens, each with its probability.
+    pub runners_up: [Option<(Token, f32)>; Draft::RUNNERS_UP],
 }
 
 impl From<Match> for DraftProposal {
     fn from(Match { length, next }: Match) -> Self {
-        Self { token: next, class: MATCH_LENGTHS.partition_point(|&shortest| shortest <= length) - 1 }
+        let class = MATCH_LENGTHS.partition_point(|&shortest| shortest <= length) - 1;
+        Self { token: next, class, runners_up: Default::default() }
     }
 }
 
 impl From<Draft> for DraftProposal {
-    fn from(Draft { token, confidence }: Draft) -> Self {
-        Self { token, class: ((confidence * CLASSES as f32) as usize).min(CLASSES - 1) }
+    fn from(Draft { token, confidence, runners_up }: Draft) -> Self {
+        Self { token, class: ((confidence * CLASSES as f32) as usize).min(CLASSES - 1), runners_up }
     }
 }
 
@@ -227,7 +230,7 @@ mod tests {
 
     #[test]
     fn a_chain_keeps_its_own_guess_where_it_is_overruled_and_drops_what_followed() {
-        let mut chain: Chain = tokens("abc").into_iter().map(|token| Draft { token, confidence: 0.5 }).collect();
+        let mut chain: Chain = tokens("abc").into_iter().map(|token| Draft::new(token, 0.5)).collect();
         let mut after = |ahead: &str, followed: &str| {
             chain.follow(&tokens(followed));
             chain.propose(Context { tokens: &[], ahead: &tokens(ahead) }).and_then(|it| char::from_u32(it.token.0))

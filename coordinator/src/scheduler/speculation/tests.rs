@@ -7,11 +7,11 @@ use super::sources::Chain;
 use super::*;
 
 fn chain(confidences: &[f32]) -> Chain {
-    (0..).zip(confidences).map(|(id, &confidence)| Draft { token: Token(id), confidence }).collect()
+    (0..).zip(confidences).map(|(id, &confidence)| Draft::new(Token(id), confidence)).collect()
 }
 
 fn first_slot(tokens: &[Token]) -> Slot<'_> {
-    Slot { tokens, ahead: &[], reach: 1.0, is_first: true, limit: 100, model_can_draft: false }
+    Slot { tokens, ahead: &[], reach: 1.0, is_first: true, limit: 100, tree_limit: 100, model_can_draft: false }
 }
 
 fn depth_after(right_in_ten: u32, costs: &Costs, streams: usize) -> u8 {
@@ -61,4 +61,23 @@ fn a_window_waits_for_the_draft_model_only_while_its_drafts_are_likely() {
         speculator.choose(&mut sources, &slot).waits
     };
     assert_eq!([waits(&[], true), waits(&[], false), waits(&[0.1, 0.1], true)], [true, false, false]);
+}
+
+#[test]
+fn leaves_are_added_only_where_rows_are_cheap_against_a_trip() {
+    let leaves = |costs: &Costs, streams, context: u32, tree_limit| {
+        let mut speculator = Speculator::new(Speculate::Auto, true, None);
+        speculator.plan(costs, None, streams);
+        let draft = |id| Draft { token: Token(id), confidence: 0.6, runners_up: [Some((Token(50), 0.3)), None, None] };
+        let mut sources = Sources::default();
+        sources.mtp = (0..3).map(draft).collect();
+        let tokens: Vec<_> = (100..100 + context).map(Token).collect();
+        let choice = speculator.choose(&mut sources, &Slot { tree_limit, ..first_slot(&tokens) });
+        choice.leaves.iter().map(|leaf| (leaf.draft, leaf.guess.token.0)).collect::<Vec<_>>()
+    };
+    let far = measured(2, |_| 100_000);
+    assert_eq!(leaves(&far, 1, 1, 100), [(0, 50), (1, 50), (2, 50)]);
+    assert_eq!(leaves(&far, 1, 1, 4), [(0, 50)]);
+    assert_eq!(leaves(&far, 1, 20_000, 100), [(0, 50)]);
+    assert_eq!(leaves(&measured(2, |_| 100), 64, 1, 100), []);
 }

@@ -5,8 +5,9 @@
 
 use super::super::cost::Costs;
 
-/// The most rows of a window.
+/// The most rows of a window's chain, and of its tree.
 pub const MAX_ROWS: usize = 16;
+pub const MAX_TREE_ROWS: usize = 64;
 
 /// The sizes that are tried for the windows that follow one.
 const FOLLOWING_ROWS: [usize; 4] = [2, 4, 8, MAX_ROWS];
@@ -25,6 +26,8 @@ const LEAST_ODDS: f64 = 0.03;
 pub struct DraftTiming {
     /// Seconds in which each sequence gets one window through.
     rounds: [f64; MAX_ROWS],
+    /// The same for the largest tree.
+    tree_round: f64,
     /// Seconds after which another of each could follow.
     spacings: [f64; MAX_ROWS],
     /// What the draft model needs for each draft.
@@ -35,9 +38,18 @@ impl DraftTiming {
     pub fn new(costs: &Costs, decoding: usize, draft_seconds: f64) -> Self {
         Self {
             rounds: std::array::from_fn(|drafts| costs.decode_groups(decoding, drafts + 1, 0.0).1),
+            tree_round: costs.decode_groups(decoding, MAX_TREE_ROWS, 0.0).1,
             spacings: std::array::from_fn(|drafts| decoding as f64 * costs.period(drafts + 1)),
             draft_seconds,
         }
+    }
+
+    /// Seconds in which each sequence gets a window of so many rows through.
+    pub fn round(&self, rows: usize) -> f64 {
+        let longest = self.rounds[MAX_ROWS - 1];
+        let beyond =
+            || longest + (self.tree_round - longest) * (rows - MAX_ROWS) as f64 / (MAX_TREE_ROWS - MAX_ROWS) as f64;
+        self.rounds.get(rows - 1).copied().unwrap_or_else(beyond)
     }
 
     /// Whether the stages have room for another window while one of so many rows is in flight.
@@ -51,9 +63,10 @@ impl DraftTiming {
         if self.overlaps(1) { LEAST_ODDS } else { LEAST_ODDS.max(cheapest_row / self.rounds[0]) }
     }
 
-    /// How many drafts the next window should have. `odds` has each one's chance of holding if those before it do, and
-    /// the draft model has yet to make all but the first `ready`. A run's first window also has a committed token.
-    pub fn best_length(&self, odds: &[f64], ready: usize, is_first: bool) -> usize {
+    /// How many drafts the next window should have, and the tokens that a second then yields. `odds` has each one's
+    /// chance of holding if those before it do, and the draft model has yet to make all but the first `ready`. A run's
+    /// first window also has a committed token.
+    pub fn best_length(&self, odds: &[f64], ready: usize, is_first: bool) -> (usize, f64) {
         let reached = odds.iter().scan(1.0, |reach, odds| {
             *reach *= odds;
             Some(*reach)
@@ -72,7 +85,7 @@ impl DraftTiming {
         let sizes = &FOLLOWING_ROWS[..if self.overlaps(1) { FOLLOWING_ROWS.len() } else { 1 }];
         let rate = |drafts| sizes.iter().map(|&size| run.rate(committed, drafts, size)).fold(0.0, f64::max);
         let rates = (least..=odds.len().min(MAX_ROWS - committed)).map(|drafts| (drafts, rate(drafts)));
-        rates.reduce(|best, next| if next.1 > best.1 { next } else { best }).map_or(odds.len(), |(drafts, _)| drafts)
+        rates.reduce(|best, next| if next.1 > best.1 { next } else { best }).unwrap_or((odds.len(), f64::INFINITY))
     }
 }
 

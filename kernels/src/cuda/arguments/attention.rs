@@ -23,6 +23,9 @@ shared! {
         time: i32,
         height: i32,
         width: i32,
+        /// Its page gets so many first tokens from this other one.
+        forked_tokens: i32,
+        forked_from: u32,
     }
 
     /// One block's task: some of the queries that read any one KV head in a span. They are numbered by row, then by

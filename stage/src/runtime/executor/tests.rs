@@ -7,8 +7,8 @@ use baton_kernels::cpu::{Cpu, Isa};
 use baton_model::Drafting;
 use baton_topology::{Checkpoint, ModelFiles, Need, Store};
 use baton_wire::{
-    Command, Epoch, Outcome, PageId, Position, Quantization, Sampling, SequenceId, StateSlot, StateUse, Token,
-    WindowPages,
+    Alternative, Command, Epoch, Outcome, PageId, Position, Quantization, Sampling, SequenceId, StateSlot, StateUse,
+    Token, WindowPages,
 };
 
 use super::*;
@@ -68,6 +68,7 @@ fn span(start: usize, tokens: &[Token], kind: SpanKind, draft_depth: u8) -> Span
         window_pages: None,
         state: None,
         tentative: 0,
+        alternatives: Vec::new(),
         kind,
         sampling: Sampling::GREEDY,
         draft_depth,
@@ -256,6 +257,31 @@ fn window_pages_that_do_not_cover_the_window_are_an_error() {
         let step =
             Step { spans: vec![Span { window_pages, ..span(start, &[Token(1)], SAMPLE, 0) }], ..Step::default() };
         assert_eq!(run(executor, step).is_ok(), fits, "at {start}");
+    }
+}
+
+#[test]
+fn an_alternative_needs_a_draft_and_pages_of_its_own() {
+    let window_pages = Some(WindowPages { first: 0, ids: vec![PageId(0)] });
+    let good = Alternative { offset: 1, token: Token(2), page: PageId(20), window_page: Some(PageId(1)) };
+    let cases = [
+        good,
+        Alternative { offset: 0, ..good },
+        Alternative { offset: 2, ..good },
+        Alternative { token: Token(1), ..good },
+        Alternative { token: Token(270), ..good },
+        Alternative { page: PageId(0), ..good },
+        Alternative { page: PageId(32), ..good },
+        Alternative { window_page: None, ..good },
+        Alternative { window_page: Some(PageId(0)), ..good },
+        Alternative { window_page: Some(PageId(4)), ..good },
+    ];
+    for alternative in cases {
+        let executor = &mut load(in_repository("tests/fixtures/tiny/mistral").to_str().unwrap(), 0..1, None);
+        let step = |span| Step { spans: vec![Span { window_pages: window_pages.clone(), ..span }], ..Step::default() };
+        run(executor, step(span(0, &[Token(1)], SAMPLE, 0))).unwrap();
+        let window = Span { alternatives: vec![alternative], ..span(1, &[Token(1); 2], SpanKind::Window, 0) };
+        assert_eq!(run(executor, step(window)).is_ok(), alternative == good, "{alternative:?}");
     }
 }
 
