@@ -25,7 +25,7 @@ fn random_weights(rng: &mut StdRng, count: usize) -> Vec<f32> {
 const THRIFT: u32 = if cfg!(target_arch = "aarch64") { 4 } else { 1 };
 
 fn back_ends() -> impl Iterator<Item = Cpu> {
-    let kinds = [(1, Layout::InOrder), (3, Layout::Planes)];
+    let kinds = [(1, Layout::InOrderToL1), (3, Layout::Planes)];
     Isa::available().into_iter().flat_map(move |isa| kinds.map(|(threads, it)| Cpu::new(threads, isa).with_layout(it)))
 }
 

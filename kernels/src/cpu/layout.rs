@@ -4,14 +4,16 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use super::format::DEPTH;
+use super::matrix::Blocks;
 use super::panel::Layout;
 use super::{Cpu, Matrix};
 use crate::{Backend, Error, MatrixSpec, Write};
 
-/// More than the caches that most cores can use.
-const TRIAL_WEIGHTS: usize = 64 << 20;
+const TRIAL_WEIGHTS: usize = 32 << 20;
 const TRIAL_INPUTS: usize = 64 * DEPTH;
-const TRIALS: usize = 8;
+/// By one task.
+const EVICTED_WORDS: usize = 1 << 14;
+const TRIALS: usize = 9;
 
 /// A processor that is this slow doesn't wait for memory.
 const TRIAL_TIMEOUT: Duration = Duration::from_millis(150);
@@ -29,7 +31,7 @@ pub fn suiting(cpu: &mut Cpu, spec: &MatrixSpec<'_>) -> Result<Layout, Error> {
     }
 }
 
-/// By the best time of each, since other work only ever slows a trial down.
+/// The layouts take turns, and each is judged by its median time relative to the first, so that a slow spell hits all.
 fn fastest(cpu: &mut Cpu) -> Result<Layout, Error> {
     let outputs = TRIAL_WEIGHTS / TRIAL_INPUTS;
     // Its memory goes back whole.
@@ -38,14 +40,46 @@ fn fastest(cpu: &mut Cpu) -> Result<Layout, Error> {
     cpu.arena = own;
     let (mut matrix, input, mut out) = (made.0?, made.1?, made.2?);
     let begun = Instant::now();
-    let mut best = Layout::ALL.map(|layout| (Duration::MAX, layout));
-    for _ in (0..TRIALS).take_while(|_| begun.elapsed() < TRIAL_TIMEOUT) {
-        for (time, layout) in &mut best {
-            matrix.sections[0].layout = *layout;
+    let mut ratios = Layout::ALL.map(|_| Vec::new());
+    for _ in (0..TRIALS).take_while(|&trial| trial == 0 || begun.elapsed() < TRIAL_TIMEOUT) {
+        let seconds = Layout::ALL.map(|layout| {
+            let section = &mut matrix.sections[0];
+            section.layout = layout;
+            // Whatever a cache kept would favour the layout that reads in another order than the one before.
+            if let Blocks::Q8_0(blocks) = &mut section.blocks {
+                cpu.pool.for_chunks(bytemuck::cast_slice_mut(blocks), EVICTED_WORDS, |_, words| evict_zeros(words));
+            }
             let start = Instant::now();
             cpu.project(&input, &matrix, Write::Replace, &mut out);
-            *time = start.elapsed().min(*time);
-        }
+            start.elapsed().as_secs_f64()
+        });
+        ratios.iter_mut().zip(seconds).for_each(|(ratios, own)| ratios.push(own / seconds[0]));
     }
-    Ok(best[usize::from(best[1].0 < best[0].0)].1)
+    let medians = ratios.map(|mut ratios| {
+        ratios.sort_by(f64::total_cmp);
+        ratios[ratios.len() / 2]
+    });
+    let best = Layout::ALL.into_iter().zip(medians).min_by(|one, other| one.1.total_cmp(&other.1));
+    Ok(best.map_or(Layout::InOrder, |(layout, _)| layout))
+}
+
+/// Takes `words`, which are zeros, out of all caches.
+fn evict_zeros(words: &mut [u128]) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE2 is part of x86-64, each word is aligned and borrowed, and the fence comes before any other access.
+    unsafe {
+        use std::arch::x86_64::{_mm_setzero_si128, _mm_sfence, _mm_stream_si128};
+        words.iter_mut().for_each(|word| _mm_stream_si128(std::ptr::from_mut(word).cast(), _mm_setzero_si128()));
+        _mm_sfence();
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: it changes no value, and any process may do so with its own memory.
+    unsafe {
+        for line in words.chunks(4) {
+            std::arch::asm!("dc civac, {}", in(reg) line.as_ptr(), options(nostack, preserves_flags));
+        }
+        std::arch::asm!("dsb ish", options(nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = words;
 }

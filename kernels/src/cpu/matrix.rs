@@ -220,14 +220,7 @@ impl Section {
     pub fn panel<'a, B: Block>(&'a self, blocks: &'a [B], index: usize) -> Panel<'a, B> {
         let depth = self.depth;
         let scales = &self.scales[index * depth.div_ceil(1 << self.shift) * B::SHARED..];
-        Panel {
-            blocks,
-            is_dealt: self.layout == Layout::Planes,
-            first: index * depth,
-            depth,
-            scales,
-            shift: self.shift,
-        }
+        Panel { blocks, layout: self.layout, first: index * depth, depth, scales, shift: self.shift }
     }
 }
 

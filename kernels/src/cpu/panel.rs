@@ -2,10 +2,10 @@
 //!
 //! Many a core reads several distant streams much faster than one, since its prefetchers follow each only so far. For
 //! those, a section's blocks are dealt out in turn to a few planes, and a pass reads and prefetches all the planes at
-//! once. For the others they lie in order. A process times both to find out.
+//! once. For the others they lie in order. A process times each way to find out.
 
 use super::pool::Disjoint;
-use super::simd::{Words, prefetch};
+use super::simd::{Words, prefetch, prefetch_to_l1};
 
 const PLANES: usize = 4;
 const CACHE_LINE: usize = 64;
@@ -15,11 +15,13 @@ const BYTES_AHEAD: usize = 10 << 10;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {
     InOrder,
+    /// The same, but a single row prefetches into the first-level cache.
+    InOrderToL1,
     Planes,
 }
 
 impl Layout {
-    pub const ALL: [Self; 2] = [Self::InOrder, Self::Planes];
+    pub const ALL: [Self; 3] = [Self::InOrder, Self::InOrderToL1, Self::Planes];
 }
 
 /// The room that `blocks` blocks take, in blocks.
@@ -38,7 +40,7 @@ fn place(index: usize, room: usize, is_dealt: bool) -> usize {
 pub struct Panel<'a, B> {
     /// Those of its whole section; or if they are transient, only its own.
     pub blocks: &'a [B],
-    pub is_dealt: bool,
+    pub layout: Layout,
     /// The number of its first block, and how many it has.
     pub first: usize,
     pub depth: usize,
@@ -50,13 +52,13 @@ pub struct Panel<'a, B> {
 impl<'a, B> Panel<'a, B> {
     #[inline(always)]
     pub fn block(&self, index: usize) -> &'a B {
-        &self.blocks[place(self.first + index, self.blocks.len(), self.is_dealt)]
+        &self.blocks[place(self.first + index, self.blocks.len(), self.layout == Layout::Planes)]
     }
 
     /// The same weights in another form.
     #[inline(always)]
     pub fn with<U>(&self, blocks: &'a [U]) -> Panel<'a, U> {
-        Panel { blocks, is_dealt: false, first: 0, depth: self.depth, scales: self.scales, shift: self.shift }
+        Panel { blocks, layout: Layout::InOrder, first: 0, depth: self.depth, scales: self.scales, shift: self.shift }
     }
 
     /// A lone pass runs just ahead of itself. Several share out the next panel, so that memory is never left idle.
@@ -65,14 +67,21 @@ impl<'a, B> Panel<'a, B> {
         let share = size_of::<B>() / PLANES;
         let stride = share.div_ceil(passes);
         // Without planes, what would be each one's bytes follow one another.
-        let (plane, spread, near) = if self.is_dealt {
+        let (plane, spread, near) = if self.layout == Layout::Planes {
             (size_of_val(self.blocks) / PLANES, 1, size_of::<B>())
         } else {
             (stride, PLANES, BYTES_AHEAD)
         };
-        let ahead = if passes == 1 && !is_unfolded { near } else { (share + pass * stride) * self.depth * spread };
+        let is_lone = passes == 1 && !is_unfolded;
+        let ahead = if is_lone { near } else { (share + pass * stride) * self.depth * spread };
         let next = self.blocks.as_ptr().cast::<u8>().wrapping_add(self.first * share * spread + ahead);
-        Lookahead { next, stride, plane, step: stride * spread }
+        Lookahead {
+            next,
+            stride,
+            plane,
+            step: stride * spread,
+            is_to_l1: is_lone && self.layout == Layout::InOrderToL1,
+        }
     }
 }
 
@@ -83,6 +92,7 @@ pub struct Lookahead {
     stride: usize,
     plane: usize,
     step: usize,
+    pub is_to_l1: bool,
 }
 
 impl Lookahead {
@@ -113,7 +123,8 @@ impl Lookahead {
     #[inline(always)]
     fn fetch<B>(&self, turn: usize) {
         let gap = self.stride / (turns::<B>() / PLANES);
-        prefetch(self.next.wrapping_add(turn % PLANES * self.plane + turn / PLANES * gap));
+        let address = self.next.wrapping_add(turn % PLANES * self.plane + turn / PLANES * gap);
+        if self.is_to_l1 { prefetch_to_l1(address) } else { prefetch(address) }
     }
 
     #[inline(always)]

@@ -298,6 +298,8 @@ fn tile<S: Simd, B: Block, const R: usize, const H: usize, const PARTS: usize>(
         move || {
             // A part that is a whole block has too many prefetches to issue at once.
             let is_paced = PARTS == 1 && !B::IS_TRANSIENT;
+            // This takes the choice out of the other tiles' loops.
+            ahead.is_to_l1 &= R == 1;
             let mut sums = [[[simd.splat(0.0); H]; R]; PARTS];
             if PARTS > 1 {
                 // They don't fit in registers. This keeps each in one place, or the compiler would copy them for every block.
