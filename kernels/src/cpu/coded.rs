@@ -27,8 +27,8 @@ pub struct Summed {
 
 impl Summed {
     #[inline(always)]
-    pub fn new(values: &[f32; DEPTH]) -> Self {
-        let inputs = Q16::new(values);
+    pub fn new<S: Simd>(simd: S, values: &[f32; DEPTH]) -> Self {
+        let inputs = Q16::new(simd, values);
         let halves: [[i16; DEPTH / 2]; 2] = must_cast(inputs.pairs);
         let [first, second] = halves.map(|half| half.iter().map(|&value| i32::from(value)).sum::<i32>());
         Self { inputs, sums: [first, second, first + second].map(|sum| sum as f32 * inputs.scale) }
@@ -295,8 +295,8 @@ impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bo
     }
 
     #[inline(always)]
-    fn input(values: &[f32; DEPTH]) -> Summed {
-        Summed::new(values)
+    fn input<S: Simd>(simd: S, values: &[f32; DEPTH]) -> Summed {
+        Summed::new(simd, values)
     }
 
     #[inline(always)]
@@ -381,8 +381,8 @@ impl<const G: usize, const L: bool> Block for Wide<G, L> {
     }
 
     #[inline(always)]
-    fn input(values: &[f32; DEPTH]) -> Summed {
-        Summed::new(values)
+    fn input<S: Simd>(simd: S, values: &[f32; DEPTH]) -> Summed {
+        Summed::new(simd, values)
     }
 
     #[inline(always)]
@@ -451,7 +451,7 @@ impl Block for Fp8 {
     }
 
     #[inline(always)]
-    fn input(values: &[f32; DEPTH]) -> Self::Input {
+    fn input<S: Simd>(_: S, values: &[f32; DEPTH]) -> Self::Input {
         values.map(|value| value * FP8_OVER_F16)
     }
 

@@ -51,7 +51,7 @@ pub trait Block: Pod + Send + Sync {
     }
 
     fn weights(&self, shared: &[Words], output: usize) -> [f32; DEPTH];
-    fn input(values: &[f32; DEPTH]) -> Self::Input;
+    fn input<S: Simd>(simd: S, values: &[f32; DEPTH]) -> Self::Input;
 
     /// Adds this block's part of the products to `sums`, for `H` halves from `first_half`.
     /// Calls `pace` with each of `0..16` along the way, so that the caller can spread its prefetches.
@@ -91,22 +91,14 @@ pub struct Q16 {
 
 impl Q16 {
     #[inline(always)]
-    pub fn new(values: &[f32; DEPTH]) -> Self {
-        let scale = magnitude(values) / 32767.0;
-        let mut rounded = [0i16; DEPTH];
-        for (rounded, value) in rounded.iter_mut().zip(values) {
-            *rounded = value.mul_add(inverse(scale), ROUNDER).to_bits() as i16;
+    pub fn new<S: Simd>(simd: S, values: &[f32; DEPTH]) -> Self {
+        let scale = simd.magnitude(values) / 32767.0;
+        let mut rounded = [simd.splat(ROUNDER); 2];
+        for (rounded, values) in rounded.iter_mut().zip(values.as_chunks().0) {
+            *rounded = simd.fma(simd.load(values), simd.splat(inverse(scale)), *rounded);
         }
-        Self { pairs: bytemuck::must_cast(rounded), scale }
+        Self { pairs: bytemuck::must_cast(simd.low_halves(rounded)), scale }
     }
-}
-
-/// NaN if there is one: its bits are the largest.
-#[inline(always)]
-pub fn magnitude(values: &[f32; DEPTH]) -> f32 {
-    // Given the length, the compiler may unroll this into a chain of single values.
-    let values = std::hint::black_box(&values[..]);
-    f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
 }
 
 #[inline(always)]
@@ -117,7 +109,7 @@ pub fn inverse(scale: f32) -> f32 {
 impl FromFloats for Q8 {
     #[inline(always)]
     fn set(&mut self, output: usize, weights: &[f32; DEPTH]) {
-        let scale = magnitude(weights) / 127.0;
+        let scale = Portable.magnitude(weights) / 127.0;
         let mut run = Run { scales: f16::from_f32(scale).to_bits().into(), ..Run::default() };
         for (code, weight) in run.codes.iter_mut().zip(weights) {
             *code = ((weight * inverse(scale)).round() + ROUNDER).to_bits() as u8 ^ 128;
@@ -195,8 +187,8 @@ impl Block for Q8 {
     }
 
     #[inline(always)]
-    fn input(values: &[f32; DEPTH]) -> Q16 {
-        Q16::new(values)
+    fn input<S: Simd>(simd: S, values: &[f32; DEPTH]) -> Q16 {
+        Q16::new(simd, values)
     }
 
     #[inline(always)]
@@ -331,7 +323,7 @@ impl<L: PlainLine> Block for [L; DEPTH] {
     }
 
     #[inline(always)]
-    fn input(values: &[f32; DEPTH]) -> Self::Input {
+    fn input<S: Simd>(_: S, values: &[f32; DEPTH]) -> Self::Input {
         *values
     }
 

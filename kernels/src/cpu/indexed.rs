@@ -113,8 +113,8 @@ impl<const G: usize, const B: usize> Block for Indexed<G, B> {
     }
 
     #[inline(always)]
-    fn input(values: &[f32; DEPTH]) -> Summed {
-        Summed::new(values)
+    fn input<S: Simd>(simd: S, values: &[f32; DEPTH]) -> Summed {
+        Summed::new(simd, values)
     }
 
     fn accumulate<S: Simd, const R: usize, const H: usize>(
@@ -176,8 +176,8 @@ impl Block for Expanded {
     }
 
     #[inline(always)]
-    fn input(values: &[f32; DEPTH]) -> Summed {
-        Summed::new(values)
+    fn input<S: Simd>(simd: S, values: &[f32; DEPTH]) -> Summed {
+        Summed::new(simd, values)
     }
 
     #[inline(always)]

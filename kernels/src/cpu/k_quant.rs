@@ -5,7 +5,7 @@
 use bytemuck::{Pod, Zeroable, must_cast};
 
 use super::coded::Coded;
-use super::format::{Block, DEPTH, FromRuns, Sums, inverse, magnitude};
+use super::format::{Block, DEPTH, FromRuns, Sums, inverse};
 use super::math::ROUNDER;
 use super::panel::Panel;
 use super::simd::{LANES, Simd, Words};
@@ -27,8 +27,8 @@ pub struct Bytes {
 
 impl Bytes {
     #[inline(always)]
-    fn new(values: &[f32; DEPTH], groups: usize, centre: i16) -> Self {
-        let scale = magnitude(values) / 127.0;
+    fn new<S: Simd>(simd: S, values: &[f32; DEPTH], groups: usize, centre: i16) -> Self {
+        let scale = simd.magnitude(values) / 127.0;
         let inverse = inverse(scale);
         // Each has its integer in the low 16 bits.
         let mut words = [0; DEPTH];
@@ -216,8 +216,8 @@ impl<const C: usize, const B: usize, const T: usize, const G: usize, const L: bo
     }
 
     #[inline(always)]
-    fn input(values: &[f32; DEPTH]) -> Bytes {
-        Bytes::new(values, G, Self::CENTRE)
+    fn input<S: Simd>(simd: S, values: &[f32; DEPTH]) -> Bytes {
+        Bytes::new(simd, values, G, Self::CENTRE)
     }
 
     #[inline(always)]
@@ -267,7 +267,7 @@ impl<const G: usize, const L: bool, const Z: bool> Block for Unpacked<G, L, Z> {
         unreachable!("no matrix is held in this form")
     }
 
-    fn input(_: &[f32; DEPTH]) -> Bytes {
+    fn input<S: Simd>(_: S, _: &[f32; DEPTH]) -> Bytes {
         unreachable!("no matrix is held in this form")
     }
 

@@ -75,7 +75,7 @@ impl Block for Narrow {
     }
 
     #[inline(always)]
-    fn input(values: &[f32; DEPTH]) -> Self::Input {
+    fn input<S: Simd>(_: S, values: &[f32; DEPTH]) -> Self::Input {
         *values
     }
 

@@ -10,7 +10,7 @@ use super::math::{clamped_gate, gelu_tanh, silu};
 use super::matrix::{Matrix, Section, padded, with_blocks};
 use super::panel::{Lookahead, Panel};
 use super::pool::Disjoint;
-use super::simd::{LANES, Simd, keep_in_order, prefetch};
+use super::simd::{LANES, Simd, keep_in_order, prefetch, prefetch_to_write};
 use super::{Cpu, Rows};
 use crate::{Activation, Write};
 
@@ -118,7 +118,7 @@ pub fn run<'a>(
             // Where the next group's sums will go.
             for &place in places.iter().skip((group + 1) * job.group_rows).take(job.group_rows) {
                 for column in columns.clone().step_by(LANES) {
-                    prefetch(std::ptr::without_provenance(
+                    prefetch_to_write(std::ptr::without_provenance(
                         address + size_of::<f32>() * (place as usize * width + column),
                     ));
                 }
@@ -147,12 +147,12 @@ fn input_shape<B: Block>(isa: Isa, _: &[B], rows: usize) -> (usize, usize) {
 fn prepare<'a, B: Block>(isa: Isa, _: &[B], places: &[u32], row: &dyn Fn(u32) -> Cow<'a, [f32]>, room: &mut [u32]) {
     let inputs = bytemuck::cast_slice_mut::<_, B::Input>(room);
     let height = places.len();
-    dispatch!(isa, _simd => for (r, &place) in places.iter().enumerate() {
+    dispatch!(isa, simd => for (r, &place) in places.iter().enumerate() {
         let row = &*row(place);
         let whole = row.as_chunks::<DEPTH>().0;
         let last = padded(row, whole.len());
         for block in 0..row.len().div_ceil(DEPTH) {
-            inputs[block * height + r] = B::input(whole.get(block).unwrap_or(&last));
+            inputs[block * height + r] = B::input(simd, whole.get(block).unwrap_or(&last));
         }
     });
 }
@@ -273,29 +273,32 @@ fn fastest_tile<S: Simd, B: Block, const R: usize, const H: usize, const PARTS: 
     if const { B::FUSES && R > 1 }
         && let Some(fused) = simd.fused_across_rows()
     {
-        return tile::<_, B, R, H, PARTS>(fused, panel, inputs, ahead, out);
+        return tile::<_, B, R, H, PARTS>(fused, &panel, inputs, &ahead, out);
     }
     // On x86-64, one or two rows wait for memory, and for the longer latency of a fused chain.
     if const { B::FUSES && (R > 2 || S::Fused::MULTIPLIES_BYTES) }
         && let Some(fused) = simd.fused()
     {
-        return tile::<_, B, R, H, PARTS>(fused, panel, inputs, ahead, out);
+        return tile::<_, B, R, H, PARTS>(fused, &panel, inputs, &ahead, out);
     }
-    tile::<S, B, R, H, PARTS>(simd, panel, inputs, ahead, out);
+    tile::<S, B, R, H, PARTS>(simd, &panel, inputs, &ahead, out);
 }
 
 /// The products of `R` rows with a panel, each block of which is taken in `PARTS` parts of `H` halves.
 #[inline(never)]
 fn tile<S: Simd, B: Block, const R: usize, const H: usize, const PARTS: usize>(
     simd: S,
-    panel: Panel<'_, B>,
+    panel: &Panel<'_, B>,
     inputs: &[B::Input],
-    mut ahead: Lookahead,
+    ahead: &Lookahead,
     out: &mut [[f32; WIDTH]],
 ) {
     simd.enable(
         #[inline(always)]
         move || {
+            // These come by reference, since a copy in wide pieces would wait for all earlier stores to finish.
+            let panel = *panel;
+            let mut ahead = *ahead;
             // A part that is a whole block has too many prefetches to issue at once.
             let is_paced = PARTS == 1 && !B::IS_TRANSIENT;
             // This takes the choice out of the other tiles' loops.

@@ -61,6 +61,24 @@ pub trait Simd: Copy + Send + Sync {
         vector
     }
 
+    /// The largest magnitude, or NaN if there is one: its bits are the largest.
+    #[inline(always)]
+    fn magnitude(self, values: &[f32; 2 * LANES]) -> f32 {
+        // Given the length, the compiler may unroll this into a chain of single values.
+        let values = std::hint::black_box(&values[..]);
+        f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
+    }
+
+    /// The low 16 bits of each float.
+    #[inline(always)]
+    fn low_halves(self, vectors: [Self::Floats; 2]) -> [[i16; LANES]; 2] {
+        let mut halves = [[0; LANES]; 2];
+        for (halves, vector) in halves.iter_mut().zip(vectors) {
+            halves.iter_mut().zip(self.store(vector)).for_each(|(half, value)| *half = value.to_bits() as i16);
+        }
+        halves
+    }
+
     fn splat_pair(self, pair: [i16; 2]) -> Self::Ints;
     fn load_pairs(self, pairs: &[[i8; 2]; LANES]) -> Self::Ints;
     /// `sum` plus the dot product of each lane's pairs.
@@ -124,6 +142,18 @@ pub fn prefetch_to_l1(address: *const u8) {
     // SAFETY: as in `prefetch`.
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
+}
+
+/// The same for a line that is about to be written, which another core may hold.
+#[inline(always)]
+pub fn prefetch_to_write(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it never faults, and processors that lack it pass over it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
     #[cfg(not(target_arch = "x86_64"))]
     prefetch(address);

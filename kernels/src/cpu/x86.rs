@@ -106,6 +106,27 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn magnitude(self, values: &[f32; 2 * LANES]) -> f32 {
+        let mut largest = proven!(_mm256_setzero_si256());
+        for quarter in cast::<_, [__m256i; 4]>(*values) {
+            largest = proven!(_mm256_max_epu32(largest, _mm256_and_si256(quarter, _mm256_set1_epi32(i32::MAX))));
+        }
+        let four = proven!(_mm_max_epu32(_mm256_castsi256_si128(largest), _mm256_extracti128_si256::<1>(largest)));
+        let two = proven!(_mm_max_epu32(four, _mm_shuffle_epi32::<0b1110>(four)));
+        cast(proven!(_mm_cvtsi128_si32(_mm_max_epu32(two, _mm_shuffle_epi32::<1>(two)))))
+    }
+
+    #[inline(always)]
+    fn low_halves(self, vectors: [Self::Floats; 2]) -> [[i16; LANES]; 2] {
+        let mut halves = proven!([_mm256_setzero_si256(); 2]);
+        for (halves, vector) in halves.iter_mut().zip(vectors) {
+            let [first, second] = cast(self.mask_floats(cast(vector), 0xffff));
+            *halves = proven!(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(first, second)));
+        }
+        cast(halves)
+    }
+
+    #[inline(always)]
     fn splat_pair(self, pair: [i16; 2]) -> Self::Ints {
         proven!([_mm256_set1_epi32(cast(pair)); 2])
     }
@@ -326,6 +347,19 @@ impl<const FUSED: bool> Simd for Avx512<FUSED> {
     #[inline(always)]
     fn fma(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats {
         proven!(_mm512_fmadd_ps(a, b, c))
+    }
+
+    #[inline(always)]
+    fn magnitude(self, values: &[f32; 2 * LANES]) -> f32 {
+        let [first, second]: [__m512; 2] = cast(*values);
+        let larger = proven!(_mm512_max_epu32(cast(_mm512_abs_ps(first)), cast(_mm512_abs_ps(second))));
+        f32::from_bits(proven!(_mm512_reduce_max_epu32(larger)))
+    }
+
+    #[inline(always)]
+    fn low_halves(self, [first, second]: [Self::Floats; 2]) -> [[i16; LANES]; 2] {
+        let [first, second] = proven!([_mm512_cvtepi32_epi16(cast(first)), _mm512_cvtepi32_epi16(cast(second))]);
+        cast(proven!(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(first), second)))
     }
 
     #[inline(always)]
