@@ -84,7 +84,11 @@ FOUR = Setup(hosts=4, delay_ms=10)
 Q4 = replace(ONE, model=LARGE, weights="q4_k_m")
 EXPERTS = replace(ONE, model=MIXTURE)
 DRAFTED = replace(FOUR, model=LARGE, speculate="auto", draft=SMALL)
-ALONE = replace(DRAFTED, hosts=1, delay_ms=0)
+DRAFTED_RIVALS = (
+    ("Baton, 1 host (S5)", Setup(model=LARGE), 1.4),
+    ("The same, drafted", replace(DRAFTED, hosts=1, delay_ms=0), 0),
+    ("llama.cpp, 4 hosts, drafted", replace(DRAFTED, peer=True), 0),
+)
 ROWS = [
     Row("A1", ONE, DECODE, 1.5),
     Row("A2", ONE, PREFILL, 2.2),
@@ -113,7 +117,7 @@ ROWS = [
     Row("S3", replace(TWO, model=SMALL, speculate="auto"), CHAT, 0.97),
     Row("S3", replace(TWO, model=SMALL, speculate="auto"), CHAT_STREAMS, 0.97),
     Row("S3", replace(TWO, model=SMALL, speculate="auto"), CHAT_CROWD, 0.97),
-    Row("S4", DRAFTED, CHAT, 2, (("Baton, 1 host (S5)", Setup(model=LARGE), 1.4), ("The same, drafted", ALONE, 0))),
+    Row("S4", DRAFTED, CHAT, 2, DRAFTED_RIVALS),
 ]
 
 
@@ -252,7 +256,8 @@ def main() -> None:
     for row in rows:
         if any(setup.peer for _, setup, _ in row.rivals()):
             needed += [programs.peer / "llama-server", programs.peer / "ggml-rpc-server"]
-            needed += [programs.gguf / row.setup.gguf_name()]
+            models = filter(None, (row.setup.model, row.setup.draft))
+            needed += [programs.gguf / replace(row.setup, model=model).gguf_name() for model in models]
         needed += [args.ik / program for program in ik_llama.PROGRAMS if row.meets_ik_llama()]
     for path in needed:
         if not path.exists():

@@ -12,7 +12,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ HERE = Path(__file__).resolve().parent
 MTP_HEAD = HERE.parent / "heads/smollm2-135m-instruct.safetensors"
 KV_TOKENS = 8192
 START_TIMEOUT_S = 1800
+# The peer is slower with 7.
+PEER_DRAFTS = 3
 # A port stays free until its server has started, so the system may offer it twice.
 GIVEN_PORTS: set[int] = set()
 # The last is the average in the 1.7B model's file.
@@ -185,6 +187,9 @@ def start_peer(server: Server, programs: Programs, setup: Setup) -> None:
         remote_layers = setup.model.layers * len(remotes) // setup.hosts
         flags += ["--rpc", ",".join(remotes), "--n-gpu-layers", remote_layers + 1, "--fit", "off"]
         flags += ["--ubatch-size", 64] * setup.all_remote
+    if setup.draft:
+        flags += ["--model-draft", programs.gguf / replace(setup, model=setup.draft).gguf_name()]
+        flags += ["--spec-type", "draft-simple", "--device-draft", "none", "--spec-draft-n-max", PEER_DRAFTS]
     flags += os.environ.get("PEER_FLAGS", "").split()
     server.spawn(programs.peer / "llama-server", *flags)
 
