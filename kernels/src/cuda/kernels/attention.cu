@@ -121,9 +121,10 @@ KERNEL(fork_pages, Attend, ATTEND_THREADS) {
     else
       ((uint2*)to)[at] = ((const uint2*)from)[at];
   }
-  if (CACHE == CACHE_F16) return;
-  for (int at = threadIdx.x; at < (2 - LATENT) * SCALES * PAGE_TOKENS; at += ATTEND_THREADS)
-    if (at % PAGE_TOKENS < row.forked_tokens) scale_of(to, 0, 0, 0)[at] = scale_of(from, 0, 0, 0)[at];
+  if (CACHE != CACHE_F16) {
+    for (int at = threadIdx.x; at < (2 - LATENT) * SCALES * PAGE_TOKENS; at += ATTEND_THREADS)
+      if (at % PAGE_TOKENS < row.forked_tokens) scale_of(to, 0, 0, 0)[at] = scale_of(from, 0, 0, 0)[at];
+  }
 }
 
 // Folds one query's partial results, a thread to each column, and applies its gate.
