@@ -116,6 +116,7 @@ pub fn arguments(
         rows: plan.rows,
         tasks: plan.tasks,
         pages: plan.pages,
+        forks: plan.forks,
         sinks: sinks.map(Memory::ptr).unwrap_or_default(),
         partials: gpu.scratch.ptr(),
         out: out.ptr(),
@@ -137,8 +138,8 @@ pub fn launch(gpu: &mut Cuda, plan: &AttentionPlan, rows: usize, arguments: Atte
     // With rows enough to fill the card, a warp works out its rotations once for several heads.
     let head_blocks = (heads.query + heads.kv).div_ceil(WARPS).min((8 * BUSY_BLOCKS).div_ceil(rows));
     gpu.queue.launch(kernels.rope_and_cache, [rows, head_blocks, 1], arguments);
-    if plan.forks && arguments.entering > arguments.heads {
-        gpu.queue.launch(kernels.fork_pages, [rows, heads.kv, 1], arguments);
+    if plan.fork_count > 0 && arguments.entering > arguments.heads {
+        gpu.queue.launch(kernels.fork_pages, [plan.fork_count, heads.kv, 1], arguments);
     }
     if arguments.heads == 0 {
         return;

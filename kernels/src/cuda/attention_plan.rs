@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::arguments::{Ptr, QueryTile, RowPlace, int};
+use super::arguments::{PageFork, Ptr, QueryTile, RowPlace, int};
 use super::{Batch, Cuda};
 use crate::{Heads, PAGE_TOKENS, SpanLayout};
 
@@ -45,6 +45,7 @@ pub fn scratch_length(kind: Kind, pages: usize, rows: usize) -> usize {
 pub fn table_bytes(kind: Kind, rows: usize, pages: usize) -> usize {
     let tasks = (rows * (kind.heads.query / kind.heads.kv).div_ceil(kind.task_queries())).next_power_of_two();
     rows * size_of::<RowPlace>()
+        + rows.next_power_of_two() * size_of::<PageFork>()
         + tasks * size_of::<QueryTile>()
         + 4 * page_room(if kind.is_sparse { 0 } else { pages })
 }
@@ -66,7 +67,8 @@ pub struct AttentionPlan {
     pub pages: Ptr<u32>,
     pub splits: usize,
     pub merges: bool,
-    pub forks: bool,
+    pub forks: Ptr<PageFork>,
+    pub fork_count: usize,
 }
 
 /// Consecutive rows of one sequence.
@@ -112,6 +114,7 @@ fn plan<'a>(
     let mut rows = Vec::new();
     let mut tasks = Vec::new();
     let mut pages = Vec::new();
+    let mut forks = Vec::new();
     let mut next_slot = 0;
     let mut spare_slots = kind.split_slots(cache_pages);
     let mut most_segments = 1;
@@ -152,8 +155,6 @@ fn plan<'a>(
         let own_pages = if kind.is_sparse { &[] } else { &span.pages[..end_key.div_ceil(PAGE_TOKENS)] };
         for position in span.positions.clone() {
             let [time, height, width] = span.coordinates_at(position, has_axes).map(u32::cast_signed);
-            let (forked_from, _, forked_tokens) =
-                span.fork().filter(|_| position == span.positions.start).unwrap_or_default();
             rows.push(RowPlace {
                 position: int(position),
                 // Rows beyond the keys enter none.
@@ -164,23 +165,26 @@ fn plan<'a>(
                 time,
                 height,
                 width,
-                forked_tokens: int(forked_tokens),
-                forked_from,
             });
             next_slot += slots;
         }
         pages.extend(own_pages);
-        assert!(span.forked_from.is_none_or(|page| (page as usize) < cache_pages));
+        forks.extend(span.fork().map(|(from, to, tokens)| PageFork { from, to, tokens: int(tokens) }));
     }
-    assert!(pages.iter().all(|&page| (page as usize) < cache_pages));
+    assert!(pages.iter().chain(forks.iter().map(|fork| &fork.from)).all(|&page| (page as usize) < cache_pages));
     assert!(scratch_length(kind, cache_pages, rows.len()) <= gpu.scratch.length, "a batch exceeds the reserved limits");
     // The last tasks of a prompt see the most keys, so they start first.
     tasks.reverse();
     tasks.resize(tasks.len().next_power_of_two(), QueryTile::default());
     pages.resize(page_room(pages.len()), 0);
+    if !forks.is_empty() {
+        forks.resize(forks.len().next_power_of_two(), PageFork::default());
+    }
 
     let queue = &mut gpu.queue;
-    queue.make_room(size_of_val(&rows[..]) + size_of_val(&tasks[..]) + size_of_val(&pages[..]));
+    queue.make_room(
+        size_of_val(&rows[..]) + size_of_val(&tasks[..]) + size_of_val(&pages[..]) + size_of_val(&forks[..]),
+    );
     let block_segments = (split_blocks / SPLIT_BLOCKS).max(1);
     let plan = AttentionPlan {
         kind,
@@ -191,7 +195,8 @@ fn plan<'a>(
         pages: queue.table(&pages),
         splits: most_segments.div_ceil(block_segments).next_power_of_two().min(MOST_SPLITS),
         merges: split_blocks > 0 || kind.form().is_wide(),
-        forks: rows.iter().any(|row| row.forked_tokens > 0),
+        forks: queue.table(&forks),
+        fork_count: forks.len(),
     };
     gpu.step_tables().attention.push(plan.clone());
     plan

@@ -23,9 +23,13 @@ shared! {
         time: i32,
         height: i32,
         width: i32,
-        /// Its page gets so many first tokens from this other one.
-        forked_tokens: i32,
-        forked_from: u32,
+    }
+
+    /// One page gets so many first tokens from another. Padding has none.
+    PageFork {
+        from: u32,
+        to: u32,
+        tokens: i32,
     }
 
     /// One block's task: some of the queries that read any one KV head in a span. They are numbered by row, then by
@@ -53,6 +57,7 @@ shared! {
         rows: Ptr<RowPlace>,
         tasks: Ptr<QueryTile>,
         pages: Ptr<u32>,
+        forks: Ptr<PageFork>,
         frequencies: Ptr<f32>,
         /// The axis of each pair, as a float. Null for the first.
         axes: Ptr<f32>,

@@ -108,14 +108,14 @@ KERNEL(rope_and_cache, Attend, ATTEND_THREADS) {
   }
 }
 
-// Gives one head of a row's page the tokens before that row, from the page that it forks from.
+// Copies one head's first tokens from one page to another.
 KERNEL(fork_pages, Attend, ATTEND_THREADS) {
-  RowPlace row = a.rows[blockIdx.x];
-  if (row.forked_tokens == 0) return;
-  const uint4* from = page_of(a, row.forked_from, blockIdx.y);
-  uint4* to = page_of(a, row.page, blockIdx.y);
+  PageFork fork = a.forks[blockIdx.x];
+  if (fork.tokens == 0) return;
+  const uint4* from = page_of(a, fork.from, blockIdx.y);
+  uint4* to = page_of(a, fork.to, blockIdx.y);
   for (int at = threadIdx.x; at < PAGE_VECTORS; at += ATTEND_THREADS) {
-    if (at / DIM % 2 * 8 + at % 8 >= row.forked_tokens) continue;
+    if (at / DIM % 2 * 8 + at % 8 >= fork.tokens) continue;
     if (CACHE == CACHE_F16)
       to[at] = from[at];
     else
@@ -123,7 +123,7 @@ KERNEL(fork_pages, Attend, ATTEND_THREADS) {
   }
   if (CACHE != CACHE_F16) {
     for (int at = threadIdx.x; at < (2 - LATENT) * SCALES * PAGE_TOKENS; at += ATTEND_THREADS)
-      if (at % PAGE_TOKENS < row.forked_tokens) scale_of(to, 0, 0, 0)[at] = scale_of(from, 0, 0, 0)[at];
+      if (at % PAGE_TOKENS < fork.tokens) scale_of(to, 0, 0, 0)[at] = scale_of(from, 0, 0, 0)[at];
   }
 }
 
