@@ -1,4 +1,6 @@
 //! The signs of life that heartbeats carry, by which a slow step is told from a hung one.
+//!
+//! From the start of a job to its end the compute thread is watched, except while it is [`waiting`](Watchdog::waiting).
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -13,8 +15,8 @@ const FIRST_STEP_ALLOWANCE: Duration = Duration::from_secs(60);
 /// Longer than the hub's own timeouts and retries.
 const FETCH_ALLOWANCE: Duration = Duration::from_secs(450);
 
-/// For copying some of the cache, between two steps.
-const COPY_ALLOWANCE: Duration = Duration::from_secs(30);
+/// For copying some of the cache, changing adapters, setting requests up, or freeing memory.
+const UPKEEP_ALLOWANCE: Duration = Duration::from_secs(30);
 
 /// A layer may take this many times as long as the slowest so far.
 const SLACK: u32 = 10;
@@ -35,7 +37,7 @@ struct Signs {
     fetch_bytes: u64,
     /// The share of the tensors that a load has come to.
     loaded: f32,
-    copying_since: Option<Instant>,
+    upkeep_since: Option<Instant>,
 }
 
 /// Clones share their signs: the compute thread gives them, and the network's reads them.
@@ -73,7 +75,6 @@ impl Watchdog {
     pub(crate) fn step_done(&self, graphs: GraphCounts) {
         self.tick();
         let mut signs = self.signs();
-        signs.since = None;
         signs.steps_done = signs.steps_done.map(|steps| steps + 1);
         signs.graphs = graphs;
     }
@@ -81,13 +82,23 @@ impl Watchdog {
     pub(crate) fn rest(&self) {
         let mut signs = self.signs();
         signs.since = None;
-        signs.copying_since = None;
+        signs.upkeep_since = None;
     }
 
-    pub(crate) fn copying(&self, work: impl FnOnce()) {
-        self.signs().copying_since = Some(Instant::now());
-        work();
-        self.signs().copying_since = None;
+    /// For a wait on something other than the device, which may take any time.
+    pub(crate) fn waiting<T>(&self, wait: impl FnOnce() -> T) -> T {
+        let was_at_work = self.signs().since.take().is_some();
+        let result = wait();
+        self.signs().since = was_at_work.then(Instant::now);
+        result
+    }
+
+    /// For work that has nothing to do with the length of a layer.
+    pub(crate) fn upkeep<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.signs().upkeep_since = Some(Instant::now());
+        let result = self.waiting(work);
+        self.signs().upkeep_since = None;
+        result
     }
 
     pub(crate) fn fetching(&self, bytes_left: Option<u64>) {
@@ -97,7 +108,7 @@ impl Watchdog {
     }
 
     pub fn heartbeat(&self) -> Heartbeat {
-        let Signs { since, steps_done, longest, graphs, fetch, fetch_bytes, loaded, copying_since, .. } = *self.signs();
+        let Signs { since, steps_done, longest, graphs, fetch, fetch_bytes, loaded, upkeep_since, .. } = *self.signs();
         let allowance = match steps_done {
             None => LOAD_ALLOWANCE,
             Some(0) => FIRST_STEP_ALLOWANCE.max(SLACK * longest),
@@ -106,7 +117,7 @@ impl Watchdog {
         let overdue = since.map_or(Duration::ZERO, |since| since.elapsed().saturating_sub(allowance));
         let overdue = fetch.map_or(overdue, |(_, since)| overdue.max(since.elapsed().saturating_sub(FETCH_ALLOWANCE)));
         let overdue =
-            copying_since.map_or(overdue, |since| overdue.max(since.elapsed().saturating_sub(COPY_ALLOWANCE)));
+            upkeep_since.map_or(overdue, |since| overdue.max(since.elapsed().saturating_sub(UPKEEP_ALLOWANCE)));
         Heartbeat {
             graph_captures: graphs.captures,
             graph_reuses: graphs.reuses,
@@ -149,12 +160,24 @@ mod tests {
     }
 
     #[test]
+    fn a_queued_step_stays_watched_when_the_one_before_ends_and_after_a_wait() {
+        let watchdog = Watchdog::default();
+        watchdog.stepping(1);
+        watchdog.stepping(1);
+        watchdog.step_done(GraphCounts::default());
+        assert!(after(&watchdog, 1000) > 0);
+        assert_eq!(watchdog.upkeep(|| after(&watchdog, 0)), 0);
+        watchdog.waiting(|| {});
+        assert!(after(&watchdog, 1000) > 0);
+    }
+
+    #[test]
     fn a_step_may_take_any_time_while_its_layers_keep_ending() {
         let watchdog = Watchdog::default();
         watchdog.stepping(64);
         assert_eq!(after(&watchdog, 2), 0);
         watchdog.step_done(GraphCounts::default());
-        assert_eq!(after(&watchdog, 100), 0);
+        assert_eq!(watchdog.waiting(|| after(&watchdog, 100)), 0);
 
         // Layers that took 2 s with 64 rows may take 40 with 128.
         watchdog.stepping(128);

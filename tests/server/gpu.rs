@@ -235,27 +235,39 @@ fn memory_that_a_gpu_shares_with_its_host_is_counted_once() {
     assert!(asked[1] < asked[0] / 5.0, "{asked:?}");
 }
 
-/// The stand-in's card 1 misbehaves as the file says.
+/// The stand-in's card 1 has the `trouble` until the coordinator has noticed.
+fn outlasts(flags: &str, trouble: &str, request: &Value) {
+    let folder = tempfile::tempdir().unwrap();
+    let fault = folder.path().join("fault");
+    let flags = format!("--kv-cache-tokens 2048 --stage-timeout 3 {flags}");
+    let mut command = with_standin(Server::command(&fixture("tiny/qwen2"), &flags));
+    let server = Server::listening(command.env("STANDIN_FAULT_FILE", &fault)).ready();
+    let before = logprobs(&server.post(TEXT, request.clone()));
+    std::fs::write(&fault, trouble).unwrap();
+    std::thread::scope(|scope| {
+        let during = scope.spawn(|| logprobs(&server.post(TEXT, request.clone())));
+        eventually(&format!("{trouble} with {flags}"), || (server.metric("baton_failovers_total") > 0.0).then_some(()));
+        std::fs::remove_file(&fault).unwrap();
+        assert_eq!(during.join().unwrap(), before);
+    });
+}
+
 #[test]
 fn a_request_outlasts_a_card_that_faults_or_hangs() {
     standin::needs_standin!();
-    let folder = tempfile::tempdir().unwrap();
-    let fault = folder.path().join("fault");
     for (devices, trouble) in
         [("cuda:0,1", "fault"), ("cuda:1,0", "fault"), ("cuda:0,1", "hang"), ("cuda:1", "fault"), ("cuda:1", "hang")]
     {
-        let flags = format!("--kv-cache-tokens 2048 --stage-timeout 3 --device {devices}");
-        let mut command = with_standin(Server::command(&fixture("tiny/qwen2"), &flags));
-        let server = Server::listening(command.env("STANDIN_FAULT_FILE", &fault)).ready();
-        let before = logprobs(&server.post(TEXT, request()));
-        std::fs::write(&fault, trouble).unwrap();
-        std::thread::scope(|scope| {
-            let during = scope.spawn(|| logprobs(&server.post(TEXT, request())));
-            eventually("the trouble", || (server.metric("baton_failovers_total") > 0.0).then_some(()));
-            std::fs::remove_file(&fault).unwrap();
-            assert_eq!(during.join().unwrap(), before);
-        });
+        outlasts(&format!("--device {devices}"), trouble, &request());
     }
+}
+
+/// Only a prompt's last chunk is sampled from, and it is started while the card is at work on the one before.
+#[test]
+fn a_hang_is_noticed_in_a_step_that_was_queued_behind_another() {
+    standin::needs_standin!();
+    let request = json!({"prompt": Vec::from_iter(5..69), "max_tokens": 2, "logprobs": 0, "ignore_eos": true});
+    outlasts("--device cuda:1 --max-num-batched-tokens 16 --max-num-seqs 4 --no-prefix-cache", "hang sample", &request);
 }
 
 fn cache_outlasts_a_loss_and_a_drain(device: &str, model: &str, flags: &str, is_eager: bool) {

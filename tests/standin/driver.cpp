@@ -450,8 +450,10 @@ Status cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, un
     for (uint64_t word : arguments) stream->capture->uses(*current, word);
   return put(stream, [=, function = *function] {
     Card& card = *function.card;
-    std::string trouble;
-    if (getenv("STANDIN_FAULT_FILE") && card.index == 1) std::ifstream(getenv("STANDIN_FAULT_FILE")) >> trouble;
+    std::string trouble, kernel;
+    if (getenv("STANDIN_FAULT_FILE") && card.index == 1)
+      std::ifstream(getenv("STANDIN_FAULT_FILE")) >> trouble >> kernel;
+    if (!kernel.empty() && kernel != function.name) trouble.clear();
     if (trouble == "hang") return false;
     launches[function.name]++;
     if (!trouble.empty())

@@ -10,7 +10,8 @@
 //   STANDIN_EAGER       if 1, work runs as soon as it can, which shows up a write that overtakes another stream's read
 //   STANDIN_ONE_GROUP   if 1, a card may be in only one NCCL group, and must then be idle while a graph is made for it
 //   STANDIN_TROUBLE     what goes wrong with every NCCL group, of the troubles that nccl.cpp lists
-//   STANDIN_FAULT_FILE  while it has a word in it, kernels on card 1 never end if that is "hang", and fault otherwise
+//   STANDIN_FAULT_FILE  while it has a word in it, kernels on card 1 never end if that is "hang", and fault otherwise.
+//                       A second word names the only kernel that does so
 #pragma once
 #include <cstdint>
 #include <deque>

@@ -77,9 +77,7 @@ impl<B: Backend> Heads<B> {
         let mut edits = vec![Edits::Nothing; live.len()];
         if terminal.requests.have_processors() {
             // The wait for grammars is bounded, and is no sign of a hung device.
-            watchdog.rest();
-            edits = terminal.edits(&live);
-            watchdog.tick();
+            edits = watchdog.waiting(|| terminal.edits(&live));
             stopwatch.record(backend, "logits_processors");
         }
         let asked = terminal.ask(backend, &tables[lm_head], &stream.residual, &live, edits);

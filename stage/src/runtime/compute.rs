@@ -161,11 +161,14 @@ impl ComputeJob {
             };
         let mut executor =
             tell(loaded, Executor::new(shards, &assignment, &weights, mtp_head, ledger, watchdog.clone()))?;
-        watchdog.rest();
         tracing::info!("serving layers {:?}, after loading {count} of them", assignment.layers);
         match serve(&mut executor, &mut steps, &outputs, &block_store.seals, watchdog, turn) {
-            Ok(()) => executor.unload(),
-            Err(error) => outputs.blocking_send(Err(error)).ok().and(None),
+            Ok(()) => watchdog.upkeep(|| executor.unload()),
+            Err(error) => {
+                _ = watchdog.waiting(|| outputs.blocking_send(Err(error)));
+                watchdog.upkeep(|| drop(executor));
+                None
+            }
         }
     }
 }
@@ -200,10 +203,14 @@ fn serve<B: Backend>(
         executor.advance()?;
         while executor.has_room() && !outputs.is_closed() {
             if waiting.is_none() {
-                waiting = match if executor.is_idle() { steps.blocking_recv() } else { before_done(executor, steps) } {
+                let input = match executor.is_idle() {
+                    true => watchdog.waiting(|| steps.blocking_recv()),
+                    false => before_done(executor, steps),
+                };
+                waiting = match input {
                     Some(ComputeInput::Step(step)) => Some(step?),
                     Some(ComputeInput::CacheTask(cache_task)) => {
-                        watchdog.copying(|| cache_task(executor));
+                        watchdog.upkeep(|| cache_task(executor));
                         continue;
                     }
                     None => None,
@@ -214,7 +221,7 @@ fn serve<B: Backend>(
             let rows = step.spans.iter().map(|span| span.rows() as u32).collect();
             tickets.push_back(Ticket { stamps, arrival, rows });
             if !B::QUEUES_WORK {
-                our_turn = Some(turn.blocking_lock());
+                our_turn = Some(watchdog.waiting(|| turn.blocking_lock()));
             }
             seals.enter(&step);
             executor.start(step, arrival)?;
@@ -222,7 +229,7 @@ fn serve<B: Backend>(
         let Some(ticket) = tickets.pop_front() else { return Ok(()) };
         let output = executor.finish()?;
         drop(our_turn);
-        if outputs.blocking_send(Ok((output, ticket))).is_err() {
+        if watchdog.waiting(|| outputs.blocking_send(Ok((output, ticket)))).is_err() {
             return Ok(());
         }
     }

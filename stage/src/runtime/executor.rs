@@ -220,9 +220,8 @@ impl<B: Backend> Executor<B> {
         }
         let changes = Arc::new(AdapterChanges { dropped, pieces });
         let others = self.followers.change_adapters(&changes);
-        self.watchdog.rest();
         // Allocating waits for a device, so no rank may begin the step while another is still at it.
-        [self.trunk.shard.change_adapters(&changes)].into_iter().chain(others).collect()
+        self.watchdog.upkeep(|| [self.trunk.shard.change_adapters(&changes)].into_iter().chain(others).collect())
     }
 
     /// Takes any picture out of the spans, which have so many `rows`, and through the vision tower.
@@ -291,7 +290,8 @@ impl<B: Backend> Executor<B> {
             let layers = &self.assignment.layers;
             tracing::info!(request_id, traceparent, "sequence {} begins on layers {layers:?}", sequence.0);
         }
-        self.heads.as_mut().map_or(Ok(()), |heads| heads.terminal.requests.enter(step))
+        // This may index a whole vocabulary for grammars.
+        self.heads.as_mut().map_or(Ok(()), |heads| self.watchdog.upkeep(|| heads.terminal.requests.enter(step)))
     }
 }
 
