@@ -219,7 +219,7 @@ pub trait Backend: Send + 'static {
     /// Attention. A row of `qkv` holds a token's query, key and value heads, and may be overwritten.
     /// Keys and values enter the cache first.
     fn attend(&mut self, qkv: &mut Self::Rows, layer: &mut Attention<Self>, batch: &Self::Batch, out: &mut Self::Rows);
-    /// Only the entering, for rows of key and value heads.
+    /// Only the entering, for rows as `attend` takes them, or of key and value heads alone.
     fn store_keys(&mut self, kv: &mut Self::Rows, layer: &mut Attention<Self>, batch: &Self::Batch);
     /// Only the attending, for rows of query heads, with no norm and no bias. They may be another number than the cache
     /// was made for, if it was given those [as readers](Self::add_readers).
@@ -356,6 +356,11 @@ impl Heads {
     /// With as many queries as rows of that `width` have, if they have nothing else.
     fn reading(self, entering: Entering, width: usize) -> Self {
         if entering == Entering::Queries { Self { query: width / self.dim, ..self } } else { self }
+    }
+
+    /// What rows of that `width` have, if they have keys.
+    fn stored_from(self, width: usize, gated: bool) -> Entering {
+        if width == self.inputs(gated) { Entering::All } else { Entering::Keys }
     }
 
     fn only(self, entering: Entering) -> Self {

@@ -202,7 +202,8 @@ impl Scheduler {
             self.costs.observe(flight.rows, &verdict, round_trip);
         }
         if !is_probe && !flight.prefills {
-            self.speculator.observe_step(self.costs.period(flight.rows), flight.draft_depth, verdict.draft_micros);
+            let seconds = self.costs.period(flight.rows);
+            self.speculator.observe_step(seconds, flight.spans.len(), flight.draft_depth, verdict.draft_micros);
         }
         self.speculator.drop_plan();
         self.events.reserve(flight.spans.len());

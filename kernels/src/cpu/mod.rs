@@ -351,7 +351,8 @@ impl Backend for Cpu {
     }
 
     fn store_keys(&mut self, kv: &mut Rows, layer: &mut Attention<Self>, batch: &Batch) {
-        kv::enter(self, kv, Entering::Keys, layer, batch);
+        let entering = layer.cache.heads.stored_from(kv.width, layer.gated);
+        kv::enter(self, kv, entering, layer, batch);
     }
 
     fn attend_stored(&mut self, queries: &mut Rows, layer: &mut Attention<Self>, batch: &Batch, out: &mut Rows) {

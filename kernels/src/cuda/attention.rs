@@ -15,7 +15,7 @@ const WARPS: usize = ATTEND_THREADS / 32;
 pub struct KvCache {
     vectors: Memory<Vector>,
     pages: usize,
-    heads: Heads,
+    pub(super) heads: Heads,
 }
 
 #[derive(Clone, Copy)]
@@ -132,7 +132,8 @@ pub fn arguments(
     }
 }
 
-pub fn launch(gpu: &mut Cuda, plan: &AttentionPlan, rows: usize, arguments: Attend) {
+/// Norms and turns the heads, and puts keys and values in the cache.
+fn launch_entry(gpu: &mut Cuda, plan: &AttentionPlan, rows: usize, arguments: Attend) {
     let heads = plan.kind.heads;
     let kernels = gpu.attentions[&plan.kind];
     // With rows enough to fill the card, a warp works out its rotations once for several heads.
@@ -141,9 +142,12 @@ pub fn launch(gpu: &mut Cuda, plan: &AttentionPlan, rows: usize, arguments: Atte
     if plan.fork_count > 0 && arguments.entering > arguments.heads {
         gpu.queue.launch(kernels.fork_pages, [plan.fork_count, heads.kv, 1], arguments);
     }
-    if arguments.heads == 0 {
-        return;
-    }
+}
+
+pub fn launch(gpu: &mut Cuda, plan: &AttentionPlan, rows: usize, arguments: Attend) {
+    let heads = plan.kind.heads;
+    let kernels = gpu.attentions[&plan.kind];
+    launch_entry(gpu, plan, rows, arguments);
     gpu.queue.launch(kernels.attend, [plan.task_count * heads.kv, plan.splits, 1], arguments);
     if plan.merges {
         gpu.queue.launch(kernels.merge, [rows, heads.outputs().div_ceil(ATTEND_THREADS), 1], arguments);
@@ -157,7 +161,7 @@ pub fn launch(gpu: &mut Cuda, plan: &AttentionPlan, rows: usize, arguments: Atte
     });
 }
 
-/// Rows that have no queries have no `out`.
+/// With no `out`, the rows only enter the cache.
 pub fn attend(
     gpu: &mut Cuda,
     qkv: &Rows,
@@ -170,7 +174,7 @@ pub fn attend(
     let entered = heads.only(entering);
     let rows = qkv.length;
     let bias = layer.bias.as_ref().filter(|_| entering == Entering::All);
-    assert!(qkv.width == entered.inputs(layer.gated) && out.as_ref().map_or(0, |out| out.width) == entered.outputs());
+    assert!(qkv.width == entered.inputs(layer.gated) && out.as_ref().is_none_or(|out| out.width == entered.outputs()));
     assert!(rows == batch.rows() && 2 * batch.frequencies.length <= heads.dim);
     assert!(
         bias.is_none_or(|it| heads.is_biased
@@ -204,5 +208,5 @@ pub fn attend(
         amplitude: layer.amplitude,
         ..arguments(gpu, &plan, qkv, layer.scale, layer.sinks.as_ref(), out.as_deref().unwrap_or(qkv))
     };
-    launch(gpu, &plan, rows, arguments);
+    if out.is_some() { launch(gpu, &plan, rows, arguments) } else { launch_entry(gpu, &plan, rows, arguments) }
 }

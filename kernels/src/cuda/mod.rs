@@ -414,7 +414,8 @@ impl Backend for Cuda {
     }
 
     fn store_keys(&mut self, kv: &mut Rows, layer: &mut Attention<Self>, batch: &Batch) {
-        attention::attend(self, kv, Entering::Keys, layer, batch, None);
+        let entering = layer.cache.heads.stored_from(kv.width, layer.gated);
+        attention::attend(self, kv, entering, layer, batch, None);
     }
 
     fn attend_stored(&mut self, queries: &mut Rows, layer: &mut Attention<Self>, batch: &Batch, out: &mut Rows) {

@@ -85,8 +85,7 @@ impl<B: Backend> Layer<B> {
         let Workspace { stream, mixer_input, carried, mixers, adapters, stopwatch, .. } = rows;
         self.residuals[0].read(backend, stream);
         let input = mixer_input.as_ref().unwrap_or(&stream.normed);
-        let earlier = Earlier { selection: carried, attention: None };
-        self.mixer.mix(backend, input, of_kind(mixers, self.kinds[0]), earlier, adapters, stopwatch);
+        self.mixer.fill_cache(backend, input, of_kind(mixers, self.kinds[0]), carried, adapters, stopwatch);
     }
 
     /// Adds this layer's work to the residual stream. It is given the attention whose cache it shares, if it does.

@@ -4,6 +4,7 @@
 //! pipeline then says how many of those drafts a window takes, and whether to wait for the draft model to make more.
 //! Where rows are cheap against a trip, the tokens that came second are added to that chain, and make it a `tree`.
 
+mod head;
 mod odds;
 mod sources;
 mod suffix;
@@ -13,6 +14,7 @@ mod timing;
 mod tree;
 
 use baton_wire::Token;
+use head::HeadCosts;
 pub use odds::Guess;
 use odds::{Odds, Proposals};
 pub use sources::{DraftSource, Prediction, Sources};
@@ -32,9 +34,6 @@ const AUTO_DEPTH: u8 = 8;
 
 /// How many drafts `Auto` looks at, if windows can follow one another.
 const HORIZON: usize = 3 * MAX_ROWS;
-
-/// While the MTP head doesn't pay, it still drafts one token in this many steps, to see whether that has changed.
-const PROBE_INTERVAL: u64 = 16;
 
 /// The draft model may share cores with a stage, and must also compute the prompts. So it has to gain this much,
 /// with drafts so good that the gain doesn't rest on small errors in the costs.
@@ -124,10 +123,9 @@ pub struct Speculator {
     model_might_pay: bool,
     /// What it may still spend on trials.
     trial_seconds: f64,
-    /// Moving averages: what the head needs for a draft, and the rows of a first window.
-    mtp_seconds: f64,
+    head_costs: HeadCosts,
+    /// The moving average of the rows of a first window.
     window: f64,
-    decode_steps: u64,
 }
 
 fn blend(average: &mut f64, value: f64) {
@@ -164,9 +162,8 @@ impl Speculator {
             model_depth: if mode == Speculate::DraftModel { depth.into() } else { 0 },
             model_might_pay: false,
             trial_seconds: 0.0,
-            mtp_seconds: 0.0,
+            head_costs: HeadCosts::default(),
             window: 1.0,
-            decode_steps: 0,
         }
     }
 
@@ -176,7 +173,7 @@ impl Speculator {
 
     /// How many drafts to ask of the MTP head in the next step.
     pub fn mtp_depth(&self) -> u8 {
-        self.mtp_depth.max((self.has_head && self.decode_steps.is_multiple_of(PROBE_INTERVAL)).into())
+        self.mtp_depth.max((self.has_head && self.head_costs.wants_probe()).into())
     }
 
     pub fn model_use(&self) -> ModelUse {
@@ -193,10 +190,11 @@ impl Speculator {
             return;
         }
         let round = |each: f64| move |depth: usize| costs.decode_groups(decoding, depth + 1, depth as f64 * each).1;
-        if self.has_head {
-            self.mtp_depth = best_depth(self.odds.usual(DraftSource::Mtp), self.depth, round(self.mtp_seconds)).0 as u8;
-        }
         let group = decoding.div_ceil(costs.decode_groups(decoding, self.usual_window(), 0.0).0);
+        if self.has_head {
+            let seconds = round(self.head_costs.seconds(group));
+            self.mtp_depth = best_depth(self.odds.usual(DraftSource::Mtp), self.depth, seconds).0 as u8;
+        }
         let draft_seconds = model_costs.map(|costs| costs.latency(group));
         let model_depth = |odds, share: f64| {
             let (depth, gain) = best_depth(odds, self.depth, round(share * draft_seconds?));
@@ -295,15 +293,15 @@ impl Speculator {
     }
 
     /// A step has left with first windows of so many rows each.
-    pub fn observe_windows(&mut self, rows: impl Iterator<Item = usize>) {
+    pub fn observe_windows(&mut self, rows: impl ExactSizeIterator<Item = usize>) {
+        self.head_costs.count_step(rows.len(), self.mtp_depth() > 0);
         rows.for_each(|rows| blend(&mut self.window, rows as f64));
-        self.decode_steps += 1;
     }
 
-    /// A step of windows took the slowest stage `seconds`. The head spent `micros` on it, for `depth` drafts.
-    pub fn observe_step(&mut self, seconds: f64, depth: u8, micros: u32) {
+    /// A step of so many `windows` took the slowest stage `seconds`. The head spent `micros` on `depth` drafts for each.
+    pub fn observe_step(&mut self, seconds: f64, windows: usize, depth: u8, micros: u32) {
         if depth > 0 {
-            blend(&mut self.mtp_seconds, f64::from(micros) / 1e6 / f64::from(depth));
+            self.head_costs.observe(windows, f64::from(micros) / 1e6 / f64::from(depth));
         }
         if self.trial_seconds <= 0.0 {
             self.trial_seconds += TRIAL_SHARE * seconds;

@@ -14,14 +14,19 @@ fn first_slot(tokens: &[Token]) -> Slot<'_> {
     Slot { tokens, ahead: &[], reach: 1.0, is_first: true, limit: 100, tree_limit: 100, model_can_draft: false }
 }
 
-fn depth_after(right_in_ten: u32, costs: &Costs, streams: usize) -> u8 {
+fn with_head(right_in_ten: u32) -> Speculator {
     let mut speculator = Speculator::new(Speculate::Auto, true, None);
     for index in 0..500 {
         let mut sources = Sources::default();
         sources.mtp = chain(&[0.5]);
         speculator.observe_token(&mut sources, &[], Token((index % 10 >= right_in_ten).into()));
-        speculator.observe_step(0.0, 1, 500);
+        speculator.observe_step(0.0, 1, 1, 500);
     }
+    speculator
+}
+
+fn depth_after(right_in_ten: u32, costs: &Costs, streams: usize) -> u8 {
+    let mut speculator = with_head(right_in_ten);
     speculator.plan(costs, None, streams);
     speculator.mtp_depth
 }
@@ -48,6 +53,30 @@ fn auto_drafts_deep_over_slow_links_and_not_at_all_when_it_does_not_pay() {
     assert!(depth_after(6, &far, 1) >= 3);
     assert_eq!(depth_after(0, &near, 1), 0);
     assert_eq!(depth_after(6, &near, 64), 0);
+}
+
+#[test]
+fn what_the_head_cost_in_a_crowd_does_not_stop_it_drafting_for_the_last_stream() {
+    let costs = measured(2, |_| 100);
+    let mut speculator = with_head(6);
+    (0..100).for_each(|_| speculator.observe_step(0.0, 32, 1, 16_000));
+    speculator.plan(&costs, None, 1);
+    assert!(speculator.mtp_depth > 0 && speculator.mtp_depth == depth_after(6, &costs, 1));
+}
+
+#[test]
+fn a_head_that_does_not_pay_is_probed_less_often_in_a_crowd() {
+    let mut speculator = with_head(0);
+    speculator.plan(&measured(2, |_| 100), None, 64);
+    let mut probes = |windows| {
+        let step = |_: &usize| {
+            let drafts = speculator.mtp_depth() > 0;
+            speculator.observe_windows(std::iter::repeat_n(1, windows));
+            drafts
+        };
+        (0..256).filter(step).count()
+    };
+    assert_eq!([probes(32), probes(1)], [2, 16]);
 }
 
 #[test]

@@ -199,4 +199,23 @@ impl<B: Backend> Latent<B> {
         backend.project_each(&rows.latents, &self.from_latent, None, values);
         stopwatch.record(backend, "attention");
     }
+
+    pub fn is_dense(&self) -> bool {
+        matches!(self.reach, Reach::All(_))
+    }
+
+    /// Enters the rows into the cache, if it [`is_dense`](Self::is_dense).
+    pub fn store(
+        &mut self,
+        backend: &mut B,
+        normed: &B::Rows,
+        batch: &B::Batch,
+        rows: &mut LatentRows<B>,
+        entering: &mut B::Rows,
+    ) {
+        self.project(backend, normed, rows, entering);
+        if let Reach::All(attention) = &mut self.reach {
+            backend.store_keys(entering, attention, batch);
+        }
+    }
 }

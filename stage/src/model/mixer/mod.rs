@@ -203,6 +203,28 @@ impl<B: Backend> Mixer<B> {
         Ok(())
     }
 
+    /// Leaves its caches as [`mix`](Self::mix) would. Dense attention then need not attend.
+    pub fn fill_cache(
+        &mut self,
+        backend: &mut B,
+        normed: &B::Rows,
+        rows: &mut MixerRows<B>,
+        selection: &mut B::Rows,
+        adapters: &mut AdapterRows<B>,
+        stopwatch: &mut Stopwatch,
+    ) {
+        match (&mut self.core, &mut rows.own) {
+            (Core::Attention(core), CoreRows::Attention(spare, None)) => {
+                core.project(backend, normed, spare, adapters, &mut rows.entering);
+                backend.store_keys(&mut rows.entering, &mut core.attention, &rows.batch);
+            }
+            (Core::Latent(core), CoreRows::Latent(own)) if core.is_dense() => {
+                core.store(backend, normed, &rows.batch, own, &mut rows.entering);
+            }
+            _ => _ = self.mix(backend, normed, rows, Earlier { selection, attention: None }, adapters, stopwatch),
+        }
+    }
+
     /// Returns what `output` takes.
     pub fn mix<'a>(
         &mut self,
