@@ -165,7 +165,7 @@ impl ComputeJob {
         match serve(&mut executor, &mut steps, &outputs, &block_store.seals, watchdog, turn) {
             Ok(()) => watchdog.upkeep(|| executor.unload()),
             Err(error) => {
-                _ = watchdog.waiting(|| outputs.blocking_send(Err(error)));
+                watchdog.waiting(|| _ = outputs.blocking_send(Err(error)));
                 watchdog.upkeep(|| drop(executor));
                 None
             }
@@ -229,7 +229,7 @@ fn serve<B: Backend>(
         let Some(ticket) = tickets.pop_front() else { return Ok(()) };
         let output = executor.finish()?;
         drop(our_turn);
-        if watchdog.waiting(|| outputs.blocking_send(Ok((output, ticket)))).is_err() {
+        if watchdog.waiting(|| outputs.blocking_send(Ok((output, ticket))).is_err()) {
             return Ok(());
         }
     }
