@@ -33,8 +33,10 @@ fn a_lost_replica_s_streams_go_on_in_the_other_and_its_stage_is_used_again_when_
     // One stage can't hold the model.
     let small = "--memory 800KB";
     let (mut stages, addresses) = Process::stages(&[small; 4]);
-    // A rebalancing would give the survivor to the other replica, which is not healthy while it changes.
-    let flags = format!("--replicas 2 --kv-cache-tokens 2048 --stage-timeout 3 --no-rebalance {}", listed(&addresses));
+    // A rebalancing would give the survivor to the other replica, which is not healthy while it changes. And the
+    // streams begin alike, so a prefix cache could draw them all to one replica.
+    let flags = "--replicas 2 --kv-cache-tokens 2048 --stage-timeout 3 --no-rebalance --no-prefix-cache";
+    let flags = format!("{flags} {}", listed(&addresses));
     let server = Server::start(path(&model), &flags);
     server.await_replicas(&[2, 2]);
     let streams = Streams::start(&server);
