@@ -190,6 +190,14 @@ fn nor_do_trees() {
 }
 
 #[test]
+fn an_mtp_head_drafts_the_same_however_the_prompt_is_cut() {
+    standin::needs_gpus!();
+    for family in ["glm4_moe", "deepseek_v3"] {
+        crate::mtp::assert_chunks_change_no_draft(&on_gpu(family));
+    }
+}
+
+#[test]
 fn an_eagle3_head_drafts_as_it_does_on_the_cpu() {
     standin::needs_gpus!();
     for (head, stages) in [("speculators", 5), ("normed", 2)] {

@@ -11,6 +11,7 @@ mod formats;
 mod gpu;
 mod harness;
 mod host_experts;
+mod mtp;
 mod pinned_bits;
 mod request_params;
 mod same_answer;
