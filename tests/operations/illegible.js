@@ -1,5 +1,7 @@
 // Lists the text on a page that is cut off, out of view, or has a contrast under 4.5.
-() => {
+async () => {
+  // The page hears of a new size only with the next frame, and draws its charts again then.
+  await new Promise(requestAnimationFrame);
   const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
   const luminance = (colours) => {
     for (const colour of ["white", ...colours]) {

@@ -258,7 +258,8 @@ def test_the_kubernetes_settings_form_a_fleet_that_rolls_with_no_failed_request(
             eventually("the new stage's use", lambda new=new: new in serving())
     assert set(outcomes) == {None}
     cluster.url = endpoints[0]
-    assert [replica["ready"] for replica in cluster.status()["replicas"]] == [True, True]
+    # A stage counts as serving while its replica is still being probed.
+    eventually("both replicas", lambda: [replica["ready"] for replica in cluster.status()["replicas"]] == [True, True])
 
 
 @pytest.mark.parametrize("role", ["stage", "coordinator"])

@@ -128,8 +128,8 @@ def test_a_fleet_is_shown_through_its_standby_and_followed_as_it_changes(page: P
 
     page.get_by_role("button", name=odd).click()
     expect(pipeline).to_have_text(stages)
-    send(page, "Hi", 4)
-    expect(page.locator("#outcome")).to_contain_text("tokens in")
+    send(page, "Hi", 1)
+    expect(page.locator("#outcome")).to_contain_text("1 token in")
     assert 'baton_model_prompt_tokens_total{model_name="chat"} 0' in fetch(f"{cluster.url}/metrics")
 
     # A slowdown and a lag are found by timing, so these are made up.
@@ -147,7 +147,6 @@ def test_a_fleet_is_shown_through_its_standby_and_followed_as_it_changes(page: P
     for width in [320, 1280]:
         page.set_viewport_size({"width": width, "height": 900})
         expect(page.locator("#timeline rect.bubble").first).to_be_visible()
-        page.evaluate("dispatchEvent(new Event('resize'))")
         assert_legible(page)
         screenshot(page, f"fleet-{width}")
     page.unroute_all(behavior="wait")
@@ -361,9 +360,9 @@ def test_stop_works_while_the_box_is_empty(page: Page, cluster: Cluster) -> None
 def test_the_box_takes_a_picture_if_the_model_does(page: Page, cluster: Cluster) -> None:
     cluster.serve(ROOT / "tests/fixtures/tasks/idefics3", [cluster.stage()])
     log_in(page, cluster)
-    for content, outcome in [(b"words", "not a picture"), (page.screenshot(), "4 tokens in")]:
+    for content, outcome in [(b"words", "not a picture"), (page.screenshot(), "1 token in")]:
         page.get_by_label("Picture").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": content})
-        send(page, "What is this?", 4)
+        send(page, "What is this?", 1)
         expect(page.locator("#outcome")).to_contain_text(outcome)
     assert 'baton_request_features_total{feature="images"} 1' in fetch(f"{cluster.url}/metrics")
     page.set_viewport_size({"width": 320, "height": 900})

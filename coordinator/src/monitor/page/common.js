@@ -35,6 +35,7 @@ function update(old, fresh) {
 
 const NONE = "–";
 const number = (value) => (value == null ? NONE : value.toFixed(value >= 100 || !value ? 0 : value >= 1 ? 1 : 2));
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share) => (share == null ? NONE : `${Math.round(100 * share)}%`);
 const millis = (time) => (time == null ? NONE : time >= 1000 ? `${number(time / 1000)} s` : `${number(time)} ms`);
 

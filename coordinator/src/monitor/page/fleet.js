@@ -13,7 +13,6 @@ function choose(subject) {
 }
 
 const isFleet = (view) => view.models.length > 1 || view.replicas.length > 1;
-const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
 /** A card that is one button. Its key keeps it in place through a refresh, with the keyboard's focus. */
 function choiceCard(kind, id, name, isShown, { ready, reason, running, waiting, kv_usage }, details) {

@@ -47,7 +47,7 @@ async function streamAnswer({ model, can_chat: canChat, takes_images: takesImage
   if (!reply.ok) throw new Error(await problemOf(reply));
   let [first, tokens] = [null, 0];
   for await (const data of eventsOf(reply)) {
-    if (data === "[DONE]") return `${tokens} tokens in ${millis(performance.now() - start)}, the first after ${millis(first)}`;
+    if (data === "[DONE]") return `${counted(tokens, "token")} in ${millis(performance.now() - start)}, the first after ${millis(first)}`;
     const { error, choices, usage } = JSON.parse(data);
     if (error) throw new Error(error.message);
     const { text, delta } = choices[0] ?? {};
