@@ -33,21 +33,23 @@ fn a_lost_replica_s_streams_go_on_in_the_other_and_its_stage_is_used_again_when_
     // One stage can't hold the model.
     let small = "--memory 800KB";
     let (mut stages, addresses) = Process::stages(&[small; 4]);
-    // A rebalancing would give the survivor to the other replica, which is not healthy while it changes. And the
-    // streams begin alike, so a prefix cache could draw them all to one replica.
-    let flags = "--replicas 2 --kv-cache-tokens 2048 --stage-timeout 3 --no-rebalance --no-prefix-cache";
+    // A rebalancing would give the survivor to the other replica, which is not healthy while it changes.
+    let flags = "--replicas 2 --kv-cache-tokens 2048 --stage-timeout 3 --no-rebalance";
     let flags = format!("{flags} {}", listed(&addresses));
     let server = Server::start(path(&model), &flags);
     server.await_replicas(&[2, 2]);
     let streams = Streams::start(&server);
-    eventually("streams in both", || server.routed().iter().all(|&count| count >= 2).then_some(()));
-    signal("KILL", &stages[3].pid());
+    // How the streams are spread depends on timing, so the replica that has the most is lost.
+    let routed = server.routed();
+    let terminal = server.stages("address").swap_remove(if routed[0] > routed[1] { 1 } else { 3 });
+    let victim = addresses.iter().position(|address| terminal == **address).unwrap();
+    signal("KILL", &stages[victim].pid());
     streams.assert_unfinished();
-    server.await_spare(&addresses[3], "absent");
+    server.await_spare(&addresses[victim], "absent");
     assert_eq!(server.get("/health").0, 200);
     streams.assert_finish_as(&expected);
 
-    stages[3] = Process::stage(&addresses[3], small).0;
+    stages[victim] = Process::stage(&addresses[victim], small).0;
     server.await_replicas(&[2, 2]);
     assert_eq!(server.metric("baton_failovers_total"), 1.0);
     assert_eq!(server.metric("baton_kv_cache_tokens"), 4096.0);
@@ -63,10 +65,10 @@ fn a_conversation_goes_to_the_replica_that_has_it_cached_and_each_replica_has_th
         server.post(TEXT, json!({"prompt": prompt(topic, length), "max_tokens": 20, "ignore_eos": true}))["usage"]
             .take()
     };
-    // Those that begin together are spread.
-    server.post(TEXT, json!({"prompt": Vec::from_iter((0..12).map(|topic| prompt(topic, 70))), "max_tokens": 1}));
+    // So many that begin together are spread, even if one replica's link was timed in a bad moment.
+    server.post(TEXT, json!({"prompt": Vec::from_iter((0..50).map(|topic| prompt(topic, 70))), "max_tokens": 1}));
     eventually("conversations in each", || (!server.routed().contains(&0)).then_some(()));
-    for topic in 0..12 {
+    for topic in (0..50).step_by(5) {
         assert_eq!(ask(topic, 90)["prompt_tokens_details"]["cached_tokens"], 64);
         let drafted = || ask(topic, 90)["completion_tokens_details"]["accepted_prediction_tokens"].as_u64();
         eventually("drafts", || drafted().filter(|&count| count > 5));

@@ -37,7 +37,7 @@ fn no_message_changes_without_the_protocol_s_version() {
     let digest = found.concat().bytes().fold(0u64, |digest, byte| digest.wrapping_mul(1_000_003) ^ u64::from(byte));
     assert_eq!(
         (PROTOCOL_VERSION, found.len(), digest),
-        (5, 119, 6521261333908312869),
+        (5, 119, 9247494200703497328),
         "raise the version if a release has it, and note the new figures"
     );
 }

@@ -202,6 +202,7 @@ pub struct StageCounts {
 pub struct Traffic {
     /// Smoothed.
     pub round_trip_micros: u32,
+    pub least_round_trip_micros: u32,
     pub sent_bytes: u64,
     pub received_bytes: u64,
     pub sent_packets: u64,
@@ -214,6 +215,7 @@ impl Traffic {
         let earlier = if self.sent_bytes < earlier.sent_bytes { Self::default() } else { earlier };
         Self {
             round_trip_micros: self.round_trip_micros,
+            least_round_trip_micros: self.least_round_trip_micros,
             sent_bytes: self.sent_bytes - earlier.sent_bytes,
             received_bytes: self.received_bytes.saturating_sub(earlier.received_bytes),
             sent_packets: self.sent_packets.saturating_sub(earlier.sent_packets),

@@ -106,6 +106,7 @@ impl Link {
         let stats = self.connection.stats();
         Traffic {
             round_trip_micros: stats.path.rtt.as_micros() as u32,
+            least_round_trip_micros: stats.path.min_rtt.as_micros() as u32,
             sent_bytes: stats.udp_tx.bytes,
             received_bytes: stats.udp_rx.bytes,
             sent_packets: stats.path.sent_packets,

@@ -4,12 +4,28 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::jobs::{JobLocation, Ticket, Tracked, Update};
+use super::planning::{Budget, Survey};
 use super::replica::{Phase, Replica};
 use super::router::{self, Offer};
 use super::{Output, Supervisor};
 use crate::scheduler::{Job, JobId};
 
 impl Supervisor {
+    /// Predicts the replicas' throughput again, from what is now known of their stages and links.
+    pub(super) fn weigh_replicas(&mut self) {
+        if self.serving().count() < 2 || !std::mem::take(&mut self.needs_weighing) {
+            return;
+        }
+        let usable: Vec<_> = self.hosts.all.iter().filter(|host| host.is_usable()).collect();
+        let survey =
+            Survey::new(&self.sizing, self.source, &self.hosts, &usable, &self.neighbours, Budget::AllThatIsFree);
+        let Ok(survey) = survey else { return };
+        for replica in &mut self.replicas {
+            let predicted = replica.running().and_then(|placement| survey.throughput(placement));
+            replica.throughput = predicted.unwrap_or(replica.throughput);
+        }
+    }
+
     /// While one replica has no queue, the youngest jobs in the others' queues move if they would now be sent elsewhere.
     pub(super) fn even_out_queues(&mut self) {
         for index in 0..self.replicas.len() {
@@ -91,7 +107,7 @@ impl Supervisor {
                     .prefill_backlog()
                     .saturating_sub(is_counted * (job.known_tokens() - cached_tokens)),
                 jobs: replica.job_count() - is_counted,
-                throughput: replica.placement.as_ref().map_or(1.0, |placement| placement.throughput),
+                throughput: replica.throughput,
                 routed: if is_counted == 1 { 0 } else { replica.routed },
             }
         };

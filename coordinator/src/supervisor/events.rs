@@ -157,8 +157,12 @@ impl Supervisor {
         let before = (host.is_hung, host.heartbeat.draining);
         let has_begun_to_hang = host.hear(self.now, heartbeat, self.timeouts.stage);
         self.needs_review |= before != (host.is_hung, host.heartbeat.draining);
+        let address = host.address().to_owned();
+        // Until a pipeline serves, a heartbeat may be about the link of the one before.
+        let mut serving = self.replicas.iter().filter(|replica| replica.is_flowing()).filter_map(Replica::running);
+        let next = serving.find_map(|placement| placement.after(&address));
+        self.needs_weighing |= self.hosts.revise_round_trips(index, next);
         if has_begun_to_hang {
-            let address = host.address().to_owned();
             self.hosts.note_failure(self.now, &address);
             self.lose(&address, Cause::Lost { address: address.clone(), problem: Problem::Hung });
         }
@@ -188,7 +192,7 @@ impl Supervisor {
     fn on_failure(&mut self, address: &str, plan: u64, fault: Fault) -> Result<(), Error> {
         let mut replicas = self.replicas.iter().enumerate().filter(|(_, replica)| replica.plan == plan);
         let running = replicas.find_map(|(index, replica)| Some((index, replica.running()?)));
-        let next = running.and_then(|(_, placement)| placement.addresses().skip_while(|its| *its != address).nth(1));
+        let next = running.and_then(|(_, placement)| placement.after(address));
         // A prefetch belongs to no plan.
         let is_preparing = plan == 0 || self.change.as_ref().is_some_and(|change| change.has_plan(plan));
         match (fault, running.map(|(index, _)| index), next.map(String::from)) {

@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use baton_wire::ToStage;
+use baton_wire::{ToStage, Traffic};
 
 use super::hosts::{Host, Hosts, LinkState};
 
 /// How often a broken link is tried again.
 const REMEASURE: Duration = Duration::from_secs(1);
+
+/// A round trip is revised only if it proves shorter by this factor.
+const CLEARLY_SHORTER: f64 = 1.5;
 
 impl Hosts {
     pub fn forget_links(&mut self, address: &str) {
@@ -54,6 +57,24 @@ impl Hosts {
             }
         }
         is_new && !self.is_measuring()
+    }
+
+    /// A link may have been timed while it or a host was busy, so a shorter round trip in a stage's last heartbeat
+    /// takes the place of that. `next` follows the stage in its pipeline. Returns whether any did.
+    pub fn revise_round_trips(&mut self, index: usize, next: Option<&str>) -> bool {
+        let revise = |known: Option<&mut Duration>, traffic: Option<Traffic>| {
+            let seen = traffic.map(|traffic| Duration::from_micros(traffic.least_round_trip_micros.into()));
+            let shorter = known.zip(seen).filter(|(known, seen)| seen.mul_f64(CLEARLY_SHORTER) < **known);
+            shorter.map(|(known, seen)| *known = seen).is_some()
+        };
+        let host = &mut self.all[index];
+        let mut is_revised = revise(host.round_trip.as_mut(), host.heartbeat.coordinator_link);
+        for (from, to) in next.into_iter().flat_map(|next| [(host.address(), next), (next, host.address())]) {
+            if let Some(LinkState::RoundTrip(known)) = self.links.get_mut(from).and_then(|links| links.get_mut(to)) {
+                is_revised |= revise(Some(known), host.heartbeat.next_link);
+            }
+        }
+        is_revised
     }
 
     pub fn is_measuring(&self) -> bool {

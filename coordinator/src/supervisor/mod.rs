@@ -124,6 +124,8 @@ pub struct Supervisor {
     plans_made: u64,
     /// Something has changed that may call for another plan.
     needs_review: bool,
+    /// What the replicas' predicted throughput rests on has changed.
+    needs_weighing: bool,
     outputs: Vec<Output>,
 }
 
@@ -156,6 +158,7 @@ impl Supervisor {
             service: Availability { has_begun: false, outage: Some(now), placement: None, answers_changed_in: None },
             plans_made: 0,
             needs_review: false,
+            needs_weighing: false,
             outputs: Vec::new(),
         }
     }
@@ -173,6 +176,7 @@ impl Supervisor {
             self.hosts.tick(self.now) || self.role.is_settling() || self.replicas.iter().any(is_closed);
         self.tend_service();
         self.consider_rebalancing();
+        self.weigh_replicas();
         self.tend_jobs();
     }
 

@@ -103,6 +103,8 @@ impl Supervisor {
         replica.opened = self.now;
         replica.pace = Pace::new(self.now, placement.stages.len());
         replica.placement = Some(placement.clone());
+        replica.throughput = placement.throughput;
+        self.needs_weighing = true;
         self.jobs.extend_probation(self.now);
         self.service.placement = Some(placement);
     }

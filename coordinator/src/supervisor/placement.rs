@@ -68,6 +68,11 @@ impl Placement {
         self.stages.iter().map(|(address, _)| address.as_str())
     }
 
+    /// The stage that follows this one.
+    pub fn after(&self, address: &str) -> Option<&str> {
+        self.addresses().skip_while(|its| *its != address).nth(1)
+    }
+
     /// Whether a pipeline would have no reason to change from one to the other.
     pub fn is_like(&self, other: &Self) -> bool {
         let has_the_context = self.capacity.max_model_len >= other.capacity.max_model_len;

@@ -109,6 +109,7 @@ impl Supervisor {
             let factor = host.slowdown();
             if factor != known {
                 self.rebalancer.note_change();
+                self.needs_weighing = true;
                 let severity = if factor > known { Severity::Warning } else { Severity::Info };
                 self.log(
                     severity,

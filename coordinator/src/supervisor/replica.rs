@@ -45,6 +45,8 @@ pub struct Replica {
     /// Something has happened that may let its scheduler send a step.
     pub is_stirred: bool,
     pub pace: Pace,
+    /// As the planner last predicted it, for the router.
+    pub throughput: f64,
     /// The jobs that it has been given.
     pub routed: u64,
     /// Its pipelines since it last served.
@@ -71,6 +73,7 @@ impl Replica {
             scheduler: Scheduler::new(settings),
             is_stirred: false,
             pace: Pace::new(now, 0),
+            throughput: 1.0,
             routed: 0,
             attempts: 0,
             inherited: 0,

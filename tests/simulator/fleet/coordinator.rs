@@ -204,7 +204,7 @@ impl Fleet<'_> {
         let event = match &mut dial.session {
             Some((session, heard)) if host.claim.is_some_and(|(its, _)| its == *session) => {
                 *heard = self.now;
-                StageEvent::Message(FromStage::Heartbeat(host.heartbeat()))
+                StageEvent::Message(FromStage::Heartbeat(self.hosts[dial.stage].heartbeat(&self.hosts)))
             }
             Some((_, heard)) if self.now < *heard + STAGE_TIMEOUT => return,
             None if host.is_up && !host.is_isolated => match host.claim {

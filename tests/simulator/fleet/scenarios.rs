@@ -100,6 +100,28 @@ fn a_conversation_stays_with_its_cache_and_a_crowd_spreads() {
 }
 
 #[test]
+fn replicas_whose_links_were_timed_in_a_bad_moment_get_equal_work_once_it_has_passed() {
+    let tally = &mut Tally::new();
+    let mut hosts = hosts(4, ROOMY);
+    hosts[3].delay = SECOND / 4;
+    let mut fleet = fleet(tally, 2, hosts, Replicas::Fixed(2), 2);
+    let imbalance = |fleet: &mut Fleet, topics: std::ops::Range<u64>| {
+        let before = fleet.routed();
+        topics.for_each(|topic| fleet.submit(0, vec![job(topic, 10, 5)]));
+        let after = fleet.routed();
+        assert!(fleet.run_until(60, Fleet::is_done));
+        (after[0] - before[0]).abs_diff(after[1] - before[1])
+    };
+    let generation = fleet.status().generation;
+    assert!(imbalance(&mut fleet, 0..100) >= 15);
+    fleet.hosts[3].delay = fleet.hosts[0].delay;
+    fleet.run_for(SECOND);
+    // The one that has had fewer may get a tenth more.
+    assert!(imbalance(&mut fleet, 100..200) <= 5);
+    assert_eq!(fleet.status().generation, generation);
+}
+
+#[test]
 fn a_lost_replica_s_answers_go_on_in_the_other_and_it_is_whole_again_when_its_stage_returns() {
     let tally = &mut Tally::new();
     let mut fleet = fleet(tally, 12, hosts(4, 1100 << 10), Replicas::Fixed(2), 2);

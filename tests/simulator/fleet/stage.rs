@@ -3,7 +3,8 @@
 use baton_coordinator::Source;
 use baton_coordinator::supervisor::{Share, StageOrder};
 use baton_wire::{
-    DeviceInfo, Fault, Feed, FromStage, Generation, Heartbeat, Inheritance, StageInfo, StageTime, ToStage, Verdict,
+    DeviceInfo, Fault, Feed, FromStage, Generation, Heartbeat, Inheritance, StageInfo, StageTime, ToStage, Traffic,
+    Verdict,
 };
 
 use super::{Fleet, Happening, Process, SECOND, Session};
@@ -98,8 +99,13 @@ impl Host {
         StageInfo { pid: 1, incarnation: self.incarnation, release: String::new(), device, metrics: None }
     }
 
-    pub fn heartbeat(&self) -> Heartbeat {
+    /// `hosts` are all of them.
+    pub fn heartbeat(&self, hosts: &[Self]) -> Heartbeat {
+        let link = |micros: u64| Traffic { least_round_trip_micros: micros as u32, ..Traffic::default() };
+        let next = self.serving.as_ref().and_then(|serving| serving.next);
         Heartbeat {
+            coordinator_link: Some(link(2 * self.delay)),
+            next_link: next.map(|next| link(self.delay + hosts[next].delay)),
             draining: self.is_draining,
             overdue_millis: 10_000 * u32::from(self.is_hung),
             ..Heartbeat::default()
