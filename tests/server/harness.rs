@@ -79,7 +79,7 @@ pub fn stderr(output: &Output) -> String {
 /// The deadline only turns a hang into a failure.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(120);
+    let deadline = Instant::now() + Duration::from_secs(300);
     loop {
         if let Some(value) = check() {
             return value;

@@ -61,17 +61,19 @@ fn a_conversation_goes_to_the_replica_that_has_it_cached_and_each_replica_has_th
     let server = Server::start(&model, &format!("--replicas 2 --speculate draft_model --draft-model {model}"));
     server.await_replicas(&[1, 1]);
     let prompt = |topic: u32, length: u32| Vec::from_iter((0..length).map(|index| 3 + (index * index + topic) % 50));
-    let ask = |topic, length| {
-        server.post(TEXT, json!({"prompt": prompt(topic, length), "max_tokens": 20, "ignore_eos": true}))["usage"]
-            .take()
+    // The draft model takes no prompt that seems dear beside its answer, so the answers are far longer.
+    let ask = |topic| {
+        server.post(TEXT, json!({"prompt": prompt(topic, 24), "max_tokens": 300, "ignore_eos": true}))["usage"].take()
     };
     // So many that begin together are spread, even if one replica's link was timed in a bad moment.
-    server.post(TEXT, json!({"prompt": Vec::from_iter((0..50).map(|topic| prompt(topic, 70))), "max_tokens": 1}));
+    server.post(TEXT, json!({"prompt": Vec::from_iter((0..50).map(|topic| prompt(topic, 20))), "max_tokens": 1}));
     eventually("conversations in each", || (!server.routed().contains(&0)).then_some(()));
-    for topic in (0..50).step_by(5) {
-        assert_eq!(ask(topic, 90)["prompt_tokens_details"]["cached_tokens"], 64);
-        let drafted = || ask(topic, 90)["completion_tokens_details"]["accepted_prediction_tokens"].as_u64();
-        eventually("drafts", || drafted().filter(|&count| count > 5));
+    for topic in (0..50).step_by(9) {
+        eventually("drafts", || {
+            let usage = ask(topic);
+            assert_eq!(usage["prompt_tokens_details"]["cached_tokens"], 16);
+            usage["completion_tokens_details"]["accepted_prediction_tokens"].as_u64().filter(|&count| count > 50)
+        });
     }
 }
 
